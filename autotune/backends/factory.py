@@ -1,0 +1,175 @@
+"""Factories: calling one with a config is the compile step, and gives the callable to launch."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.backends import Candidate
+from autotune.backends.function import FunctionBackend, Opaque, PythonKernel
+from autotune.call import Call, Parameters
+from autotune.config import Config
+from autotune.dispatch import SCALARS, Dispatcher, Slot, Source
+from autotune.names import require_known
+from autotune.options import Options
+from autotune.results import Report
+from autotune.runners.pool import build_all
+from autotune.signature import hashable
+from autotune.tuner import Choice
+from profiler.device import Gpu
+
+
+@dataclass(frozen=True, eq=False)
+class Built(Opaque):
+    """What a factory returned."""
+
+    parameter_names: tuple[str, ...] = ()
+    binary: Hashable = None
+
+    def name(self, call: Call) -> Call:
+        assert call.factory is not None
+        return _name_call(call.factory, call.args, dict(call.kwargs), self.parameter_names)
+
+    def launch_key(self, call: Call) -> Hashable:
+        return self.binary or id(self.run)
+
+
+_built: weakref.WeakKeyDictionary[Call, weakref.WeakValueDictionary[Hashable, Built]] = weakref.WeakKeyDictionary()
+
+
+class FactoryBackend(FunctionBackend):
+    def build(self, config: Config, call: Call) -> Built:
+        assert call.factory is not None
+        # A callable may own memory, so it is shared only within one device, and only while it is in use.
+        built = _built.setdefault(call.factory, weakref.WeakValueDictionary())
+        if (candidate := built.get(key := (self.device(call), config.id))) is None:
+            made = self.fn(*call.factory.args, **call.factory.kwargs, **config)
+            if not callable(made):
+                raise TypeError(f"the factory returned {made!r:.60}; with factory=True it must return a callable")
+            candidate = built[key] = self._describe(made)
+        return candidate
+
+    def _describe(self, made: Callable[..., Any]) -> Built:
+        return Built(made, Parameters.of(made, "").positional)
+
+
+class TunedFactory(PythonKernel):
+    _is_factory = True
+
+    def __init__(self, backend: FactoryBackend, configs: object, options: Options, original: Any) -> None:
+        # Dropping a callable may unload its code, which a captured graph could still hold.
+        self._launched_on_gpu: set[Candidate] = set()
+        self._set_up(backend, self._wrap(original), configs, options)
+
+    def warmup(self, /, *args: Any, **kwargs: Any) -> list[Callable[..., Any]]:
+        """Build every config for these factory arguments, in parallel, and run none."""
+        factory = Call(args, kwargs, self._bind(args, kwargs))
+        call = _name_call(factory, (), {}, ())
+        configs = [config for config in self._tuner.candidates if self._tuner.candidates.might_allow(config, factory)]
+        return [built.run for built in build_all(self._backend, configs, call, self._options.workers)]
+
+    def _reset_dispatch(self) -> None:
+        self._dispatcher = Dispatcher(_exact_terms, self._parameters.name_at, self._specialise)
+
+    def _specialise(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TunedCallable:
+        tuned = TunedCallable(self, Call(args, kwargs, self._bind(args, kwargs)))
+        self._dispatcher.remember(args, kwargs, lambda _, args, kwargs: tuned)
+        return tuned
+
+
+class TunedCallable:
+    """What a tuned factory hands back. It tunes at its first call, on those arguments."""
+
+    def __init__(self, kernel: TunedFactory, factory: Call) -> None:
+        self._kernel, self._factory = kernel, factory
+        self._names: tuple[str, ...] | None = None
+        self._kept: dict[Hashable, Candidate] = {}
+        self._dispatcher = Dispatcher(kernel._terms, self._name_at, self._call_cold)
+        self.report: Report | None = None
+        self.kernel: Callable[..., Any] | None = None  # What the factory built for the latest winner.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatcher.entry(None, args, kwargs)
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> Report:
+        """Tune now, whatever is cached, and leave the arguments untouched."""
+        call = self._call(args, kwargs)
+        choice, built = self._kernel._tuner.retune(call)
+        self._keep(choice, built, call)
+        return choice.report
+
+    @property
+    def best_config(self) -> Any:
+        return self._kernel.best_config
+
+    def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kernel, factory, call = self._kernel, self._factory, self._call(args, kwargs)
+        choice, candidate = kernel._tuner.resolve(call)
+        built = self._keep(choice, candidate, call)
+        if isinstance(kernel._backend.device(call), Gpu):
+            kernel._launched_on_gpu.add(built)
+        names = built.parameter_names
+        handler = kernel._handler(choice.config, built.run, lambda *call: _name_call(factory, *call, names))
+        if choice.lasting:
+            kernel._tuner.dispatchers.add(self._dispatcher)
+            self._dispatcher.remember(args, kwargs, handler)
+        return handler(None, args, kwargs)
+
+    def _keep(self, choice: Choice, built: Candidate, call: Call) -> Built:
+        assert isinstance(built, Built)
+        self._kept[self._kernel._backend.device(call), choice.config.id] = built
+        self.report, self.kernel = choice.report, built.run
+        self._kernel._publish(choice, call)
+        return built
+
+    def _name_at(self, position: int) -> str:
+        return _argument_name(self._factory, self._names or (), position)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if self._names is None:
+            self._names = self._learn_names(_name_call(self._factory, args, kwargs, ()))
+        call = _name_call(self._factory, args, kwargs, self._names)
+        options, owner = self._kernel._options, self._kernel._parameters.owner
+        for option in "key", "buckets":
+            known = [*call.named, *self._names, *self._kernel._tuner.candidates.names]
+            require_known(options.argument_names[option], known, option, f"an argument of {owner} or of its callable")
+        return call
+
+    def _learn_names(self, call: Call) -> tuple[str, ...]:
+        """Build a config to read its callable's names, but only if the signature or a filter depends on them."""
+        options, candidates = self._kernel._options, self._kernel._tuner.candidates
+        wanted = {*(options.key or ()), *options.buckets, *(name for f in candidates.filters for name in f.required)}
+        sees_all = candidates.pruning or any(f.takes_all for f in candidates.filters)
+        if wanted <= {*self._factory.named, *candidates.names} and not sees_all:
+            return ()
+        backend, error = self._kernel._backend, None
+        for config in candidates:
+            if candidates.might_allow(config, self._factory):
+                try:
+                    with backend.device(call).selected():
+                        built = backend.build(config, call)
+                except Exception as failure:
+                    error = error or failure
+                    continue
+                assert isinstance(built, Built)
+                self._kept["first built"] = built
+                return built.parameter_names
+        raise self._kernel._tuner.failure(f"has no allowed config that builds for {call.describe()}") from error
+
+
+def _exact_terms(slots: Sequence[Slot], source: Source) -> Iterator[str]:
+    for _, variable, value in slots:
+        yield variable if isinstance(value, SCALARS) else f"{source.constant(hashable)}({variable})"
+
+
+def _argument_name(factory: Call, names: Sequence[str], position: int) -> str:
+    has_own_name = position < len(names) and names[position] not in factory.named
+    return names[position] if has_own_name else f"arg{position}"
+
+
+def _name_call(factory: Call, args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]) -> Call:
+    named = {_argument_name(factory, names, position): value for position, value in enumerate(args)}
+    named |= {f"{name}_" if name in factory.named else name: value for name, value in kwargs.items()}
+    return Call(args, kwargs, {**factory.named, **named}, factory=factory)

@@ -1,0 +1,148 @@
+"""Plain functions: a config is keyword arguments, and there is nothing to compile."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.backends import Identity, hook_arguments
+from autotune.call import Call, Parameters
+from autotune.candidates import Candidates
+from autotune.config import Config
+from autotune.dispatch import SCALARS, Dispatcher, Handler, Slot, Source
+from autotune.kernel import TunedKernel
+from autotune.options import Options
+from autotune.results import Report
+from autotune.runners.pool import build_all
+from autotune.validation import validate
+from profiler.device import Device, device_of
+from profiler.tensors import arrays_in
+
+
+@dataclass(frozen=True)
+class FunctionBackend:
+    fn: Callable[..., Any]
+
+    def device(self, call: Call) -> Device:
+        return device_of(arrays_in(call.named))
+
+    def identity(self, call: Call) -> Identity:
+        return Identity(self.device(call).name, f"torch {torch.__version__}")
+
+    def build(self, config: Config, call: Call) -> Opaque:
+        return Opaque(functools.partial(self.fn, **config))
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A callable with no IR to read: it may read and write any argument."""
+
+    run: Callable[..., Any]
+    writes = reads = None
+
+    def load(self) -> None:
+        pass
+
+    def name(self, call: Call) -> Call:
+        return call
+
+    def launch_key(self, call: Call) -> Hashable:
+        return id(self.run)
+
+    def launch(self, call: Call) -> Any:
+        return self.run(*call.args, **call.kwargs)
+
+
+class PythonKernel(TunedKernel):
+    """A decorated function or factory. It stands in for the original: same name, docs and use as a method."""
+
+    _is_factory = False
+    _dispatcher: Dispatcher
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatcher.entry(None, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return str(self.__qualname__)  # type: ignore[attr-defined]
+
+    def _wrap(self, original: Any) -> Parameters:
+        functools.update_wrapper(self, original, updated=())
+        return Parameters.of(original, getattr(original, "__name__", type(original).__name__))
+
+    def _candidates(self, declared: Any) -> Candidates:
+        candidates = Candidates(declared, self._options.prune_configs_by, takes=self._parameters.names)
+        if not declared:
+            raise ValueError(f"configs is empty; give {self._parameters.owner} at least one")
+        validate(self._parameters, candidates, self._options, is_factory=self._is_factory)
+        return candidates
+
+    def _terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
+        yield from self._tuner.signer.terms(slots, source)
+        tensors = [slot.variable for slot in slots if isinstance(slot.value, torch.Tensor)]
+        yield from (f"{variable}.device" for variable in tensors)
+        others = [slot.variable for slot in slots if not isinstance(slot.value, (*SCALARS, torch.Tensor, np.ndarray))]
+        if others and not tensors:
+            yield f"{source.constant(_device_among)}({', '.join(slot.variable for slot in slots)})"
+        elif not any(isinstance(slot.value, (torch.Tensor, np.ndarray)) for slot in slots):
+            cuda = source.constant(torch.cuda)
+            yield f"({cuda}.current_device() if {cuda}.is_initialized() else None)"
+
+    def _handler(
+        self, config: Config, run: Callable[..., Any], name: Callable[[tuple[Any, ...], dict[str, Any]], Call]
+    ) -> Handler:
+        shown, hook = self._show(config), config.pre_hook
+
+        def launch(_: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            self.best_config = shown
+            if hook is not None:
+                hook(hook_arguments(config, name(args, kwargs)))
+            return run(*args, **kwargs)
+
+        return launch
+
+
+class TunedFunction(PythonKernel):
+    def __init__(self, backend: FunctionBackend, configs: object, options: Options, original: Any) -> None:
+        self._set_up(backend, self._wrap(original), configs, options)
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> Report:
+        """Tune now, whatever is cached, and leave the arguments untouched."""
+        call = self._call(args, kwargs)
+        choice, _ = self._tuner.retune(call)
+        self._publish(choice, call)
+        return choice.report
+
+    def warmup(self, /, *args: Any, **kwargs: Any) -> list[Callable[..., Any]]:
+        """As in Triton, each allowed config built and not run."""
+        call = self._call(args, kwargs)
+        configs = self._tuner.candidates.allowed(call)
+        return [built.run for built in build_all(self._backend, configs, call, self._options.workers)]
+
+    def _reset_dispatch(self) -> None:
+        self._dispatcher = Dispatcher(self._terms, self._parameters.name_at, self._call_cold)
+        self._tuner.dispatchers.add(self._dispatcher)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(args, kwargs, self._bind(args, kwargs))
+
+    def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._call(args, kwargs)
+        choice, _built = self._tuner.resolve(call)
+        self._publish(choice, call)
+        handler = self._handler(choice.config, functools.partial(self.fn, **choice.config), self._call)
+        if choice.lasting:
+            self._dispatcher.remember(args, kwargs, handler)
+        return handler(None, args, kwargs)
+
+
+def _device_among(*values: object) -> Device:
+    return device_of(arrays_in(values))

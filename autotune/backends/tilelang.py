@@ -1,0 +1,51 @@
+"""`@tilelang.jit`: a factory in its lazy style, and a function of tensors in its eager style."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tilelang
+
+from autotune.backends import Identity
+from autotune.backends.factory import Built, FactoryBackend, TunedFactory
+from autotune.backends.function import FunctionBackend, Opaque, TunedFunction
+from autotune.call import Call
+from autotune.config import Config
+from autotune.options import Options
+
+
+def tune_tilelang(jit: Any, configs: object, options: Options) -> TunedFactory | TunedFunction:
+    if jit.mode == "eager" or jit.func.tensor_args:
+        return TunedFunction(EagerBackend(jit), configs, options, jit.func.orig_func)
+    return TunedFactory(LazyBackend(jit), configs, options, jit.func.orig_func)
+
+
+class LazyBackend(FactoryBackend):
+    def identity(self, call: Call) -> Identity:
+        return _with_tilelang(super().identity(call))
+
+    def _describe(self, made: Callable[..., Any]) -> Built:
+        kernel: Any = made
+        program = kernel.prim_func
+        names = [program.buffer_map[p].name if p in program.buffer_map else p.name for p in program.params]
+        allocated = {index % len(names) for index in kernel.out_idx or ()}
+        passed = tuple(str(name) for index, name in enumerate(names) if index not in allocated)
+        return Built(kernel, passed, binary=program.script())
+
+
+class EagerBackend(FunctionBackend):
+    def identity(self, call: Call) -> Identity:
+        return _with_tilelang(super().identity(call))
+
+    def build(self, config: Config, call: Call) -> Opaque:
+        jit: Any = self.fn
+        # The call would compile on the calling thread; after this it finds the kernel in TileLang's cache.
+        jit.compile(*call.args, **call.kwargs, **config)
+        return Opaque(functools.partial(jit, **config))
+
+
+def _with_tilelang(identity: Identity) -> Identity:
+    return dataclasses.replace(identity, compiler=f"tilelang {tilelang.__version__}")

@@ -1,0 +1,143 @@
+"""Which arguments a compiled kernel reads and writes, from a walk of its TTIR.
+
+A pointer is read-only only if every use of it is a known load. Any operation not known here counts as both.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from triton._C.libtriton import ir
+
+_LOADS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
+_STORES = {"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"}
+_IGNORED = {"tt.print", "tt.assert", "tt.return"}
+# Their results point into the same memory as their operands.
+_DERIVING = {"arith.select", "tt.addptr", "tt.advance", "tt.bitcast", "tt.broadcast", "tt.cat", "tt.expand_dims"}
+_DERIVING |= {"tt.join", "tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.reshape", "tt.splat", "tt.split"}
+_DERIVING |= {"tt.trans", "tt.unsplat"}
+_CONTROL = {"scf.for", "scf.if", "scf.while", "scf.yield", "scf.condition"}
+_FROM_MEMORY = ""  # The origin of a pointer that was made from an integer.
+
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Access:
+    """None means any argument. `indirect` says that it writes through an address that is not an argument."""
+
+    reads: frozenset[str] | None = None
+    writes: frozenset[str] | None = None
+    indirect: bool = False
+
+
+def access_of(kernel: Any) -> Access:
+    path = next((path for name, path in kernel.metadata_group.items() if name.endswith(".ttir")), None)
+    if path is None or getattr(kernel.metadata, "ir_override", None):  # Gluon has no TTIR.
+        return Access()
+    if not hasattr(_thread, "context"):
+        _thread.context = ir.context()
+        ir.load_dialects(_thread.context)
+    module = ir.parse_mlir_module(str(path), _thread.context)
+    function = module.get_function(module.get_entry_func_name())
+    owners = [name for name, kind in kernel.src.signature.items() for _ in _lowered(kind)]
+    if len(owners) != function.get_num_args():
+        return Access()
+    kinds = [part for kind in kernel.src.signature.values() for part in _lowered(kind)]
+    flow = _Flow()
+    module.walk(flow.visit)
+    pointers = {function.args(i).id(): owner for i, owner in enumerate(owners) if kinds[i]}
+    return flow.trace(pointers)
+
+
+def _lowered(kind: Any) -> Iterator[bool]:
+    """For each TTIR parameter that an argument of this type becomes, whether it points to memory."""
+    if isinstance(kind, tuple):
+        for item in kind:
+            yield from _lowered(item)
+    elif kind.startswith("tensordesc"):  # Followed by its shape and strides.
+        rank = kind[: kind.index("]")].count(",") + 1
+        yield from [True, *[False] * (2 * rank)]
+    elif kind != "constexpr":
+        yield kind.startswith("*")
+
+
+class _Flow:
+    """Where values go. Operations are visited after those nested in them."""
+
+    def __init__(self) -> None:
+        self._into: defaultdict[int, list[int]] = defaultdict(list)
+        self._read: set[int] = set()
+        self._written: set[int] = set()
+        self._made: list[int] = []
+        self._exits: dict[int, tuple[list[int], list[int]]] = {}  # By region: its parameters, and what it yields.
+
+    def visit(self, op: Any) -> None:
+        name = op.get_name()
+        operands = [op.get_operand(i).id() for i in range(op.get_num_operands())]
+        if name in _LOADS:
+            self._read.add(operands[0])
+        elif name in _STORES:
+            self._written.add(operands[0])
+        elif name in _DERIVING:
+            for result in _results(op):
+                self._link(operands, [result] * len(operands))
+        elif name in _CONTROL:
+            self._control(name, op, operands)
+        elif name == "tt.int_to_ptr":
+            self._made += _results(op)
+        elif name not in _IGNORED:
+            self._read.update(operands)
+            self._written.update(operands)
+
+    def trace(self, pointers: dict[int, str]) -> Access:
+        reads, writes = set(), set()
+        for start, origin in [*pointers.items(), *((value, _FROM_MEMORY) for value in self._made)]:
+            reached, frontier = {start}, [start]
+            while frontier:
+                new = set(self._into[frontier.pop()]) - reached
+                reached |= new
+                frontier += new
+            if reached & self._read:
+                reads.add(origin)
+            if reached & self._written:
+                writes.add(origin)
+        # Such an address may be that of any argument.
+        known_reads, known_writes = (None if _FROM_MEMORY in names else frozenset(names) for names in (reads, writes))
+        return Access(known_reads, known_writes, indirect=_FROM_MEMORY in writes)
+
+    def _control(self, name: str, op: Any, operands: list[int]) -> None:
+        if name in ("scf.yield", "scf.condition"):
+            block = op.get_block()
+            parameters = [block.get_argument(i).id() for i in range(block.get_num_arguments())]
+            self._exits[block.get_parent().id()] = parameters, operands[name == "scf.condition" :]
+            return
+        results = _results(op)
+        regions = [self._exits.get(op.get_region(i).id(), ([], [])) for i in range(op.get_num_regions())]
+        if name == "scf.if":
+            links = [(yielded, results) for _, yielded in regions if yielded]
+        elif name == "scf.for":  # Past the bounds and step, and past the induction variable.
+            ((parameters, yielded),) = regions
+            links = [(source, target) for source in (operands[3:], yielded) for target in (parameters[1:], results)]
+        else:
+            (test_parameters, passed), (body_parameters, yielded) = regions
+            links = [
+                (operands, test_parameters),
+                (yielded, test_parameters),
+                (passed, body_parameters),
+                (passed, results),
+            ]
+        for sources, targets in links:
+            self._link(sources, targets)
+
+    def _link(self, sources: list[int], targets: list[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self._into[source].append(target)
+
+
+def _results(op: Any) -> list[int]:
+    return [op.get_result(i).id() for i in range(op.get_num_results())]

@@ -1,0 +1,208 @@
+"""What `@autotune` makes of a Triton kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import AutotunerError
+from triton.runtime.jit import MockTensor
+
+from autotune.backends.triton import direct
+from autotune.backends.triton.backend import TritonBackend, TritonCandidate, load
+from autotune.call import Call, Parameters
+from autotune.candidates import TRITON_OPTIONS, Candidates
+from autotune.config import Config
+from autotune.dispatch import Dispatcher, Handler, Slot, Source
+from autotune.kernel import TunedKernel
+from autotune.options import Options
+from autotune.results import Report, TuningError
+from autotune.runners import quiet
+from autotune.runners.pool import build_all
+from autotune.tuner import Choice
+from autotune.validation import validate
+
+
+class TritonTuningError(TuningError, AutotunerError):  # type: ignore[misc]
+    def __init__(self, message: str, report: Report) -> None:
+        RuntimeError.__init__(self, message)
+        self.report, self.error_message = report, message
+
+
+class _DoesNotCompile(Exception):
+    """The winner, for arguments that differ from those it was tuned on."""
+
+
+class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
+    """A warm launch is one lookup, from the arguments to a binary. Heuristics and a config's hook can change
+    what is compiled, so with those it is two: the config is looked up before they run, and the binary after."""
+
+    _error = TritonTuningError
+    _backend: TritonBackend
+
+    def __init__(self, fn: Any, configs: object, options: Options) -> None:
+        backend = TritonBackend(fn)
+        parameters = Parameters.of(backend.jit.fn, backend.jit.fn.__name__)
+        self._set_up(backend, dataclasses.replace(parameters, options=_compiler_options()), configs, options)
+        # Libraries and torch read the attributes that Triton's constructor sets.
+        stock = Autotuner(fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
+                          dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
+        vars(self).update({name: value for name, value in vars(stock).items() if not hasattr(self, name)})
+        self.reset_to_zero, self.restore_value = list(options.reset_to_zero), list(options.restore_value)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = options.warmup, options.rep, options.use_cuda_graph
+        self.cache_results = options.cache_results
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        entry = self._dispatcher.entry
+        return lambda *args, **kwargs: entry(grid, args, kwargs)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if not warmup:
+            return self._dispatcher.entry(grid, args, kwargs)
+        _, candidate = self._tuner.resolve(self._call(grid, args, kwargs), may_measure=False)
+        assert isinstance(candidate, TritonCandidate)
+        return candidate.kernel
+
+    def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
+        """Tune now, whatever is cached, and leave the arguments untouched."""
+        call = self._call(grid, args, kwargs)
+        choice, candidate = self._tuner.retune(call)
+        self._announce(choice, candidate, call)
+        return choice.report
+
+    def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor."""
+        call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
+        self._backend.identity(call)
+        configs = self._tuner.candidates.allowed(call)
+        return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
+
+    def _candidates(self, declared: Any) -> Candidates:
+        candidates = Candidates(declared or [triton.Config({})], self._options.prune_configs_by, show=self._show)
+        computed = [name for name, _ in self._backend.heuristics]
+        validate(self._parameters, candidates, self._options, computed=computed)
+        return candidates
+
+    @property
+    def _unspecialised(self) -> Collection[str]:
+        jit = self._backend.jit
+        listed = (jit.kwargs.get("do_not_specialize") if self._backend.interpreted else jit.do_not_specialize) or ()
+        return {name for position, name in enumerate(jit.arg_names) if name in listed or position in listed}
+
+    def _show(self, config: Config) -> Any:
+        if config.origin is not None:
+            return config.origin
+        kwargs = {name: value for name, value in config.items() if name not in TRITON_OPTIONS}
+        return triton.Config(kwargs, **{name: config[name] for name in TRITON_OPTIONS if name in config})
+
+    def _reset_dispatch(self) -> None:
+        name_at = self._parameters.name_at
+        self._is_direct = direct.supports(self._backend.target)
+        self._is_fused = self._is_direct and not self._backend.heuristics and not self._tuner.candidates.hooks
+        self._dispatcher = Dispatcher(self._config_terms, name_at, self._launch_cold)
+        self._binaries = Dispatcher(self._binary_terms, name_at, self._find_binary)
+        self._tuner.dispatchers.add(self._dispatcher)
+        self.kernel: Any = None  # The latest winner's binary.
+
+    def _config_terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
+        terms = list(self._tuner.signer.terms(slots, source))
+        yield from terms
+        if self._is_fused:
+            yield from self._binary_terms(slots, source, terms)
+        elif not self._backend.interpreted:
+            yield f"{source.constant(driver.active)}.get_current_device()"
+            if not self._is_direct:  # A constexpr outside the key may grow until the winner does not compile.
+                constexprs = {parameter.name for parameter in self._backend.jit.params if parameter.is_constexpr}
+                yield from (slot.variable for slot in slots if slot.name in constexprs)
+
+    def _binary_terms(self, slots: Sequence[Slot], source: Source, exact: Sequence[str] = ()) -> Iterator[str]:
+        yield f"{source.constant(driver.active)}.get_current_device()"
+        _, compiler = self._backend.compiler(driver.active.get_current_device())
+        yield from direct.binary_terms(self._backend.jit, compiler, slots, source, exact)
+
+    def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if not callable(grid) and not (isinstance(grid, (tuple, list)) and grid):
+            raise TypeError(f"grid is a tuple, or a function that returns one, as in kernel[(n,)]; got {grid!r}")
+        return Call(args, kwargs, self._bind(args, kwargs, [name for name, _ in self._backend.heuristics]), grid)
+
+    def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._call(grid, args, kwargs)
+        choice, candidate = self._tuner.resolve(call)
+        shown = self._announce(choice, candidate, call)
+        config, launch = choice.config, self._backend.launch
+        public = self._staged(config, shown, launch)
+        if choice.lasting:
+            if self._is_fused and config.pre_hook is None:
+                publish = lambda source: f"{source.constant(self)}.best_config = {source.constant(shown)}"
+                jit, kernel = self._backend.jit, self._kernel_of(candidate)
+                warm = direct.direct_launch(jit, kernel, args, kwargs, config, public, publish)
+            elif self._is_direct:
+                warm = self._staged(config, shown, lambda *call: self._binaries.entry(*call))
+            else:
+                warm = public
+            self._dispatcher.remember(args, kwargs, warm)
+        return public(grid, args, kwargs)
+
+    def _staged(self, config: Config, shown: Any, launch: Handler) -> Handler:
+        """A handler that adds a config to the call, runs its hook and the heuristics, and launches."""
+        hook, values, complete = config.pre_hook, dict(config), self._backend.complete
+        names, defaults = self.arg_names, self._parameters.defaults
+
+        def handler(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            self.best_config = shown
+            if hook is not None:
+                hook({**defaults, **dict(zip(names, args)), **kwargs, "grid": grid, "warmup": False, **values})  # noqa: B905
+            try:
+                return launch(grid, args, complete(grid, args, {**kwargs, **values}))
+            except _DoesNotCompile:
+                pass
+            return self._launch_cold(grid, args, kwargs)
+
+        return handler
+
+    def _find_binary(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        backend = self._backend
+        try:
+            with quiet.compiling():
+                kernel = backend.compile(grid, args, keywords)
+            load(kernel)
+        except Exception as error:
+            raise _DoesNotCompile from error
+        self._binaries.remember(
+            args, keywords, direct.direct_launch(backend.jit, kernel, args, keywords, {}, backend.launch)
+        )
+        return backend.launch(grid, args, keywords)
+
+    def _announce(self, choice: Choice, candidate: object, call: Call) -> Any:
+        listener = getattr(knobs.autotuning, "listener", None)
+        is_new = listener and self._cache_key(call) not in self.cache and choice.report.source != "fallback"
+        shown = self._publish(choice, call)
+        self.kernel = self._kernel_of(candidate)
+        if listener and is_new:
+            cached = choice.report.source == "cache"
+            listener(fn=self._backend.jit, key=self._cache_key(call), best_config=shown, cache_hit=cached,
+                     configs_timings=self.configs_timings, duration=None if cached else self.bench_time)  # fmt: skip
+        return shown
+
+    @staticmethod
+    def _kernel_of(candidate: object) -> Any:
+        assert isinstance(candidate, TritonCandidate)
+        return candidate.kernel
+
+
+@functools.cache
+def _compiler_options() -> frozenset[str]:
+    """The launch options of every installed backend. Reading them touches no device."""
+    names = {*TRITON_OPTIONS, "debug"}
+    for backend in triton.backends.backends.values():
+        for name, value in vars(sys.modules[backend.compiler.__module__]).items():
+            if name.endswith("Options") and dataclasses.is_dataclass(value):
+                names.update(field.name for field in dataclasses.fields(value))
+    return frozenset(names)

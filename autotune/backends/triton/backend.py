@@ -1,0 +1,196 @@
+"""Compile and launch one config of a Triton kernel, through Triton's own `run`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.runtime.autotuner import Heuristics
+from triton.runtime.cache import triton_key
+from triton.runtime.jit import JITFunction
+
+from autotune import log
+from autotune.backends import Identity, hook_arguments
+from autotune.backends.triton.access import Access, access_of
+from autotune.call import Call, is_descriptor
+from autotune.config import Config
+from autotune.fingerprint import digest
+from profiler.device import Device, device_of, triton_device
+from profiler.tensors import arrays_in
+
+# The interpreter patches `triton.language`, and keeps the program id in a global.
+_interpreter_lock = threading.RLock()
+_LAUNCH_OPTIONS = ("launch_cooperative_grid", "launch_pdl", "global_scratch_size")
+
+
+class TritonBackend:
+    """`fn` is what was decorated, `target` is that without its heuristics, and `jit` is the kernel itself."""
+
+    def __init__(self, fn: Any) -> None:
+        self.fn = self.target = fn
+        self.heuristics: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
+        while type(self.target) is Heuristics:
+            self.heuristics += self.target.values.items()
+            self.target = self.target.fn
+        self.jit = self.target
+        while hasattr(self.jit.fn, "fn"):
+            self.jit = self.jit.fn
+        self.interpreted = not isinstance(self.jit, JITFunction)
+
+    def device(self, call: Call) -> Device:
+        return device_of(arrays_in(call.named)) if self.interpreted else triton_device()
+
+    def identity(self, call: Call) -> Identity:
+        if self.interpreted:  # Its times say nothing about a GPU.
+            return Identity(f"interpreter on {self.device(call).name}", f"triton {triton.__version__}")
+        device = triton_device()
+        target, compiler = self.compiler(device.index)
+        revision = digest(f"{_triton_revision()}{compiler.hash()}{sorted(get_cache_invalidating_env_vars().items())}")
+        return Identity(f"{device.name} [{target.backend} {target.arch}]", f"triton {triton.__version__}+{revision}")
+
+    def compiler(self, device: int) -> tuple[Any, Any]:
+        """The target and compiler backend. Asking creates the device's caches, which threads would race to do."""
+        _, _, target, backend, _ = self.jit.device_caches[device]
+        return target, backend
+
+    def build(self, config: Config, call: Call) -> TritonCandidate:
+        rehearsed = _rehearse_hook(config, call) if isinstance(self.target, JITFunction) else None
+        if rehearsed is None:
+            return TritonCandidate(self, config, None)
+        keywords = self.complete(call.grid, rehearsed.args, {**rehearsed.kwargs, **config})
+        return TritonCandidate(self, config, self.compile(call.grid, rehearsed.args, keywords))
+
+    def compile(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        kernel = self.target.run(*args, grid=grid, warmup=True, **keywords)
+        return kernel.result() if type(kernel).__name__ == "FutureKernel" else kernel
+
+    def complete(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        """Add what the heuristics compute to `keywords`."""
+        if self.heuristics:
+            seen = dict(zip(self.jit.arg_names, args), grid=grid, warmup=False, **keywords)  # noqa: B905
+            for name, heuristic in self.heuristics:
+                keywords[name] = seen[name] = heuristic(seen)
+        return keywords
+
+    def launch(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        """Triton's public launch. `keywords` are complete."""
+        if self.interpreted:
+            with _interpreter_lock:
+                return self.target.run(*args, grid=grid, warmup=False, **keywords)
+        return self.target.run(*args, grid=grid, warmup=False, **keywords)
+
+
+@dataclass(frozen=True, eq=False)
+class TritonCandidate:
+    """`kernel` is None where nothing can be compiled ahead, as in the interpreter."""
+
+    backend: TritonBackend
+    config: Config
+    kernel: Any
+
+    @property
+    def writes(self) -> frozenset[str] | None:
+        return self._access.writes
+
+    @property
+    def reads(self) -> frozenset[str] | None:
+        return self._access.reads
+
+    def load(self) -> None:
+        if self.kernel is not None:
+            load(self.kernel)
+
+    def name(self, call: Call) -> Call:
+        return call
+
+    def launch_key(self, call: Call) -> Hashable:
+        kernel, config, backend = self.kernel, self.config, self.backend
+        if kernel is None or config.pre_hook:  # A hook can make any difference.
+            return config.id
+        keywords = backend.complete(call.grid, call.args, {**call.kwargs, **config})
+        values = {**call.named, **keywords}
+        grid = call.grid({name: values[name] for name in backend.jit.arg_names}) if callable(call.grid) else call.grid
+        passed = [
+            repr(values[name]) if isinstance(values[name], (int, float, tuple)) else id(values[name])
+            for name, kind in kernel.src.signature.items()
+            if kind != "constexpr" and name in keywords and values[name] is not call.kwargs.get(name)
+        ]
+        options = [getattr(kernel.metadata, name, None) for name in _LAUNCH_OPTIONS]
+        return kernel.kernel, kernel.packed_metadata, (*map(int, grid), 1, 1)[:3], *options, *passed
+
+    def launch(self, call: Call) -> None:
+        keywords = self.backend.complete(call.grid, call.args, {**call.kwargs, **self.config})
+        self.backend.launch(call.grid, call.args, keywords)
+
+    @functools.cached_property
+    def _access(self) -> Access:
+        access = Access()
+        if self.kernel is not None:
+            # IR that this release cannot read only means that every argument is saved.
+            with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError):
+                access = access_of(self.kernel)
+        if access.indirect:
+            name = self.backend.jit.__name__
+            log.warn(
+                f"{name} writes through an address that it reads or computes, as from a table of pointers. Tuning "
+                "restores only the memory of its arguments; save and restore any other in pre_hook and post_hook.",
+                once=(name, self.backend.jit.cache_key),
+            )
+        return access
+
+
+def load(kernel: Any) -> None:
+    kernel._init_handles()
+    if isinstance(kernel.run, functools.partial):  # How Triton remembers that it did not fit the device.
+        kernel.run()
+
+
+@functools.cache
+def _triton_revision() -> str:
+    return digest(triton_key())
+
+
+class _Absent(torch.Tensor):
+    """A tensor's shape and dtype, with no memory for a hook to write to."""
+
+    def data_ptr(self) -> NoReturn:
+        raise RuntimeError("this tensor has no memory")
+
+
+def _rehearse_hook(config: Config, call: Call) -> Call | None:
+    """The call as the config's hook will leave it: the block shape that it gives a descriptor is compiled in.
+
+    The hook gets copies of the descriptors and no real memory. If it cannot do without, the answer is None,
+    and the config is compiled when it is first launched.
+    """
+    real: list[tuple[Any, Any]] = []
+
+    def absent(value: Any) -> Any:
+        if is_descriptor(value):
+            real.append((value, value.base))
+            value.base = absent(value.base)
+        elif isinstance(value, torch.Tensor):
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta").as_subclass(
+                _Absent
+            )
+        return value
+
+    if config.pre_hook is None:
+        return call
+    own = call.with_own_descriptors()
+    try:
+        rehearsal = own.map(absent)
+        if real:
+            config.pre_hook(hook_arguments(config, rehearsal))
+    except Exception:
+        return None
+    for descriptor, base in real:
+        descriptor.base = base
+    return own

@@ -1,0 +1,20 @@
+"""Tables that a long-running program cannot grow without limit."""
+
+from __future__ import annotations
+
+import threading
+from typing import TypeVar
+
+LIMIT = 4096
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+_lock = threading.Lock()
+
+
+def remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:
+    """Add to a plain dict, which is the fastest to read, and drop its oldest item when it is full."""
+    with _lock:
+        if key not in table and len(table) >= LIMIT:
+            del table[next(iter(table))]
+        table[key] = value

@@ -1,0 +1,62 @@
+"""Read from a function's bytecode which outside names it changes."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator, Sequence
+from types import CodeType
+
+_MUTATORS = frozenset(
+    {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft"}
+    | {"put", "remove", "setdefault", "update"}
+)
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """A code object, and those of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def changed_names(code: CodeType) -> set[str]:
+    """The globals, closure variables and attributes that it assigns, or changes in place."""
+    changed: set[str | None] = set()
+    for inner in nested(code):
+        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+                changed.add(step.argval)
+            elif step.opname == "STORE_DEREF":
+                changed.add(step.argval if step.argval in code.co_freevars else None)
+            elif step.opname in _ATTRIBUTE_LOADS and step.argval in _MUTATORS:
+                changed.add(_name_of(steps, at - 1))
+            elif step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "DUP_TOP_TWO") or _copies_two(steps, at):
+                changed.add(_name_of(steps, _before_operand(steps, at - 1)))
+    return {name for name in changed if name}
+
+
+def _copies_two(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether `table[key] += ...` begins its update here."""
+    return [(step.opname, step.arg) for step in steps[at : at + 2]] == [("COPY", 2)] * 2
+
+
+def _before_operand(steps: Sequence[dis.Instruction], at: int) -> int:
+    """Step back over the expression that ends at `at`."""
+    pushed = 0
+    while at >= 0 and pushed < 1:
+        pushed += dis.stack_effect(steps[at].opcode, steps[at].arg, jump=False)
+        at -= 1
+    return at
+
+
+def _name_of(steps: Sequence[dis.Instruction], at: int) -> str | None:
+    """The outside name that the expression ending at `at` loads, or takes an item of."""
+    if at < 0:
+        return None
+    step = steps[at]
+    if step.opname == "BINARY_SUBSCR" or (step.opname == "BINARY_OP" and step.argrepr == "[]"):
+        return _name_of(steps, _before_operand(steps, at - 1))
+    return str(step.argval) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", *_ATTRIBUTE_LOADS) else None

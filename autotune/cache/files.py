@@ -1,0 +1,119 @@
+"""The cache folder: one JSON file for each entry, replaced by rename, so that a reader never sees half of one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from autotune import log, settings
+from autotune.cache.entry import DamagedEntry, Entry, Key, NewerFormat, dumps, loads
+from autotune.cache.lease import lease
+from autotune.fingerprint import Json
+
+_COMMIT_PATIENCE_SECONDS = 2.0
+_LARGEST_ENTRY_BYTES = 256 << 20
+
+
+class FileStore:
+    def __init__(self, root: Path, patience: float = 60.0) -> None:
+        self._root, self._patience = root, patience
+
+    def path(self, key: Key) -> Path:
+        name = re.sub(r"[^A-Za-z0-9_]", "_", key.kernel)[:80]
+        return self._root / f"{name}-{key.code}" / f"{key.id}.json"
+
+    def describe(self, key: Key) -> str:
+        return f"{self.path(key)} ({settings.CACHE_DIR} moves it)"
+
+    def load(self, key: Key) -> Entry | None:
+        path = self.path(key)
+        try:
+            return _read(path, key)
+        except NewerFormat as problem:
+            log.warn(f"{path} is from a newer release: {problem}. Tuning again, and leaving it as it is.", once=path)
+        except (DamagedEntry, OSError) as problem:
+            log.warn(f"{path} cannot be used: {problem}. Tuning again.", once=path)
+        return None
+
+    def neighbours(self, key: Key) -> Iterator[Entry]:
+        own = self.path(key)
+        with contextlib.suppress(OSError):
+            for path in sorted(own.parent.glob("*.json")):
+                with contextlib.suppress(DamagedEntry, NewerFormat, OSError):
+                    if path != own and (entry := _read(path)):
+                        yield entry
+
+    @contextlib.contextmanager
+    def lease(self, key: Key) -> Iterator[None]:
+        path = self.path(key)
+        journal = path.with_suffix(".journal")
+        with contextlib.suppress(OSError):  # `commit` is where an unwritable folder is reported.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with lease(path.with_suffix(".lock"), lambda: _size(journal), self._patience):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    journal.unlink()
+
+    def journal(self, key: Key, event: Mapping[str, Json]) -> None:
+        with contextlib.suppress(OSError), self.path(key).with_suffix(".journal").open("a") as file:
+            file.write(json.dumps(event) + "\n")
+
+    def commit(self, key: Key, entry: Entry) -> Entry:
+        path = self.path(key)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Two processes get here together only when one has given up on the other's lease.
+            with lease(path.with_name("commit.lock"), lambda: None, _COMMIT_PATIENCE_SECONDS):
+                with contextlib.suppress(DamagedEntry):
+                    if (present := _read(path, key)) and present.revision != entry.revision:
+                        return present
+                stored = dataclasses.replace(entry, revision=os.urandom(8).hex())
+                _replace(path, dumps(stored))
+                return stored
+        except NewerFormat:
+            self.load(key)  # Warns, if it has not yet.
+        except OSError as problem:
+            log.warn(
+                f"cannot write to the cache in {self._root}: {problem}. Winners will last for this process only; "
+                f"set {settings.CACHE_DIR} to a writable folder to keep them.",
+                once=self._root,
+            )
+        return entry
+
+
+def _read(path: Path, key: Key | None = None) -> Entry | None:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > _LARGEST_ENTRY_BYTES:
+                raise DamagedEntry(f"it is larger than {_LARGEST_ENTRY_BYTES >> 20} MiB")
+            entry = loads(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if key is not None and entry.key.id != key.id:
+        raise DamagedEntry("it is for another kernel, device or signature than its name says")
+    return entry
+
+
+def _replace(path: Path, text: str) -> None:
+    # Not mkstemp: its files ignore the umask, and other users of a shared cache could not read them.
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int | None:
+    try:
+        with path.open("rb") as file:  # Opening, unlike stat, makes NFS ask the server.
+            return file.seek(0, os.SEEK_END)
+    except OSError:
+        return None

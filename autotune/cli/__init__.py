@@ -1,0 +1,24 @@
+"""The `autotune` command. Exit status 0: done. 1: something could not be tuned. 2: bad usage or input."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from autotune.cli import demo
+from autotune.results import TuningError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="autotune", description="An autotuner for JIT GPU kernels.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    demo.add_to(commands)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except (TuningError, ImportError, OSError) as error:
+        print(f"autotune: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,133 @@
+"""`@autotune`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from autotune.callback import Callback
+from autotune.candidates import parse_configs
+from autotune.options import Options, parse_buckets, parse_names, parse_pruning
+from autotune.space import Space
+
+
+def autotune(
+    configs: Space | Iterable[Any] | None,
+    key: Iterable[str] | None = None,
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Iterable[str] | None = None,
+    restore_value: Iterable[str] | None = None,
+    pre_hook: Callable[..., object] | None = None,
+    post_hook: Callable[..., object] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = True,
+    *,
+    buckets: Mapping[str, str | Sequence[float] | Callable[[Any], Any]] | None = None,
+    factory: bool = False,
+    outputs: Iterable[str] | None = None,
+    reference: Callable[..., Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_mismatch: float = 0.0,
+    manual_check: Callable[..., object] | None = None,
+    check: bool = True,
+    warmup_iters: int | None = None,
+    iters: int | None = None,
+    workers: int | None = None,
+) -> Callable[[Any], Any]:
+    """Tune a Triton kernel, a factory or a plain function at its first call for each signature.
+
+    The first twelve parameters are those of `triton.autotune`.
+
+    Args:
+        configs: A list of `triton.Config` or dicts, or a `Space`.
+        key: The arguments whose values (for a tensor, its shape) pick the winner. Left out: every tensor's
+            shape, and every int, bool or str. Dtypes and the device always count.
+        prune_configs_by: `early_config_prune`, `perf_model` and `top_k`, as in Triton.
+        reset_to_zero: Arguments to zero before each trial. The real launch gets the caller's values.
+        restore_value: Arguments to put back before each trial. Seldom needed: that is done for all.
+        pre_hook: `f(arguments, reset_only=False)`, called before each trial run.
+        post_hook: `f(arguments, exception)`, called after each trial run.
+        warmup: Milliseconds of warm-up for each config, in place of the race.
+        rep: Milliseconds of timed runs for each config, in place of the race.
+        use_cuda_graph: Time replays of a captured graph.
+        do_bench: `f(call, quantiles=...)` giving milliseconds. It is then the only judge of speed.
+        cache_results: Keep winners on disk.
+        buckets: `{name: "pow2" | [edges] | function}`. Values in one bucket share a winner.
+        factory: The function builds a callable. Automatic for `@tilelang.jit`.
+        outputs: The arguments to check. Default: the return value, else the arguments that are written.
+        reference: Gives the right answer. It names the kernel arguments that it wants.
+        rtol: Replaces the relative part of the default tolerance.
+        atol: Makes the bound `atol + rtol * |ref|`.
+        max_mismatch: The fraction of elements let off.
+        manual_check: `f(out, ref, ...)` in place of the tolerance. Rejects with false or `AssertionError`.
+        check: False turns all checking off.
+        warmup_iters: A fixed number of warm-up runs, in place of the race.
+        iters: A fixed number of timed runs, in place of the race.
+        workers: Compile threads. Default: this process's share of the cores.
+    """
+    declared = parse_configs(configs)
+    options = Options(
+        key=parse_names("key", key),
+        buckets=parse_buckets(buckets),
+        prune_configs_by=parse_pruning(prune_configs_by),
+        reset_to_zero=parse_names("reset_to_zero", reset_to_zero) or (),
+        restore_value=parse_names("restore_value", restore_value) or (),
+        pre_hook=pre_hook,
+        post_hook=post_hook,
+        warmup=warmup,
+        rep=rep,
+        use_cuda_graph=bool(use_cuda_graph),
+        do_bench=do_bench,
+        cache_results=bool(cache_results),
+        outputs=parse_names("outputs", outputs),
+        reference=None if reference is None else Callback("reference", reference),
+        manual_check=None if manual_check is None else Callback("manual_check", manual_check, ("out", "ref")),
+        rtol=rtol,
+        atol=atol,
+        max_mismatch=max_mismatch,
+        check=check,
+        warmup_iters=warmup_iters,
+        iters=iters,
+        workers=workers,
+    )
+    return lambda fn: _wrap(fn, declared, options, factory)
+
+
+def _wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
+    """Each backend is imported here, when a kernel of its kind is met, and not with the package."""
+    require_own_profiler()
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(fn).__mro__}
+    if ("triton", "KernelInterface") in bases:
+        if factory:
+            raise TypeError("factory=True is for a function that builds a callable; remove it from this Triton kernel")
+        from autotune.backends.triton.autotuner import TritonAutotuner
+
+        return TritonAutotuner(fn, configs, options)
+    if ("tilelang", "JITImpl") in bases:
+        from autotune.backends.tilelang import tune_tilelang
+
+        return tune_tilelang(fn, configs, options)
+    if not callable(fn):
+        raise TypeError(f"@autotune goes on a Triton kernel, a factory or a function; got {fn!r}")
+    from autotune.backends.factory import FactoryBackend, TunedFactory
+    from autotune.backends.function import FunctionBackend, TunedFunction
+
+    if factory:
+        return TunedFactory(FactoryBackend(fn), configs, options, fn)
+    return TunedFunction(FunctionBackend(fn), configs, options, fn)
+
+
+def require_own_profiler() -> None:
+    spec = importlib.util.find_spec("profiler")  # Finding the user's file does not run it.
+    folders = spec and spec.submodule_search_locations
+    if spec and not any(os.path.exists(os.path.join(folder, "closeness.py")) for folder in folders or ()):
+        raise ImportError(
+            f"{spec.origin or folders} shadows the `profiler` package that autotune comes with; "
+            "rename it, or take its folder off the module search path"
+        )

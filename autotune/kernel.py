@@ -1,0 +1,123 @@
+"""What the three kinds of decorated kernel have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from autotune.backends import Backend
+from autotune.bounded import remember
+from autotune.call import Call, Parameters
+from autotune.candidates import Candidates, parse_configs
+from autotune.config import Config
+from autotune.options import Options
+from autotune.results import Report, TuningError
+from autotune.session import Subject
+from autotune.signature import Signer, hashable
+from autotune.tuner import Choice, Tuner
+
+
+class Winners(dict[Any, Any]):
+    """Triton's `kernel.cache`: the winner of each signature seen. Clearing it makes the kernel look again."""
+
+    def __init__(self, forget: Callable[[], None]) -> None:
+        super().__init__()
+        self._forget = forget
+
+    def clear(self) -> None:
+        super().clear()
+        self._forget()
+
+
+class TunedKernel:
+    """Triton's attributes and ours, over a `Tuner`."""
+
+    best_config: Any = None
+    _error = TuningError
+
+    def _set_up(self, backend: Backend, parameters: Parameters, configs: object, options: Options) -> None:
+        self._backend, self._parameters, self._options = backend, parameters, options
+        self.fn, self.arg_names, self.keys = backend.fn, list(parameters.names), list(options.key or ())
+        self.cache = Winners(lambda: self._tuner.forget())
+        self.configs = configs
+
+    @property
+    def report(self) -> Report | None:
+        """The report for the signature most recently tuned or loaded. None before the first call."""
+        return self._tuner.report
+
+    @property
+    def configs(self) -> Any:
+        if self._shown_configs is None:
+            self._shown_configs = [self._show(config) for config in self._tuner.candidates]
+        return self._shown_configs
+
+    @configs.setter
+    def configs(self, configs: object) -> None:
+        candidates = self._candidates(parse_configs(configs))
+        options = self._options
+        signer = Signer(options.key, options.buckets, bool(candidates.pruning), candidates.watches, self._unspecialised)
+        if hasattr(self, "_tuner"):
+            self.cache.clear()
+        subject = Subject(self._parameters.owner, self._backend, options, candidates.hooks)
+        self._tuner = Tuner(subject, candidates, signer, self._error)
+        self._shown_configs: list[Any] | None = None
+        self._reset_dispatch()
+
+    @property
+    def configs_timings(self) -> Mapping[Any, list[float]]:
+        """As in Triton: milliseconds for each config of the latest report, and infinity for a failure."""
+        timings = {}
+        for trial in self.report.trials if self.report else ():
+            ms, half = (float("inf") if trial.us is None else trial.us) / 1e3, (trial.spread_us or 0.0) / 2e3
+            timings[self._show(trial.config)] = [ms, ms - half, ms + half]
+        return timings
+
+    @property
+    def bench_time(self) -> float | None:
+        return self._tuner.seconds
+
+    def _candidates(self, declared: Any) -> Candidates:
+        """Read the configs, and check all the names against the kernel's."""
+        raise NotImplementedError
+
+    def _reset_dispatch(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def _unspecialised(self) -> Collection[str]:
+        return ()
+
+    def _show(self, config: Config) -> Any:
+        """A config as `best_config` and `configs` hold it."""
+        return config if config.origin is None else config.origin
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
+        candidates = self._tuner.candidates
+        # A pruning function may make configs with parameters that no declared one has.
+        named = self._parameters.bind(args, kwargs, {*candidates.names, *computed}, whole=not candidates.pruning)
+        if conflicts := [name for name in candidates.names if name in named]:
+            raise ValueError(
+                f"Conflicting meta-parameters: {', '.join(conflicts)}. The configs of {self._parameters.owner} set "
+                "them; leave them out of the call, or out of the configs."
+            )
+        return named
+
+    def _publish(self, choice: Choice, call: Call) -> Any:
+        """Record a choice in Triton's attributes. Returns the new `best_config`."""
+        self.best_config = self._show(choice.config)
+        if choice.lasting and not self._tuner.candidates.is_lone:
+            remember(self.cache, self._cache_key(call), self.best_config)
+        return self.best_config
+
+    def _cache_key(self, call: Call) -> tuple[Any, ...]:
+        """As in Triton: the key's values, then the dtypes."""
+        signature = self._tuner.signer.signature(call)
+        order = {name: place for place, name in enumerate(self.keys)}
+        paths = sorted(signature, key=lambda path: (path.endswith(".dtype"), order.get(path.partition(".")[0], 0)))
+        values = [f"torch.{signature[path]}" if path.endswith(".dtype") else signature[path] for path in paths]
+        return tuple(tuple(value) if _is_flat(value) else hashable(value) for value in values)
+
+
+def _is_flat(value: object) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, list) for item in value)

@@ -1,0 +1,110 @@
+"""The decorator's parameters, checked for what can be told without the kernel."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.buckets import Bucket, bucket_from
+from autotune.callback import Callback
+from autotune.names import require_known
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    key: tuple[str, ...] | None
+    buckets: Mapping[str, Bucket]
+    prune_configs_by: Mapping[str, Any]
+    reset_to_zero: tuple[str, ...]
+    restore_value: tuple[str, ...]
+    pre_hook: Function | None
+    post_hook: Function | None
+    warmup: float | None
+    rep: float | None
+    use_cuda_graph: bool
+    do_bench: Function | None
+    cache_results: bool
+    outputs: tuple[str, ...] | None
+    reference: Callback | None
+    manual_check: Callback | None
+    rtol: float | None
+    atol: float | None
+    max_mismatch: float
+    check: bool
+    warmup_iters: int | None
+    iters: int | None
+    workers: int | None
+
+    def __post_init__(self) -> None:
+        for name in "pre_hook", "post_hook", "do_bench":
+            _require_function(name, getattr(self, name))
+        for name in "warmup", "rep":
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
+                raise ValueError(f"{name} is a time in milliseconds, 0 or more; got {value!r}")
+        if self.workers is not None and not (isinstance(self.workers, numbers.Integral) and self.workers >= 1):
+            raise ValueError(f"workers is a number of compile threads, 1 or more; got {self.workers!r}")
+        if not isinstance(self.check, bool):
+            raise TypeError(f"check is True or False; a function goes in manual_check. Got {self.check!r}")
+        if self.outputs == ():
+            raise ValueError("outputs names no argument; leave it out, or pass check=False to check nothing")
+
+    @property
+    def checks_explicitly(self) -> bool:
+        return self.check and (self.reference is not None or self.manual_check is not None)
+
+    @property
+    def argument_names(self) -> dict[str, Iterable[str]]:
+        """The options that hold names of the kernel's arguments."""
+        return {
+            "key": self.key or (),
+            "buckets": self.buckets,
+            "outputs": self.outputs or (),
+            "reset_to_zero": self.reset_to_zero,
+            "restore_value": self.restore_value,
+        }
+
+    @property
+    def functions(self) -> list[Function]:
+        """All the user's code that runs beside the kernel."""
+        callbacks = [callback.fn for callback in (self.reference, self.manual_check) if callback]
+        return [fn for fn in (self.pre_hook, self.post_hook, self.do_bench, *callbacks) if fn]
+
+
+def parse_names(option: str, names: object) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str):
+        raise TypeError(f"{option} is a list of argument names; write {option}=[{names!r}]")
+    listed = tuple(names) if isinstance(names, Iterable) else (None,)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{option} is a list of argument names, as strings; got {names!r}")
+    return tuple(dict.fromkeys(map(str, listed)))
+
+
+def parse_buckets(buckets: object) -> dict[str, Bucket]:
+    if buckets is not None and not isinstance(buckets, Mapping):
+        raise TypeError(f'buckets is a dict, as in buckets={{"n": "pow2"}}; got {buckets!r}')
+    return {name: bucket_from(name, rule) for name, rule in (buckets or {}).items()}
+
+
+def parse_pruning(pruning: object) -> dict[str, Any]:
+    if pruning is not None and not isinstance(pruning, Mapping):
+        raise TypeError(f'prune_configs_by is a dict, as in {{"early_config_prune": f}}; got {pruning!r}')
+    rules = {name: rule for name, rule in (pruning or {}).items() if rule is not None}
+    require_known(rules, ("early_config_prune", "perf_model", "top_k"), "prune_configs_by", "a way to prune")
+    for name in "early_config_prune", "perf_model":
+        _require_function(f"prune_configs_by[{name!r}]", rules.get(name))
+    top_k = rules.get("top_k", 1.0)
+    if not ((isinstance(top_k, int) and top_k >= 1) or (isinstance(top_k, float) and 0 < top_k <= 1)):
+        raise ValueError(f"prune_configs_by['top_k'] is a count, or a fraction up to 1.0; got {top_k!r}")
+    return rules if rules.keys() - {"top_k"} else {}
+
+
+def _require_function(option: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{option} must be a function; got {value!r}")

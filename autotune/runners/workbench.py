@@ -1,0 +1,198 @@
+"""Launch candidates on the caller's own arguments, each time from the same state, and leave that state behind."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from autotune.backends import Candidate, hook_arguments
+from autotune.call import Call
+from autotune.config import Config
+from autotune.names import require_known
+from autotune.options import Options
+from profiler.clocks import Task
+from profiler.device import Device
+from profiler.poison import spoiling_new_tensors
+from profiler.snapshot import Snapshot
+from profiler.tensors import memory_of, shares_memory
+
+_LONGEST_MESSAGE = 2000
+
+
+@dataclass(eq=False)
+class Entrant:
+    """A built config on the workbench."""
+
+    config: Config
+    candidate: Candidate
+    call: Call
+    saved: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # The memory that it may write.
+    written: list[str] = field(default_factory=list)  # What its IR says it writes, or what it was seen to change.
+
+
+class ConfigFailed(Exception):
+    """An error that costs one config, as opposed to one in the user's check or in the device."""
+
+    def __init__(self, config: Config, message: str) -> None:
+        super().__init__(message)
+        self.config = config
+
+
+class Workbench:
+    def __init__(self, device: Device, options: Options) -> None:
+        device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
+        self._device, self._options = device, options
+        # As in Triton, a hook of the user's own replaces the zeroing.
+        self._zeroed = () if options.pre_hook else options.reset_to_zero
+        self._result_sizes: list[tuple[int, torch.device]] = []
+        self.snapshot = Snapshot()
+
+    def __enter__(self) -> Workbench:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.snapshot.close()
+        self._device.synchronize()
+
+    @contextlib.contextmanager
+    def blaming(self, config: Config) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            try:
+                self._device.synchronize()
+            except Exception as lasting:
+                raise RuntimeError(f"the device cannot be used after running the config {config}") from lasting
+            raise ConfigFailed(config, _describe(error)) from None
+
+    def admit(self, config: Config, candidate: Candidate, call: Call) -> Entrant:
+        """Save what this candidate may write."""
+        entrant = Entrant(config, candidate, candidate.name(call).with_own_descriptors())
+        named, listed = entrant.call.named, set[str]()
+        for option in "outputs", "reset_to_zero", "restore_value":
+            require_known(self._options.argument_names[option], named, option, "an argument of this call")
+            listed.update(self._options.argument_names[option])
+        self.snapshot.restore()
+        for name, value in named.items():
+            if (candidate.writes is None or name in candidate.writes or name in listed) and (
+                memory := memory_of(value)
+            ):
+                self.snapshot.save(value)
+                entrant.saved[name] = memory
+        return entrant
+
+    def first_run(self, entrant: Entrant) -> Any:
+        """Run it, and see what it writes."""
+        self.snapshot.restore()
+        with self.snapshot.watching_around(entrant.saved):
+            result = self.run(entrant)
+        writes = entrant.candidate.writes
+        entrant.written = [
+            name
+            for name, memory in entrant.saved.items()
+            if (self.snapshot.changed(memory) if writes is None else name in writes)
+        ]
+        return result
+
+    def reset(self, entrant: Entrant) -> None:
+        """Put the arguments in the state that every trial starts from."""
+        self.snapshot.restore()
+        self._zero(entrant)
+
+    def run(self, entrant: Entrant, prepare: Callable[[], object] = lambda: None) -> Any:
+        """Reset, prepare, launch once and wait. Returns the launch's result."""
+        self.snapshot.restore()
+        has_hooks = entrant.config.pre_hook or self._options.pre_hook or self._options.post_hook
+        unsaved = [value for name, value in entrant.call.named.items() if has_hooks and name not in entrant.saved]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.snapshot.guarding(unsaved))
+            self._zero(entrant)
+            prepare()
+            if entrant.candidate.writes is None and entrant.call.grid is None and self._options.check:
+                stack.enter_context(spoiling_new_tensors(self._result_sizes))
+            with self.blaming(entrant.config):
+                result = self._task(entrant, restore=lambda: None)()
+                self._device.synchronize()
+        self.expect_results_like(result)
+        return result
+
+    def expect_results_like(self, result: Any) -> None:
+        self._result_sizes = [(view.nbytes, view.device) for view in memory_of(result)] or self._result_sizes
+
+    def timed_task(self, entrant: Entrant) -> Task:
+        """Every run does the same work: what the kernel both reads and writes is put back before each."""
+        reads, named = entrant.candidate.reads, entrant.call.named
+        read = [value for name, value in named.items() if reads is None or name in reads]
+        state = [
+            memory
+            for name, memory in entrant.saved.items()
+            if name in self._options.restore_value or (name in entrant.written and shares_memory(memory, read))
+        ]
+        restore, zeroed = self.snapshot.restorer(state), self._zeroed_memory(entrant)
+
+        def reset() -> None:
+            restore()
+            for tensor in zeroed:
+                tensor.zero_()
+
+        return self._task(entrant, reset)
+
+    def finish(self, winner: Entrant) -> None:
+        """Triton's last call of `pre_hook`, for state that we cannot see. The arguments are restored after it."""
+        if hook := self._options.pre_hook:
+            self.snapshot.restore()
+            with self.snapshot.guarding(winner.call.named.values()):
+                hook(hook_arguments(winner.config, winner.call), reset_only=True)
+
+    def _task(self, entrant: Entrant, restore: Callable[[], None]) -> Task:
+        config, candidate, call = entrant.config, entrant.candidate, entrant.call
+        pre_hook, post_hook = self._options.pre_hook, self._options.post_hook
+        arguments = hook_arguments(config, call)
+
+        def before() -> None:
+            restore()
+            if pre_hook:
+                pre_hook(arguments)
+
+        def launch() -> Any:
+            try:
+                if config.pre_hook:  # It runs before every real launch, so it is part of the config's time.
+                    config.pre_hook(arguments)
+                return candidate.launch(call)
+            except Exception as error:
+                if post_hook:
+                    post_hook(arguments, exception=error)
+                raise
+
+        def after() -> None:
+            if post_hook:
+                post_hook(arguments, exception=None)
+
+        return Task(launch, before, after)
+
+    def _zeroed_memory(self, entrant: Entrant) -> list[torch.Tensor]:
+        return [tensor for name in self._zeroed for tensor in entrant.saved.get(name, ())]
+
+    def _zero(self, entrant: Entrant) -> None:
+        for tensor in self._zeroed_memory(entrant):
+            tensor.zero_()
+
+
+def _describe(error: BaseException) -> str:
+    """The root cause first, since Triton wraps it in a source excerpt for each function on the way."""
+    chain = [error]
+    while chain[-1].__cause__ is not None and len(chain) < 10:
+        chain.append(chain[-1].__cause__)
+    root = chain[-1]
+    reason = getattr(root, "error_message", None) or str(root)
+    lines = [f"{type(root).__name__}: {reason}".rstrip(": ")]
+    if excerpt := next((str(link) for link in reversed(chain) if hasattr(link, "src")), None):
+        lines.append(excerpt.removesuffix(str(reason)).rstrip())
+    elif frames := traceback.extract_tb(root.__traceback__):
+        lines.append(f"in {frames[-1].name}: {frames[-1].line}")
+    return "\n".join(lines)[:_LONGEST_MESSAGE]

@@ -1,0 +1,40 @@
+"""What the environment decides. Variables are read when they are needed, not at import."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+CACHE_DIR = "AUTOTUNE_CACHE_DIR"
+
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get(CACHE_DIR):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    import platformdirs
+
+    return platformdirs.user_cache_path("autotune")
+
+
+def log_level() -> str | None:
+    printing = os.environ.get("TRITON_PRINT_AUTOTUNING", "").lower() in ("1", "true", "on", "yes", "y")
+    return os.environ.get("AUTOTUNE_LOG", "").strip().upper() or ("INFO" if printing else None)
+
+
+def compile_threads() -> int:
+    """The cores that this process may use, and no more than its share of the machine among local ranks."""
+    machine = min(os.cpu_count() or 1, _container_cores())
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    ranks = next((int(value) for name in _LOCAL_RANKS if (value := os.environ.get(name, "")).isdecimal()), 1)
+    return max(1, int(min(allowed, machine)) // max(ranks, 1))
+
+
+def _container_cores() -> float:
+    with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    return math.inf

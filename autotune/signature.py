@@ -1,0 +1,150 @@
+"""Which calls share a winner."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.buckets import Bucket
+from autotune.call import Call
+from autotune.dispatch import SCALARS, Slot, Source
+from autotune.fingerprint import Json, encode
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+class _Counts(enum.IntEnum):
+    """How much of an argument counts. Each level includes those before it."""
+
+    DTYPES = enum.auto()
+    SHAPES = enum.auto()
+    SIZES = enum.auto()  # Integers, booleans and strings.
+    VALUES = enum.auto()
+
+
+@dataclass(frozen=True)
+class Signer:
+    """Reads a call at two grains. Its signature picks the cache entry. Its situation also holds the exact
+    values that `where` and pruning look at, and picks the config within the entry."""
+
+    key: Collection[str] | None
+    buckets: Mapping[str, Bucket]
+    prunes: bool
+    watches: Callable[[str], bool]
+    unspecialised: Collection[str] = ()
+
+    def signature(self, call: Call) -> dict[str, Json]:
+        # With the key left out every shape counts, which would undo a bucket on the size that gives the shape.
+        sizes = {call.named[name]: self.buckets[name] for name in self._bucketed_sizes(call)}
+        signature = {}
+        for name, value in call.named.items():
+            from_factory = call.factory is not None and name in call.factory.named
+            for path, fact in _facts(name, value, _Counts.VALUES if from_factory else self._counts(name)):
+                if name in self.buckets and not path.endswith(".dtype"):
+                    fact = self.buckets[name](fact)
+                elif sizes and path.endswith(".shape"):
+                    fact = [sizes[size](size) if size in sizes else size for size in fact]
+                signature[path] = encode(fact)
+        return signature
+
+    def situation(self, call: Call, signature: Mapping[str, Json]) -> Hashable:
+        named = call.named.items()
+        watched = [_closely(value) for name, value in named if self.watches(name)]
+        unbucketed = [_summary(value, _Counts.VALUES) for name, value in named if self.prunes and name in self.buckets]
+        return repr(signature), *watched, *unbucketed
+
+    def terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
+        """Expressions that are equal for two calls only if their situations are."""
+        for name, variable, value in slots:
+            counts = self._counts(name)
+            if self.watches(name):
+                yield variable if isinstance(value, SCALARS) else f"{source.constant(_closely)}({variable})"
+            elif isinstance(value, _ARRAYS):
+                yield f"{variable}.dtype"
+                if counts >= _Counts.SHAPES:
+                    yield f"{variable}.shape"
+            elif not isinstance(value, SCALARS):
+                yield f"{source.constant(_summary)}({variable}, {source.constant(counts)})"
+            elif value is None or not any(_facts(name, value, counts)):
+                continue
+            elif name in self.buckets and not self.prunes and type(value) is int:
+                yield f"{source.constant(self.buckets[name])}({variable})"
+            else:
+                yield variable
+
+    def _counts(self, name: str) -> _Counts:
+        if name in self.buckets or name in (self.key or ()):
+            return _Counts.VALUES
+        if self.key is not None:
+            return _Counts.DTYPES
+        return _Counts.SHAPES if name in self.unspecialised else _Counts.SIZES
+
+    def _bucketed_sizes(self, call: Call) -> list[str]:
+        return [name for name in self.buckets if self.key is None and type(call.named.get(name)) is int]
+
+
+def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
+    """The named values that an argument adds to the signature."""
+    if value is None or isinstance(value, (numbers.Number, str, enum.Enum, np.generic)):
+        is_size = isinstance(value, (numbers.Integral, str, enum.Enum, np.bool_))
+        if counts >= (_Counts.SIZES if is_size else _Counts.VALUES):
+            yield path, value.item() if isinstance(value, np.generic) else value
+    elif isinstance(value, (torch.dtype, np.dtype)) or type(value).__name__ == "dtype":
+        yield f"{path}.dtype", _dtype_name(value)
+    elif (dtype := _dtype_of(value)) is not None:
+        yield f"{path}.dtype", _dtype_name(dtype)
+        if counts >= _Counts.SHAPES:
+            yield f"{path}.shape", tuple(value.shape)
+    elif isinstance(value, tuple) and all(isinstance(item, numbers.Integral) for item in value):
+        if counts >= _Counts.SIZES:
+            yield path, tuple(value)
+    elif isinstance(value, (tuple, list, Mapping)):
+        # A list or dict that nobody named in the key is data, and may be a log that every call adds to.
+        inner = _Counts.SHAPES if counts is _Counts.SIZES and not isinstance(value, tuple) else counts
+        for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _facts(f"{path}.{label}", item, inner)
+    elif counts is _Counts.VALUES:
+        yield path, value
+
+
+def _dtype_of(value: Any) -> Any:
+    """The dtype of a tensor, an array or a tensor descriptor."""
+    if isinstance(value, type) or not hasattr(value, "shape"):
+        return None
+    return value.dtype if hasattr(value, "dtype") else getattr(getattr(value, "base", None), "dtype", None)
+
+
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _summary(value: Any, counts: _Counts) -> Hashable:
+    if counts is _Counts.DTYPES and hasattr(value, "block_shape"):
+        return value.base.dtype  # type: ignore[no-any-return]  # Descriptors are common, and this is quick.
+    return tuple((path, type(fact), hashable(fact)) for path, fact in _facts("", value, counts))
+
+
+def _closely(value: Any) -> Hashable:
+    """All that a filter can learn of an argument without reading its data."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value.dtype, value.shape, value.stride(), value.storage_offset() * value.element_size() % 16
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.strides
+    return _summary(value, _Counts.VALUES)
+
+
+def hashable(value: Any) -> Hashable:
+    """Containers by content, tensors by identity, and what has no hash by its fingerprint."""
+    if isinstance(value, _ARRAYS):
+        return "array", id(value)
+    if isinstance(value, (tuple, list)):
+        return tuple((type(item), hashable(item)) for item in value)
+    if isinstance(value, Mapping):
+        return hashable(tuple(value.items()))
+    return value if isinstance(value, Hashable) else str(encode(value))

@@ -1,0 +1,22 @@
+"""The tuning loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from autotune.results import Trial, fastest
+from autotune.runners import Runner
+from autotune.search import Search
+
+
+def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlier: Sequence[Trial] = ()) -> list[Trial]:
+    """Try what the search proposes. Of the trials returned, `earlier` among them, the fastest `ok` has won."""
+    trials = list(earlier)
+    while configs := search.ask(runner.width):
+        leader = fastest(trials)
+        for trial in runner.evaluate(configs, cutoff=leader.us if leader and leader.us else math.inf):
+            search.tell(trial)
+            record(trial)
+            trials.append(trial)
+    return runner.settle(trials)

@@ -1,0 +1,59 @@
+"""Run the benchmarks. Exits 1 if a target is missed."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import Result
+
+_ON_HOST = ["launch", "tuning", "second-process", "cpu-gemm"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(_ON_HOST)} (the default), race, gpu")
+    parser.add_argument("--spaces", type=Path, help="for race: a folder of recorded convolution_*.csv.gz")
+    arguments = parser.parse_args()
+    names = arguments.names or [*_ON_HOST, *(["race"] if arguments.spaces else [])]
+    if unknown := set(names) - {*_ON_HOST, "race", "gpu"}:
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    if "race" in names and not arguments.spaces:
+        parser.error("race needs --spaces")
+    if "gpu" in names and "launch" in names:
+        parser.error("launch uses the stand-in driver, so gpu needs a run of its own")
+
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+    missed = False
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["AUTOTUNE_CACHE_DIR"] = cache
+        for name in names:
+            for result in _run(name, arguments.spaces):
+                print(result, flush=True)
+                missed |= not result.reaches(result.must)
+    return int(missed)
+
+
+def _run(name: str, spaces: Path) -> Iterator[Result]:
+    import torch
+
+    from benchmarks import cold, cpu_gemm, gpu, launch, race
+    from tests import standin
+
+    if name == "gpu" and not torch.cuda.is_available():
+        print("No GPU here, so the GPU benchmarks were not run.")
+        return iter(())
+    if name == "launch":
+        standin.install()
+    if name == "race":
+        return race.run(spaces)
+    others = {"tuning": cold.tuning, "second-process": cold.second_process, "cpu-gemm": cpu_gemm.run}
+    return {"launch": launch.run, "gpu": gpu.run, **others}[name]()
+
+
+sys.exit(main())

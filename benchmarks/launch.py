@@ -1,0 +1,87 @@
+"""Host time of a warm call, over that of a `triton.autotune` launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import triton
+
+from autotune import autotune
+from benchmarks import subjects
+from benchmarks.harness import Result, host_us
+
+_ADD_EVEN = triton.heuristics({"EVEN": lambda args: args["n"] % 1024 == 0})
+_MATMUL_EVEN = triton.heuristics({"EVEN": lambda args: args["K"] % 64 == 0})
+
+
+def run(device: str = "cpu") -> Iterator[Result]:
+    add = subjects.ADD_CONFIGS, ["n"], subjects.add_kernel, subjects.add_arguments(device)
+    matmul = subjects.MATMUL_CONFIGS[:2], ["M", "N", "K"], subjects.matmul_kernel, subjects.matmul_arguments(device)
+    add_cdiv = lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)
+    matmul_cdiv = lambda meta: (triton.cdiv(meta["M"], meta["BLOCK_M"]), triton.cdiv(meta["N"], meta["BLOCK_N"]))
+    for name, kernel, grid, cdiv, even in (
+        ("matmul", matmul, subjects.matmul_grid, matmul_cdiv, _MATMUL_EVEN),
+        ("add", add, subjects.add_grid, add_cdiv, _ADD_EVEN),
+    ):
+        yield _compare(f"warm launch, {name}", *kernel, grid, 0.30, 0.15)
+        yield _compare(f"warm launch, {name}, heuristics above, cdiv grid", *kernel, cdiv, 0.50, 0.35, above=even)
+        yield _compare(f"warm launch, {name}, heuristics below, cdiv grid", *kernel, cdiv, 0.50, 0.35, below=even)
+
+    hook = lambda metadata: None
+    triton.knobs.runtime.launch_enter_hook.add(hook)
+    yield _compare("warm launch, add, with a launch hook (no fast path)", *add, subjects.add_grid, 1.0, 1.0)
+    triton.knobs.runtime.launch_enter_hook.remove(hook)
+    yield from _python_kernels(device)
+
+
+def _compare(
+    name: str,
+    configs: list[Any],
+    key: list[str],
+    make: Callable[[], Any],
+    args: tuple[Any, ...],
+    grid: Any,
+    must: float,
+    goal: float,
+    above: Callable[[Any], Any] = lambda kernel: kernel,
+    below: Callable[[Any], Any] = lambda kernel: kernel,
+) -> Result:
+    ours, theirs = (
+        above(tuner(configs, key, do_bench=subjects.one_launch)(below(make()))) for tuner in (autotune, triton.autotune)
+    )
+    plain, best = above(below(make())), configs[0].all_kwargs()
+    us = host_us(
+        {
+            "ours": lambda: ours[grid](*args),
+            "triton.autotune": lambda: theirs[grid](*args),
+            "plain jit": lambda: plain[grid](*args, **best),
+        }
+    )
+    return Result(name, us["ours"] / us["triton.autotune"], _describe(us), must, goal)
+
+
+def _python_kernels(device: str) -> Iterator[Result]:
+    x, y, out, n = subjects.add_arguments(device)
+    peer = triton.autotune(subjects.ADD_CONFIGS, ["n"], do_bench=subjects.one_launch)(subjects.add_kernel())
+    tune = functools.partial(autotune, [{"BLOCK": 256}, {"BLOCK": 1024}], do_bench=subjects.one_launch, check=False)
+
+    def function(x: Any, y: Any, out: Any, n: int, BLOCK: int) -> None:
+        pass
+
+    def factory(n: int, BLOCK: int) -> Callable[..., None]:
+        return lambda x, y, out: None
+
+    tuned_function, tuned_factory, built = tune()(function), tune(factory=True)(factory), factory(n, 256)
+    for name, ours, bare in (
+        ("function", lambda: tuned_function(x, y, out, n), lambda: function(x, y, out, n, BLOCK=256)),
+        ("factory and callable", lambda: tuned_factory(n)(x, y, out), lambda: built(x, y, out)),
+    ):
+        us = host_us({"ours": ours, "bare": bare, "triton.autotune": lambda: peer[subjects.add_grid](x, y, out, n)})
+        added = (us["ours"] - us["bare"]) / us["triton.autotune"]
+        yield Result(f"added to a warm call, {name}", added, _describe(us), 0.20, 0.10)
+
+
+def _describe(us: dict[str, float]) -> str:
+    return ", ".join(f"{name} {time:.2f} us" for name, time in us.items())

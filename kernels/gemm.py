@@ -1,0 +1,91 @@
+"""A Triton GEMM for float16, bfloat16 and float32, with any strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from autotune import Space, autotune
+
+from .operands import require_matrices
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _tile_suits(BLOCK_M: int, BLOCK_N: int, M: int, N: int) -> bool:
+    """A tile twice as large as the matrix only computes padding."""
+    return max(32, 2 * M - 1) >= BLOCK_M and max(64, 2 * N - 1) >= BLOCK_N
+
+
+SPACE = (
+    Space(BLOCK_M=[32, 64], BLOCK_N=[64, 128], BLOCK_K=[32, 64], GROUP_M=[8], num_warps=[4], num_stages=[4])
+    + Space(BLOCK_M=[128], BLOCK_N=[64, 128], BLOCK_K=[32, 64], GROUP_M=[8], num_warps=[4, 8], num_stages=[4])
+    + Space(BLOCK_M=[128], BLOCK_N=[256], BLOCK_K=[32, 64], GROUP_M=[8], num_warps=[8], num_stages=[3, 4])
+).where(_tile_suits)
+
+
+def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a.float() @ b.float()
+
+
+@autotune(SPACE, key=["M", "N", "K", "A_ROW_MAJOR", "B_ROW_MAJOR"], buckets={"M": "pow2"}, reference=reference)
+@triton.jit
+def gemm_kernel(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor,  # Not `int`, which stops Triton from specialising a stride of 1.
+    stride_am: tl.tensor, stride_ak: tl.tensor, stride_bk: tl.tensor, stride_bn: tl.tensor,
+    stride_cm: tl.tensor, stride_cn: tl.tensor,
+    A_ROW_MAJOR: tl.constexpr, B_ROW_MAJOR: tl.constexpr, WIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+) -> None:  # fmt: skip
+    # Programs go down GROUP_M rows of tiles before moving right, so that neighbours share operands in L2.
+    tile_rows, tile_columns = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    group, in_group = tl.program_id(0) // (GROUP_M * tile_columns), tl.program_id(0) % (GROUP_M * tile_columns)
+    height = tl.minimum(tile_rows - group * GROUP_M, GROUP_M)
+    rows = (group * GROUP_M + in_group % height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = in_group // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    depths = tl.arange(0, BLOCK_K)
+    if WIDE:
+        rows, columns, depths = rows.to(tl.int64), columns.to(tl.int64), depths.to(tl.int64)
+        stride_ak, stride_bk = tl.cast(stride_ak, tl.int64), tl.cast(stride_bk, tl.int64)
+
+    a_tile = a + rows[:, None] * stride_am + depths[None, :] * stride_ak
+    b_tile = b + depths[:, None] * stride_bk + columns[None, :] * stride_bn
+    total = tl.zeros((BLOCK_M, BLOCK_N), dtype=tl.float32)
+    for start in range(0, K, BLOCK_K):
+        inside = depths < K - start
+        left = tl.load(a_tile, mask=(rows[:, None] < M) & inside[None, :], other=0.0)
+        right = tl.load(b_tile, mask=inside[:, None] & (columns[None, :] < N), other=0.0)
+        total = tl.dot(left, right, total)
+        a_tile += BLOCK_K * stride_ak
+        b_tile += BLOCK_K * stride_bk
+
+    c_tile = c + rows[:, None] * stride_cm + columns[None, :] * stride_cn
+    tl.store(c_tile, total.to(c.dtype.element_ty), mask=(rows[:, None] < M) & (columns[None, :] < N))
+
+
+def launch_arguments(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The grid and the arguments of `gemm_kernel`."""
+    (M, K), N = a.shape, b.shape[1]
+
+    def grid(meta: Mapping[str, int]) -> tuple[int]:  # Not triton.cdiv, which takes longer than the launch.
+        return (-(-M // meta["BLOCK_M"]) * -(-N // meta["BLOCK_N"]),)
+
+    strides = (*a.stride(), *b.stride(), *c.stride())
+    wide = 2 * max(M, N, K) * max(strides) >= 2**31
+    # The layouts are arguments only to be in the key: a transposed operand has another best tile.
+    return grid, (a, b, c, M, N, K, *strides, strides[1] == 1, strides[3] == 1, wide)
+
+
+def gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """`a @ b`, summed in float32. As with `tl.dot`, float32 operands are rounded to tf32."""
+    out = require_matrices(a, b, out, DTYPES)
+    if not a.numel() or not b.numel():
+        return out.zero_()
+    grid, arguments = launch_arguments(a, b, out)
+    gemm_kernel[grid](*arguments)
+    return out

@@ -1,0 +1,139 @@
+"""Three ways to time single runs: the host's clock, device events, and graph replay."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from profiler.device import Device, Gpu
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to time, and what has to happen around each run."""
+
+    run: Callable[[], object]
+    before: Callable[[], object] = _nothing
+    after: Callable[[], object] = _nothing
+
+    def __call__(self) -> object:
+        self.before()
+        result = self.run()
+        self.after()
+        return result
+
+
+class Clock(Protocol):
+    def sample(self, task: Task, count: int) -> list[float]:
+        """Run the task `count` times; the microseconds of each run."""
+
+
+def clock_for(device: Device, *, flush_l2: bool = True, cuda_graph: bool = False) -> Clock:
+    if not isinstance(device, Gpu):
+        return HostClock()
+    events = EventClock(device, flush_l2)
+    return GraphClock(device, events) if cuda_graph else events
+
+
+class HostClock:
+    def sample(self, task: Task, count: int) -> list[float]:
+        samples = []
+        with _no_garbage_collection():
+            for _ in range(count):
+                task.before()
+                start = time.perf_counter_ns()
+                task.run()
+                samples.append((time.perf_counter_ns() - start) / 1e3)
+                task.after()
+        return samples
+
+
+class EventClock:
+    """Events on the current stream around each run.
+
+    The device spins while the host queues the start event, the launch and the end event. Otherwise it would
+    reach the start event early, and the wait for Python would be counted as the kernel's time.
+    """
+
+    _LEAST_SPIN_US, _MOST_SPIN_US = 100.0, 2000.0
+
+    def __init__(self, device: Gpu, flush_l2: bool) -> None:
+        self._device = device
+        self._flush = _flush_buffer(device) if flush_l2 else None
+        self._cycles_per_us = self._measure_spin()
+        self._spin_us = 4 * self._LEAST_SPIN_US
+
+    def sample(self, task: Task, count: int) -> list[float]:
+        pairs = [(self._device.event(), self._device.event()) for _ in range(count)]
+        with _no_garbage_collection():
+            for start, end in pairs:
+                task.before()
+                if self._flush is not None:
+                    self._flush.zero_()
+                self._device.spin(int(self._spin_us * self._cycles_per_us))
+                queued = time.perf_counter()
+                start.record()
+                task.run()
+                end.record()
+                host_us = (time.perf_counter() - queued) * 1e6
+                self._spin_us = min(max(2 * host_us, self._LEAST_SPIN_US), self._MOST_SPIN_US)
+                task.after()
+        self._device.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in pairs]
+
+    def _measure_spin(self) -> float:
+        """The spin counts core cycles on NVIDIA and, on some AMD cards, a clock twenty times slower."""
+        cycles, start, end = 200_000, self._device.event(), self._device.event()
+        self._device.spin(cycles)  # Loads the kernel, and hides the launch of the next.
+        start.record()
+        self._device.spin(cycles)
+        end.record()
+        self._device.synchronize()
+        return cycles / max(float(start.elapsed_time(end)) * 1e3, 50.0)
+
+
+class GraphClock:
+    """Replays of a captured task. What the task does before and after a run is captured, and timed, too."""
+
+    def __init__(self, device: Gpu, events: EventClock) -> None:
+        self._device, self._events = device, events
+        self._task: Task | None = None
+        self._graph: Any = None
+
+    def sample(self, task: Task, count: int) -> list[float]:
+        if task is not self._task:
+            task()  # Compiling and loading cannot be captured.
+            # A collected kernel would unload its module, which is not allowed during a capture.
+            with _no_garbage_collection():
+                self._graph = self._device.capture(task)
+            self._task = task
+        return self._events.sample(Task(self._graph.replay), count)
+
+
+def _flush_buffer(device: Gpu) -> torch.Tensor | None:
+    """Twice the L2's size, since its eviction is not strictly oldest first. A full device goes unflushed."""
+    try:
+        return torch.empty(2 * device.l2_bytes // 4, dtype=torch.int32, device=device.memory)
+    except torch.OutOfMemoryError:
+        return None
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,155 @@
+"""With no reference, hold configs to each other: a safety net that must not catch honest kernels."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from profiler.mismatch import describe
+from profiler.tensors import bits, same_bits
+from profiler.tolerance import Tolerance, default_tolerance, mismatches
+
+Results = Mapping[str, torch.Tensor]
+
+_LET_OFF = 0.001  # Rounding can tip a threshold or a tie, and change a few elements entirely.
+_OTHER_FOOTPRINT = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Voter:
+    """`run` launches one config from the baseline and gives its outputs, valid until the next launch."""
+
+    run: Callable[[], Results]
+    weight: int = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    confirmed: bool = False  # It agrees with the majority on some output.
+    objection: str | None = None  # It clearly disagrees, with no excuse.
+
+
+class Vote:
+    """One vote for each output. It holds one copy of each, however many configs there are."""
+
+    def __init__(
+        self, baseline: Results, *, random: bool, tolerance: Tolerance | None = None, let_off: float = 0.0
+    ) -> None:
+        """`baseline` is each argument before a launch; `random` says that the kernel draws random numbers."""
+        self._baseline, self._random = baseline, random
+        self._chosen_tolerance, self._let_off = tolerance, max(let_off, _LET_OFF)
+        self.majority: dict[str, torch.Tensor] = {}
+        self.votes: Counter[str] = Counter()
+
+    def hold(self, voters: Sequence[Voter]) -> dict[Voter, Verdict]:
+        # Boyer-Moore: one pass leaves the only result that can have a majority, and a second counts it.
+        leads: Counter[str] = Counter()
+        for voter in voters:
+            for name, result in self._changed(voter.run()).items():
+                self.votes[name] += voter.weight
+                agrees = name in self.majority and self._agree(result, self.majority[name])
+                leads[name] += voter.weight if agrees else -voter.weight
+                if leads[name] < 0:
+                    self.majority[name], leads[name] = result.clone(), -leads[name]
+        everyone = sum(voter.weight for voter in voters)
+        if all(lead == everyone for lead in leads.values()):
+            return dict.fromkeys(voters, Verdict(confirmed=bool(leads) and everyone > 1))
+
+        support: Counter[str] = Counter()
+        for voter in voters:
+            for name, result in self._changed(voter.run()).items():
+                support[name] += voter.weight * self._agree(result, self.majority[name])
+        bookkeeping = {name for name in self.majority if self._is_bookkeeping(name)}
+        ignored = bookkeeping if bookkeeping != self.majority.keys() else set()
+        self.majority = {
+            name: result
+            for name, result in self.majority.items()
+            if 2 * support[name] > self.votes[name] and name not in ignored
+        }
+        return {voter: self.judge(voter) for voter in voters}
+
+    def judge(self, voter: Voter, *, has_agreed: bool = False) -> Verdict:
+        """Run one config and compare it with the majority."""
+        if not self.majority:
+            return Verdict()
+        results = {name: result for name, result in self._changed(voter.run()).items() if name in self.majority}
+        if not results:  # Leaving out only some is excused: not every config needs every scratch argument.
+            return Verdict(objection=f"writes nothing to {', '.join(self.majority)}, unlike most configs")
+        dissent = [name for name, result in results.items() if not self._agree(result, self.majority[name])]
+        confirmed = any(self.votes[name] > 1 for name in results if name not in dissent)
+        for name in dissent:
+            if not self._excused(name, results[name]):
+                result = results[name].clone()
+                # Unrepeatable: results that differ from run to run prove nothing, unless one of them is right.
+                again = voter.run().get(name, result)
+                if has_agreed or self._agree(again, result) or self._agree(again, self.majority[name]):
+                    details = describe(result, self.majority[name], self._tolerance(result))
+                    return Verdict(objection=f"{name} disagrees with most configs: {details}")
+                break
+        return Verdict(confirmed=confirmed)
+
+    def _changed(self, results: Results) -> dict[str, torch.Tensor]:
+        """A run that leaves an output as it was has no vote on it."""
+        return {
+            name: result
+            for name, result in results.items()
+            if name not in self._baseline or not same_bits(result, self._baseline[name])
+        }
+
+    def _footprint(self, name: str, result: torch.Tensor) -> torch.Tensor:
+        if name not in self._baseline:
+            return torch.ones_like(result, dtype=torch.bool)
+        return bits(result) != bits(self._baseline[name])
+
+    def _is_bookkeeping(self, name: str) -> bool:
+        """Counters, flags and locks: integers that all end as one value, which may depend on the grid."""
+        result = self.majority[name]
+        if result.is_floating_point() or name not in self._baseline:
+            return False
+        written = bits(result)[self._footprint(name, result)]
+        return bool(written.min() == written.max())
+
+    def _excused(self, name: str, result: torch.Tensor) -> bool:
+        agreed = self.majority[name]
+        if result.shape != agreed.shape:
+            return True  # Another layout.
+        theirs, ours = self._footprint(name, agreed), self._footprint(name, result)
+        bad = mismatches(result, agreed, self._tolerance(result)) & theirs
+        size = int(theirs.sum())
+        if int((bad & ours).sum()) <= self._let_off * size and not (bad & ours & (result != result)).any():
+            return not (bad & ~ours).any()  # What it writes is right, so it must write all of it.
+        if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size:
+            return True  # Footprint and values both differ: another layout.
+        first, second = result[theirs | ours], agreed[theirs | ours]
+        return _is_permutation(first, second) or (self._random and _same_distribution(first, second))
+
+    def _tolerance(self, result: torch.Tensor) -> Tolerance:
+        if self._chosen_tolerance:
+            return self._chosen_tolerance
+        if result.is_floating_point():
+            usual = default_tolerance(result.dtype, on_gpu=result.is_cuda)
+            return Tolerance(relative=max(0.1, usual.relative), absolute=usual.absolute)
+        return Tolerance() if result.dtype == torch.bool else Tolerance(absolute=1.0)
+
+    def _agree(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        if first.shape != second.shape:
+            return False
+        return same_bits(first, second) or not mismatches(first, second, self._tolerance(second)).any()
+
+
+def _is_permutation(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """The same values in other places, as when slots are handed out by an atomic counter."""
+    tolerance = default_tolerance(first.dtype, on_gpu=first.is_cuda)
+    return not mismatches(first.double().sort().values, second.double().sort().values, tolerance).any()
+
+
+def _same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Random streams that depend on the block size differ everywhere, but not in mean and deviation."""
+    first, second = first.double(), second.double()
+    margin = max(6 / math.sqrt(first.numel()), 0.02) * second.std(correction=0)
+    moments = (first.mean() - second.mean(), first.std(correction=0) - second.std(correction=0))
+    return all(bool(difference.abs() <= margin) for difference in moments)

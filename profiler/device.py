@@ -1,0 +1,157 @@
+"""The one place that talks to a device: through Triton's driver for its kernels, else `torch.cuda`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Host:
+    """The CPU: calls are synchronous, and there is nothing to select or capture."""
+
+    @property
+    def name(self) -> str:
+        return _cpu_name()
+
+    def synchronize(self) -> None:
+        pass
+
+    def capturing(self) -> bool:
+        return False
+
+    def selected(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def pin(self) -> Callable[[], None]:
+        """Even beside CPU tensors, what a thread allocates on "cuda" belongs on the caller's GPU."""
+        device = current_device()
+        return device.pin() if isinstance(device, Gpu) else lambda: None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU. `api` has the interface of `torch.cuda`, and `memory` is where its tensors live."""
+
+    index: int
+    memory: torch.device
+    api: Any = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        """The model, and its multiprocessor count, which tells one partition of a card from another."""
+        name: str = self.api.get_device_name(self.index)
+        return f"{name} ({self._properties.multi_processor_count} SMs)" if self._backed_by_torch else name
+
+    @property
+    def l2_bytes(self) -> int:
+        return int(self._properties.L2_cache_size) if self._backed_by_torch else 0
+
+    def synchronize(self) -> None:
+        self.api.synchronize(self.index)
+
+    def capturing(self) -> bool:
+        return bool(self.api.is_current_stream_capturing())
+
+    def event(self) -> Any:
+        return self.api.Event(enable_timing=True)
+
+    def spin(self, cycles: int) -> None:
+        """Queue a kernel that keeps the stream busy and touches no memory."""
+        if hasattr(self.api, "_sleep"):
+            self.api._sleep(cycles)
+
+    def capture(self, work: Callable[[], object]) -> Any:
+        """Record `work` as a graph, to be run with its `replay()`."""
+        graph = self.api.CUDAGraph()
+        # Thread-local, so that what other threads of the program do meanwhile is not an error.
+        with self.api.graph(graph, stream=self.api.Stream(self.index), capture_error_mode="thread_local"):
+            work()
+        return graph
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Make this the current device for a while."""
+        previous = self.api.current_device()
+        if previous != self.index:
+            self.api.set_device(self.index)
+        try:
+            yield
+        finally:
+            if previous != self.index:
+                self.api.set_device(previous)
+
+    def pin(self) -> Callable[[], None]:
+        """A function that puts another thread on this device and on this thread's stream."""
+        stream = self.api.current_stream(self.index) if self._backed_by_torch else None
+
+        def apply() -> None:
+            self.api.set_device(self.index)
+            if stream is not None:
+                self.api.set_stream(stream)
+
+        return apply
+
+    @property
+    def _backed_by_torch(self) -> bool:
+        """False under a Triton driver that takes host tensors: torch has no streams or properties for it."""
+        return self.memory.type != "cpu"
+
+    @property
+    def _properties(self) -> Any:
+        return self.api.get_device_properties(self.index)
+
+
+Device = Host | Gpu
+
+
+def triton_device() -> Gpu:
+    """The device that a Triton launch from this thread goes to."""
+    from triton.runtime import driver
+
+    active = driver.active
+    return Gpu(active.get_current_device(), active.get_active_torch_device(), active.get_device_interface())
+
+
+def current_device() -> Device:
+    """The current GPU if the program already uses one. Never initialises CUDA."""
+    return _torch_gpu(torch.cuda.current_device()) if torch.cuda.is_initialized() else Host()
+
+
+def device_at(place: torch.device | str) -> Device:
+    place = torch.device(place)
+    if place.type != "cuda":
+        return Host()
+    return _torch_gpu(torch.cuda.current_device() if place.index is None else place.index)
+
+
+def device_of(data: Iterable[object]) -> Device:
+    """Where work on these tensors and arrays runs: the first GPU among them; with none, the current device."""
+    places = [getattr(item, "device", "cpu") if isinstance(item, torch.Tensor) else "cpu" for item in data]
+    devices = [device_at(place) for place in places] or [current_device()]
+    return next((device for device in devices if isinstance(device, Gpu)), Host())
+
+
+def _torch_gpu(index: int) -> Gpu:
+    return Gpu(index, torch.device("cuda", index), torch.cuda)
+
+
+@functools.cache
+def _cpu_name() -> str:
+    facts: dict[str, str] = {}
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if not line.strip():
+                break
+            label, _, value = line.partition(":")
+            facts[label.strip()] = value.strip()
+    name = facts.get("model name") or platform.machine()
+    # Virtual machines give one name to many generations; the model number tells them apart.
+    model = facts.get("model") or facts.get("CPU part")
+    return f"{name} (model {model})" if model else name

@@ -1,0 +1,129 @@
+"""Find the fastest of many in few runs.
+
+Contestants run in rounds, and are compared only within a round, where all meet the same clocks and the same
+competition for the device. One leaves the race as soon as a rule below says that it has lost.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from profiler.timing import Timing
+
+# Slow start: how far above its true time a config may be on its first, second, third... run, while clocks ramp
+# up and caches fill. On one recorded AMD card the first run is up to 4.3 times slow.
+_SLOW_START = (4.5, 3.0, 1.8, 1.35, 1.25)
+# Hiccup: a single run proves nothing if a scheduler's time slice could explain it.
+_HICCUP_US = 4000.0
+# Steady: two runs this close show that the slow start is over. Losing both by the margin is then enough.
+_STEADY, _STEADY_MARGIN = 1.02, 1.2
+# Sweep: in the final, losing this many rounds in a row is enough, however narrowly.
+_SWEEP = 4
+# Tie: a difference this small is not worth more device time.
+_TIE = 1.003
+_MOST_ROUNDS = 24
+# Short kernels run several times a turn: the timer's resolution and jitter are large beside them.
+_LEAST_TURN_US, _MOST_RUNS_A_TURN = 100.0, 8
+
+
+@dataclass(eq=False)
+class Lane:
+    """One contestant. `sample(n)` gives the microseconds of n more runs, or nothing if it has failed."""
+
+    sample: Callable[[int], list[float]]
+    turns: list[float] = field(default_factory=list)
+    failed: bool = False
+    us: float = math.inf
+    spread_us: float | None = None
+
+    def take_turn(self) -> None:
+        count = math.ceil(_LEAST_TURN_US / self.turns[-1]) if self.turns else 1
+        if runs := self.sample(min(count, _MOST_RUNS_A_TURN)):
+            self.turns.append(max(statistics.median(runs), 1e-3))
+        self.failed = not runs
+
+    @property
+    def warm(self) -> bool:
+        steady = len(self.turns) > 1 and max(self.turns[-2:]) <= _STEADY * min(self.turns[-2:])
+        return steady or len(self.turns) > len(_SLOW_START)
+
+    @property
+    def margin(self) -> float:
+        """How many times slower than another it has to be to have clearly lost."""
+        return _STEADY_MARGIN if self.warm else _SLOW_START[len(self.turns) - 1]
+
+    def clearly_behind(self, rival: Sequence[float]) -> bool:
+        """Against a rival's times in the latest rounds. A burst cannot hit both its runs and miss the rival's."""
+        if len(self.turns) == 1 and self.turns[0] - rival[-1] < _HICCUP_US:
+            return False
+        return all(ours > self.margin * theirs for ours, theirs in zip(self.turns[:-3:-1], rival[::-1], strict=False))
+
+
+def run_heats(lanes: Sequence[Lane], cutoff: float = math.inf) -> None:
+    """Run each lane until it is warm, or is clearly slower than another or than `cutoff`."""
+    _race(lanes, cutoff, final=False)
+
+
+def run_final(lanes: Sequence[Lane]) -> None:
+    """Race again those that the heats left in doubt, until one has won. It ends with the lowest `us`."""
+    lanes = [lane for lane in lanes if not lane.failed]
+    while lanes:
+        best = min(lane.us for lane in lanes)
+        finalists = [lane for lane in lanes if lane.us <= best * lane.margin]
+        if winner := _race(finalists, math.inf, final=True):
+            for lane in lanes:
+                if lane not in finalists:  # It was behind before whatever has since slowed the device.
+                    lane.us = max(lane.us, winner.us * _TIE)
+            return
+        lanes = [lane for lane in lanes if not lane.failed]
+
+
+def _race(lanes: Sequence[Lane], cutoff: float, *, final: bool) -> Lane | None:
+    running, leader = list(lanes), None
+    handicap: dict[Lane, float] = {}  # Each lane's time over the leader's, when they last met.
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        for lane in running:
+            lane.take_turn()
+        if not (running := [lane for lane in running if not lane.failed]):
+            return None
+        recent = rounds if final else min(rounds, 2)
+        pace = [min(times) for times in zip(*(lane.turns[-recent:] for lane in running), strict=True)]
+        standing = {lane: statistics.median(_ratios(lane.turns, pace)) for lane in running}
+        leader = min(running, key=standing.__getitem__)
+        handicap |= {lane: standing[lane] / standing[leader] for lane in running}
+        running = [lane for lane in running if not _is_out(lane, leader, rounds, cutoff, final)]
+        if (rounds >= _SWEEP and running == [leader]) if final else all(lane.warm for lane in running):
+            break
+    assert leader is not None
+    _write_times([lane for lane in lanes if not lane.failed], leader, handicap)
+    return leader
+
+
+def _is_out(lane: Lane, leader: Lane, rounds: int, cutoff: float, final: bool) -> bool:
+    if lane.clearly_behind([cutoff] * 2):
+        return True
+    if lane is leader or (final and rounds < 2):
+        return False
+    if lane.clearly_behind(leader.turns[-rounds:]):
+        return True
+    if not final or rounds < _SWEEP:
+        return False
+    ratios = _ratios(lane.turns, leader.turns[-_SWEEP:])
+    return min(ratios) * _TIE > 1 and lane.warm  # It has swept or tied, and was not still speeding up.
+
+
+def _ratios(turns: Sequence[float], others: Sequence[float]) -> list[float]:
+    return [ours / theirs for ours, theirs in zip(turns[-len(others) :], others, strict=True)]
+
+
+def _write_times(lanes: Sequence[Lane], leader: Lane, handicap: dict[Lane, float]) -> None:
+    """Each lane's median, leaving out its slow start and bursts, and never ahead of a lane that beat it."""
+    for lane in lanes:
+        calm = Timing(tuple(us for us in lane.turns if us <= _STEADY_MARGIN * min(lane.turns)))
+        lane.us, lane.spread_us = calm.median_us, calm.spread_us if len(calm.samples) > 1 else None
+    for lane in lanes:
+        if lane is not leader and lane.us <= leader.us:
+            lane.us = max(leader.us * handicap[lane], math.nextafter(leader.us, math.inf))

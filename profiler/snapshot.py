@@ -1,0 +1,169 @@
+"""Save the memory behind arguments, and torch's RNG, and put them back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from profiler.tensors import arrays_in, memory_of, same_bits, shares_memory, span
+
+_MARGIN_BYTES = 4 << 20
+_GUARD_COPY_BYTES = 32 << 20
+
+
+def spare_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the same device, or in host memory if the device has no room."""
+    try:
+        return tensor.clone()
+    except torch.OutOfMemoryError:
+        return torch.empty_like(tensor, device="cpu").copy_(tensor)
+
+
+class _Region:
+    """A range of bytes in one storage, and a copy of it."""
+
+    def __init__(self, tensor: torch.Tensor, start: int, stop: int) -> None:
+        self.live = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        self.live.set_(tensor.untyped_storage(), start, (stop - start,), (1,))
+        self.saved = spare_copy(self.live)
+
+    def changed(self) -> bool:
+        return not same_bits(self.live, self.saved)
+
+    def restore(self) -> None:
+        self.live.copy_(self.saved)
+
+
+class Snapshot:
+    """The state to go back to. It grows as `save` names more memory, which must be unchanged at that time."""
+
+    def __init__(self) -> None:
+        self._regions: dict[tuple[torch.device, int, int], _Region] = {}
+        self._versions: dict[int, tuple[torch.Tensor, int]] = {}
+        self._cpu_rng = torch.get_rng_state()
+        self._gpu_rng: dict[torch.device, torch.Tensor] = {}
+        if torch.cuda.is_initialized():
+            self._save_rng(torch.device("cuda", torch.cuda.current_device()))
+
+    def save(self, value: Any) -> None:
+        for array in arrays_in(value):
+            if isinstance(array, torch.Tensor) and not array.is_inference():
+                self._versions.setdefault(id(array), (array, array._version))
+        for tensor in memory_of(value):
+            if (place := _place(tensor, *span(tensor))) not in self._regions:
+                self._regions[place] = _Region(tensor, *span(tensor))
+                self._save_rng(tensor.device)
+
+    def changed(self, value: Any) -> bool:
+        """Whether any element of a saved value differs from what was saved."""
+        for tensor in memory_of(value):
+            saved = self._region(tensor).saved.view(tensor.dtype)
+            if not same_bits(tensor, saved.as_strided(tensor.shape, tensor.stride())):
+                return True
+        return False
+
+    def on_host(self, value: Any) -> bool:
+        """Whether some of a saved value had no room on its own device."""
+        return any(self._region(tensor).saved.device != tensor.device for tensor in memory_of(value))
+
+    def restorer(self, value: Any) -> Callable[[], None]:
+        """A function that puts back one saved value, without waiting for the device."""
+        regions = {self._region(tensor) for tensor in memory_of(value)}
+
+        def restore() -> None:
+            for region in regions:
+                region.restore()
+
+        return restore
+
+    def restore(self) -> None:
+        # Newest first, so that the oldest copy of overlapping memory prevails. Unchanged memory is left
+        # alone, because it may be mapped read-only.
+        for region in reversed(self._regions.values()):
+            if region.changed():
+                region.restore()
+        if moved := [(tensor, version) for tensor, version in self._versions.values() if tensor._version != version]:
+            torch._C._autograd._unsafe_set_version_counter(*zip(*moved, strict=True))
+        torch.set_rng_state(self._cpu_rng)
+        for device, state in self._gpu_rng.items():
+            torch.cuda.set_rng_state(state, device)
+
+    def close(self) -> None:
+        """Restore for the last time, even through a Ctrl-C, and let go of everything."""
+        try:
+            self.restore()
+        except KeyboardInterrupt:
+            self.restore()
+            raise
+        finally:
+            self._regions.clear()
+            self._versions.clear()
+
+    @contextlib.contextmanager
+    def guarding(self, values: Iterable[Any]) -> Iterator[None]:
+        """Cover values that the code inside probably only reads, without copying the large ones.
+
+        Those are saved just before a torch operation writes to them.
+        """
+        room, large = _GUARD_COPY_BYTES, []
+        for array in arrays_in(list(values)):
+            size = sum(stop - start for start, stop in map(span, memory_of(array)))
+            if size <= room or not isinstance(array, torch.Tensor):
+                room -= size
+                self.save(array)
+            else:
+                large.append(array)
+        with _SaveBeforeWrite(self, large) if large else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def watching_around(self, value: Any) -> Iterator[None]:
+        """Cover the storage on either side of a view too, if the code inside turns out to write there.
+
+        It is not covered otherwise, since another thread may own the rest of the storage.
+        """
+        margins = {}
+        for tensor in memory_of(value):
+            (start, stop), end = span(tensor), tensor.untyped_storage().nbytes()
+            for low, high in (max(0, start - _MARGIN_BYTES), start), (stop, min(end, stop + _MARGIN_BYTES)):
+                if low < high and (place := _place(tensor, low, high)) not in self._regions:
+                    margins[place] = _Region(tensor, low, high)
+        try:
+            yield
+        finally:
+            self._regions.update({place: region for place, region in margins.items() if region.changed()})
+
+    def _region(self, tensor: torch.Tensor) -> _Region:
+        return self._regions[_place(tensor, *span(tensor))]
+
+    def _save_rng(self, device: torch.device) -> None:
+        if device.type == "cuda" and device not in self._gpu_rng:
+            self._gpu_rng[device] = torch.cuda.get_rng_state(device)
+
+
+def _place(tensor: torch.Tensor, start: int, stop: int) -> tuple[torch.device, int, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr() + start, stop - start
+
+
+class _SaveBeforeWrite(TorchDispatchMode):
+    def __init__(self, snapshot: Snapshot, tensors: list[torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._snapshot, self._tensors = snapshot, tensors
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import Dynamo, which takes over a second.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for position, parameter in enumerate(func._schema.arguments):
+            if parameter.alias_info is not None and parameter.alias_info.is_write:
+                target = args[position] if position < len(args) else kwargs.get(parameter.name)
+                for tensor in self._tensors:
+                    if shares_memory(target, tensor):
+                        self._snapshot.save(tensor)
+        return func(*args, **kwargs)

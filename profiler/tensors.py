@@ -1,0 +1,150 @@
+"""Find the tensors inside an argument, and walk large ones in bounded memory."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+BLOCK_ELEMENTS = 1 << 19
+Block = tuple[slice, ...]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ARRAY_TYPES = (torch.Tensor, np.ndarray)
+
+
+def wraps_tensor(value: object) -> bool:
+    """Whether this is a tensor descriptor or a reinterpreted tensor: both keep theirs in `base`."""
+    return not isinstance(value, _ARRAY_TYPES) and isinstance(getattr(value, "base", None), torch.Tensor)
+
+
+def arrays_in(value: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
+    """The tensors and arrays in `value`, also inside tuples, lists, dicts and descriptors."""
+    if isinstance(value, _ARRAY_TYPES):
+        yield value
+    elif isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from arrays_in(item)
+    elif wraps_tensor(value):
+        yield from arrays_in(value.base)
+
+
+def has_data(array: object) -> bool:
+    """False for meta tensors, and for the fake ones that `torch.compile` traces with."""
+    if not isinstance(array, torch.Tensor):
+        return True
+    return not array.is_meta and type(array).__name__ not in ("FakeTensor", "FunctionalTensor")
+
+
+def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `change` applied to each tensor and array, also inside tuples, lists and dicts."""
+    if isinstance(value, _ARRAY_TYPES):
+        return change(value)
+    if next(arrays_in(value), None) is None:
+        return value
+    if isinstance(value, (tuple, list)):
+        items = [map_arrays(change, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if type(value) is dict:
+        return {key: map_arrays(change, item) for key, item in value.items()}
+    return value
+
+
+def memory_of(value: Any) -> list[torch.Tensor]:
+    """Plain real tensors over the writable memory in `value`. Autograd does not see writes to them."""
+    return [view for array in arrays_in(value) for view in _views(array) if view.numel()]
+
+
+def _views(array: torch.Tensor | np.ndarray[Any, Any]) -> Iterator[torch.Tensor]:
+    if isinstance(array, np.ndarray):
+        if array.flags.writeable and not array.dtype.hasobject:
+            yield from _views(_from_numpy(array))
+    elif hasattr(array, "__tensor_flatten__"):
+        for name in array.__tensor_flatten__()[0]:
+            yield from memory_of(getattr(array, name))
+    elif array.layout != torch.strided:
+        yield from _views(array._values() if array.is_sparse else array.values())
+    elif has_data(array):
+        dtype = _INTEGERS[array.element_size()] if array.is_quantized else array.dtype
+        view = torch.empty(0, dtype=dtype, device=array.device)
+        view.set_(array.untyped_storage(), array.storage_offset(), array.shape, array.stride())
+        yield torch.view_as_real(view) if view.is_complex() else view
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    forwards = array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)]
+    try:
+        return torch.from_numpy(forwards)
+    except (TypeError, ValueError):  # A dtype, byte order or stride that torch lacks: take the bytes.
+        return torch.from_numpy(forwards[..., None].view(np.uint8))
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """A tensor, array, descriptor or number as a tensor to read from, copied only if it has to be."""
+    if wraps_tensor(value):
+        value = value.base
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.layout == torch.strided else value.detach().to_dense()
+    array = np.asarray(value)
+    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The byte offsets, within its storage, of a tensor's first element and of the end of its last."""
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.element_size(), (last + 1) * tensor.element_size()
+
+
+def addresses(tensor: torch.Tensor) -> range:
+    start, stop = span(tensor)
+    return range(tensor.data_ptr(), tensor.data_ptr() + stop - start)
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors' spans share an address."""
+    one, other = addresses(first), addresses(second)
+    return first.device == second.device and one.start < other.stop and other.start < one.stop
+
+
+def shares_memory(first: Any, second: Any) -> bool:
+    return any(overlap(one, other) for one in memory_of(first) for other in memory_of(second))
+
+
+def blocks(shape: Sequence[int], limit: int = BLOCK_ELEMENTS) -> Iterator[Block]:
+    """Indices that tile `shape` in pieces of at most `limit` elements, keeping rows whole where they fit."""
+    if math.prod(shape) <= limit:
+        yield tuple(slice(0, size) for size in shape)
+        return
+    step = max(1, limit // math.prod(shape[1:]))
+    for start in range(0, shape[0], step):
+        for rest in blocks(shape[1:], limit):
+            yield (slice(start, start + step), *rest)
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, so that a NaN equals itself and any dtype can be compared."""
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = bits(first), bits(second)
+    if first.shape != second.shape:
+        return False
+    if _is_words(first) and _is_words(second):
+        first, second = first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)
+    pieces = blocks(first.shape, 8 * BLOCK_ELEMENTS)
+    return all(torch.equal(first[block], second[block].to(first.device)) for block in pieces)
+
+
+def _is_words(tensor: torch.Tensor) -> bool:
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.is_contiguous() and tensor.numel() > 1 and tensor.nbytes % 8 == 0 and offset % 8 == 0

@@ -1,0 +1,93 @@
+import importlib.util
+import logging
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build" / "triton-cache"))
+for variable in "AUTOTUNE_LOG", "TRITON_PRINT_AUTOTUNING":
+    os.environ.pop(variable, None)
+
+if importlib.util.find_spec("hypothesis"):  # The GPU tests run without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use the real GPU, in place of the stand-in driver")
+
+
+def pytest_runtest_setup(item):
+    # One process has one driver, and Triton chooses between compiling and interpreting as it is imported.
+    marks = {mark.name for mark in item.iter_markers()}
+    on_gpu = item.config.getoption("--gpu")
+    if "gpu" in marks:
+        import torch
+
+        if not on_gpu or INTERPRETING or not torch.cuda.is_available():
+            pytest.skip("needs a GPU; run make gpu-check")
+    if "interpreter" in marks and not INTERPRETING:
+        pytest.skip("needs TRITON_INTERPRET=1")
+    if "standin" in marks and (INTERPRETING or on_gpu):
+        pytest.skip("needs the stand-in driver")
+    if "tilelang" in marks and not importlib.util.find_spec("tilelang"):
+        pytest.skip("needs TileLang")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """The cache folder, empty for each test."""
+    from autotune import log
+
+    monkeypatch.setattr(log, "_warned", set())
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def cuda():
+    from tests import standin
+
+    api = standin.install()
+    api.reset()
+    yield api
+    api.reset()
+
+
+@pytest.fixture
+def logged(caplog):
+    """logged(level) gives the lines that the autotune logger has written at that level."""
+    caplog.set_level(logging.INFO, logger="autotune")
+    return lambda level="WARNING": [record.getMessage() for record in caplog.records if record.levelname == level]
+
+
+@pytest.fixture
+def python(tmp_path):
+    """python(source) runs a script in a new process, and gives what it printed."""
+
+    def run(source, name="script.py", wait=True, **variables):
+        script = tmp_path / name
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(textwrap.dedent(source))
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+        environment = {**os.environ, "PYTHONPATH": path, **variables}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen([sys.executable, "-B", script], cwd=tmp_path, env=environment, **pipes)
+        if not wait:
+            return process
+        output, _ = process.communicate(timeout=120)
+        assert process.returncode == 0, output
+        return output.strip()
+
+    return run

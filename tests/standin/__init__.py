@@ -1,0 +1,149 @@
+"""Triton's real compiler, loader and launcher, over two fake devices and CPU tensors.
+
+A launch computes nothing. This shows what the host does, and never how long a GPU would take.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Launch(NamedTuple):
+    binary: int
+    stream: int
+    device: int
+    loaded_on: int
+    grid: tuple
+    threads: int
+    shared: int
+    attributes: int
+    parameters: bytes
+
+
+class _RawLaunch(ctypes.Structure):
+    _fields_ = [("wide", ctypes.c_uint64 * 2), ("narrow", ctypes.c_int * 9), ("bytes", ctypes.c_ubyte * 4096)]
+
+
+class _Thread(threading.local):
+    device = 0
+    stream = 0
+
+
+class StandIn:
+    """Plays `torch.cuda` for Triton's driver. `calls` lists what was asked of it, while `recording`."""
+
+    def __init__(self, library):
+        self._library, self._thread = library, _Thread()
+        self.launches = (ctypes.c_long * 2).in_dll(library, "standin_launches")
+        self.loads = (ctypes.c_long * 2).in_dll(library, "standin_loads")
+        self._recording = ctypes.c_int.in_dll(library, "standin_recording")
+        self.reset(recording=False)
+
+    def reset(self, recording=True):
+        self.set_device(0)
+        self._thread.stream = 0
+        self._recording.value = recording
+        self.launches[:] = self.loads[:] = 0, 0
+        self.calls, self.capturing, self.pending_error = [], False, None
+
+    @property
+    def unloads(self):
+        return ctypes.c_long.in_dll(self._library, "standin_unloads").value
+
+    @property
+    def last(self):
+        raw = _RawLaunch.in_dll(self._library, "standin_last")
+        device, loaded_on, x, y, z, threads, shared, attributes, size = raw.narrow
+        parameters = bytes(raw.bytes[:size])
+        return Launch(*raw.wide, device, loaded_on, (x, y, z), threads, shared, attributes, parameters)
+
+    def note(self, call):
+        if self._recording.value:
+            self.calls.append(call)
+
+    def current_device(self):
+        return self._thread.device
+
+    def set_device(self, device):
+        self._thread.device = device
+        self._library.standin_select(device)
+
+    def raw_stream(self, device):
+        return self._thread.stream
+
+    def use_stream(self, handle):
+        self._thread.stream = handle
+
+    def synchronize(self, device=None):
+        self.note("synchronize")
+        if self.pending_error:
+            raise self.pending_error
+
+    def get_device_name(self, device=None):
+        return "Stand-in H100"
+
+    def is_current_stream_capturing(self):
+        return self.capturing
+
+    def _sleep(self, cycles):
+        self.note("spin")
+
+    def Event(self, enable_timing=False):
+        return _Event(self)
+
+
+class _Event:
+    def __init__(self, api):
+        self._api, self.seconds = api, None
+
+    def record(self):
+        self._api.note("event")
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end.seconds - self.seconds) * 1e3
+
+
+@functools.cache
+def install():
+    """Make the stand-in Triton's active driver, for the rest of the process."""
+    path = _build()
+    os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)
+    api = StandIn(ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL))
+    driver = triton.backends.backends["nvidia"].driver()
+    vars(driver).update(
+        get_current_device=api.current_device,
+        set_current_device=api.set_device,
+        get_current_stream=api.raw_stream,
+        get_device_capability=lambda device=None: (9, 0),
+        get_device_interface=lambda: api,
+        get_active_torch_device=lambda: torch.device("cpu"),
+        get_empty_cache_for_benchmark=lambda: torch.empty(16),
+    )
+    triton.runtime.driver.set_active(driver)
+    return api
+
+
+def _build():
+    source = Path(__file__).with_name("libcuda.c")
+    version = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
+    library = Path(__file__).parents[2] / "build" / f"standin-{version}" / "libcuda.so.1"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            draft = Path(folder, library.name)
+            flags = ["-O2", "-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{library.name}"]
+            subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", draft], check=True)
+            draft.replace(library)
+    return library

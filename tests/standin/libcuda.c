@@ -1,0 +1,114 @@
+// A libcuda.so.1 with two H100s that load real cubins, record launches, and compute nothing.
+#include <elf.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cuda.h"
+
+enum { DEVICES = 2, MOST_PARAMETERS = 128, MOST_BYTES = 4096 };
+
+typedef struct {
+  uint64_t hash;
+  int device, count, sizes[MOST_PARAMETERS];
+} Module;
+
+typedef struct {
+  uint64_t binary, stream;
+  int device, loaded_on, grid[3], threads, shared, attributes, size;
+  unsigned char parameters[MOST_BYTES];
+} Launch;
+
+static __thread int current;  // As in CUDA, a new thread starts on device 0.
+atomic_long standin_launches[DEVICES], standin_loads[DEVICES], standin_unloads;
+Launch standin_last;
+int standin_recording;  // Off for benchmarks, where a launch should cost next to nothing.
+
+void standin_select(int device) { current = device; }
+
+// A cubin lists its kernel's parameters in .nv.info.<kernel>, as EIATTR_KPARAM_INFO attributes.
+static void read_parameter_sizes(Module *module, const uint8_t *at, const uint8_t *end) {
+  while (at + 4 <= end) {
+    uint16_t length = at[0] == 4 ? *(const uint16_t *)(at + 2) : 0;
+    if (at[0] == 4 && at[1] == 0x17) {
+      int ordinal = *(const uint16_t *)(at + 8);
+      module->sizes[ordinal] = *(const uint32_t *)(at + 12) >> 18;
+      if (ordinal >= module->count) module->count = ordinal + 1;
+    }
+    at += 4 + length;
+  }
+}
+
+CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
+  const uint8_t *bytes = image;
+  const Elf64_Ehdr *header = image;
+  const Elf64_Shdr *sections = (const Elf64_Shdr *)(bytes + header->e_shoff);
+  const char *names = (const char *)bytes + sections[header->e_shstrndx].sh_offset;
+  Module *module = calloc(1, sizeof *module);
+  for (uint64_t i = 0; i < header->e_shoff; i++) module->hash = (module->hash ^ bytes[i]) * 0x100000001b3;
+  for (const Elf64_Shdr *s = sections; s < sections + header->e_shnum; s++)
+    if (!strncmp(names + s->sh_name, ".nv.info.", 9))
+      read_parameter_sizes(module, bytes + s->sh_offset, bytes + s->sh_offset + s->sh_size);
+  module->device = current;
+  standin_loads[current]++;
+  *handle = (CUmodule)module;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  standin_launches[current]++;
+  if (!standin_recording) return CUDA_SUCCESS;
+  const Module *module = (const Module *)function;
+  Launch launch = {module->hash, (uint64_t)config->hStream, current, module->device,
+                   {config->gridDimX, config->gridDimY, config->gridDimZ},
+                   config->blockDimX, config->sharedMemBytes, config->numAttrs};
+  for (int i = 0; i < module->count; launch.size += module->sizes[i++])
+    memcpy(launch.parameters + launch.size, parameters[i], module->sizes[i]);
+  standin_last = launch;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: *value = 64 << 10; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = 227 << 10; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = 228 << 10; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE: *value = 32; break;
+    default: *value = 1;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  *map = (CUtensorMap){{(uint64_t)address}};
+  for (unsigned i = 0; i < rank; i++) map->opaque[2 + 2 * i] = shape[i], map->opaque[3 + 2 * i] = box[i];
+  return CUDA_SUCCESS;
+}
+
+#define SUCCEEDS(call, ...) CUresult call { __VA_ARGS__; return CUDA_SUCCESS; }
+SUCCEEDS(cuInit(unsigned flags))
+SUCCEEDS(cuDriverGetVersion(int *version), *version = 13020)
+SUCCEEDS(cuGetErrorString(CUresult error, const char **text), *text = "stand-in error")
+SUCCEEDS(cuDeviceGetCount(int *count), *count = DEVICES)
+SUCCEEDS(cuDeviceGet(CUdevice *device, int ordinal), *device = ordinal)
+SUCCEEDS(cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device), *context = (CUcontext)(device + 1L))
+SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = (CUcontext)(current + 1L))
+SUCCEEDS(cuCtxSetCurrent(CUcontext context), current = (long)context - 1)
+SUCCEEDS(cuCtxGetDevice(CUdevice *device), *device = current)
+SUCCEEDS(cuCtxGetLimit(size_t *value, CUlimit limit), *value = 0)
+SUCCEEDS(cuCtxSetLimit(CUlimit limit, size_t value))
+SUCCEEDS(cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name), *function = (CUfunction)module)
+SUCCEEDS(cuModuleUnload(CUmodule module), standin_unloads++)
+SUCCEEDS(cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function),
+         *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0)
+SUCCEEDS(cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value))
+SUCCEEDS(cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config))
+SUCCEEDS(cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdeviceptr pointer), *(CUdeviceptr *)out = pointer)
+SUCCEEDS(cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status), *status = CU_STREAM_CAPTURE_STATUS_NONE)

@@ -1,0 +1,39 @@
+"""Timers that make a test's winner certain. They still run the kernel."""
+
+import triton
+
+
+def blocks(*sizes, **options):
+    return [triton.Config({"BLOCK": size}, **options) for size in sizes]
+
+
+def statuses(report, name="BLOCK"):
+    return {trial.config[name]: trial.status for trial in report.trials}
+
+
+class Stopwatch:
+    """A `do_bench` whose times are scripted: the kernel calls `note(ms)` to say how long it took."""
+
+    def __init__(self):
+        self.timed = []
+        self.latest = None
+
+    def note(self, ms):
+        self.latest = ms
+
+    def __call__(self, call, quantiles):
+        call()
+        self.timed.append(self.latest)
+        return [self.latest] * len(quantiles)
+
+
+class InOrder:
+    """A `do_bench` under which each config is faster than the one before, or with step=1 slower."""
+
+    def __init__(self, step=-1):
+        self.step, self.calls = step, 0
+
+    def __call__(self, call, quantiles):
+        call()
+        self.calls += 1
+        return [1e6 + self.step * self.calls] * len(quantiles)
