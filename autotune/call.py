@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
+import operator
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -27,17 +29,7 @@ class Call:
 
     def map(self, change: Callable[[Any], Any]) -> Call:
         """This call with each argument, and each item of a tuple, passed through `change` once."""
-        results: dict[int, Any] = {}
-
-        def visit(value: Any) -> Any:
-            if id(value) not in results:
-                items = [visit(item) for item in value] if isinstance(value, tuple) else []
-                if any(new is not old for new, old in zip(items, value if items else (), strict=True)):
-                    results[id(value)] = value._make(items) if hasattr(value, "_make") else tuple(items)
-                else:
-                    results[id(value)] = change(value)
-            return results[id(value)]
-
+        visit = functools.partial(_changed, change, {})
         return dataclasses.replace(
             self,
             args=tuple(map(visit, self.args)),
@@ -51,6 +43,16 @@ class Call:
     def with_own_descriptors(self) -> Call:
         """A config's hook sets a descriptor's block shape, so each config gets descriptors of its own."""
         return self.map(lambda value: copy_descriptor(value) if is_descriptor(value) else value)
+
+
+def _changed(change: Callable[[Any], Any], results: dict[int, Any], value: Any) -> Any:
+    if id(value) not in results:
+        items = [_changed(change, results, item) for item in value] if isinstance(value, tuple) else []
+        if items and any(map(operator.is_not, items, value)):
+            results[id(value)] = value._make(items) if hasattr(value, "_make") else tuple(items)
+        else:
+            results[id(value)] = change(value)
+    return results[id(value)]
 
 
 def _brief(value: Any) -> str:

@@ -164,7 +164,7 @@ class _Filtered(Allowed):
         return None
 
     @functools.cached_property
-    def id(self) -> str:  # type: ignore[override]
+    def id(self) -> str:
         described = [
             (encode(list(product.axes.items())), [self._describe(f, product) for f in product.filters])
             for product in self._products

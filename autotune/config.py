@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -54,7 +53,7 @@ class Config(dict[str, Any]):
 
 
 def config_id(encoded: Mapping[str, Json]) -> str:
-    return json.dumps(encoded, sort_keys=True)
+    return repr(sorted(encoded.items()))
 
 
 def _hook_id(hook: Callable[..., object]) -> str:

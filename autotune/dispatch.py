@@ -18,13 +18,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autotune.bounded import remember
 
 SCALARS = (int, float, str, type(None))
+_VARIED_AFTER = 16
 
 # Takes a Triton launch's grid (None for other kernels), the positional arguments and the keyword arguments.
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -41,7 +42,8 @@ class Slot(NamedTuple):
 class Source:
     """Generated code under construction. Values enter it as closure variables, and never as text."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, varied: bool = False) -> None:
+        self.varied = varied  # Calls of this form have many values, so terms should be as coarse as they can be.
         self._constants: list[Any] = []
 
     def constant(self, value: object) -> str:
@@ -74,10 +76,12 @@ def unpack(
     return slots, lines + [f"{slot.variable} = kwargs[{slot.name!r}]" for slot in slots[len(args) :]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Form:
     entry: Handler
     key_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
+    terms: Collection[str]
+    misses: int
 
 
 class Dispatcher:
@@ -95,9 +99,16 @@ class Dispatcher:
         self.table: dict[Hashable, Handler] = {}
         self.entry: Handler = self._route
 
-    def remember(self, args: tuple[Any, ...], kwargs: dict[str, Any], handler: Handler) -> None:
-        form = self._forms.get(label := _label(args, kwargs)) or self._generate(args, kwargs)
-        remember(self._forms, label, form)
+    def remember(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], handler_for: Callable[[Collection[str]], Handler]
+    ) -> None:
+        """`handler_for` is given the terms. A variable among them has one value in all the calls that it gets."""
+        form = self._forms.get(label := _label(args, kwargs))
+        if form is None or form.misses == _VARIED_AFTER:
+            form = self._generate(args, kwargs, misses=form.misses if form else 0)
+            remember(self._forms, label, form)
+        form.misses += 1
+        handler = handler_for(form.terms)
         try:
             remember(self.table, form.key_of(args, kwargs), handler)
         except TypeError:  # An unhashable value: such calls keep going to `miss`.
@@ -114,8 +125,8 @@ class Dispatcher:
             handler = self._miss
         return handler(grid, args, kwargs)
 
-    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Form:
-        source = Source()
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], misses: int) -> _Form:
+        source = Source(varied=misses >= _VARIED_AFTER)
         slots, lines = unpack(args, kwargs, self._name_at)
         terms = dict.fromkeys([source.constant(next(self._form_numbers)), *self._terms(slots, source)])
         key = f"({', '.join(terms)},)"
@@ -125,7 +136,8 @@ class Dispatcher:
         table, route = source.constant(self.table), source.constant(self._route)
         lookup = [*lines, f"hit = {table}[{key}] if {' and '.join(fits)} else {route}"]
         body = ["try:", *(f" {line}" for line in lookup), "except Exception:", f" hit = {route}"]
-        return _Form(source.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"]), key_of)
+        entry = source.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"])
+        return _Form(entry, key_of, terms, misses)
 
 
 def _label(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

@@ -54,10 +54,12 @@ def digest(text: str) -> str:
 
 def encode(value: object) -> Json:
     """A value as JSON. It is only ever compared with the encoding of another, never turned back."""
+    if value is None or type(value) in (int, bool, str):
+        return value
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
-    if value is None or isinstance(value, (bool, str)):
-        return value
+    if isinstance(value, str):
+        return str(value)
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):

@@ -33,7 +33,9 @@ class TunedKernel:
     """Triton's attributes and ours, over a `Tuner`."""
 
     best_config: Any = None
+    kernel: Any = None  # What was compiled for the latest winner, for `profiler.inspect`.
     _error = TuningError
+    _shown_configs: list[Any] | None
 
     def _set_up(self, backend: Backend, parameters: Parameters, configs: object, options: Options) -> None:
         self._backend, self._parameters, self._options = backend, parameters, options
@@ -61,7 +63,7 @@ class TunedKernel:
             self.cache.clear()
         subject = Subject(self._parameters.owner, self._backend, options, candidates.hooks)
         self._tuner = Tuner(subject, candidates, signer, self._error)
-        self._shown_configs: list[Any] | None = None
+        self._shown_configs = None
         self._reset_dispatch()
 
     @property

@@ -84,7 +84,7 @@ def measure(
             rest = Exhaustive(allowed, lambda config: config.id not in tried and prior.deserves_retrial(config))
             trials = tune(rest, runner, record, trials)
         winner = fastest(trials)
-        return trials, winner and runner.candidate(winner.config)
+        return trials, runner.candidate(winner.config) if winner else None
 
 
 def _check_for(subject: Subject, prior: Prior, bench: Workbench) -> Check:

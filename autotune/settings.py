@@ -27,10 +27,10 @@ def log_level() -> str | None:
 
 def compile_threads() -> int:
     """The cores that this process may use, and no more than its share of the machine among local ranks."""
-    machine = min(os.cpu_count() or 1, _container_cores())
+    machine = int(min(os.cpu_count() or 1, _container_cores()))
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     ranks = next((int(value) for name in _LOCAL_RANKS if (value := os.environ.get(name, "")).isdecimal()), 1)
-    return max(1, int(min(allowed, machine)) // max(ranks, 1))
+    return max(1, min(allowed, machine // max(ranks, 1)))
 
 
 def _container_cores() -> float:

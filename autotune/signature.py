@@ -124,13 +124,13 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _summary(value: Any, counts: _Counts) -> Hashable:
+def _summary(value: Any, counts: _Counts) -> object:
     if counts is _Counts.DTYPES and hasattr(value, "block_shape"):
-        return value.base.dtype  # type: ignore[no-any-return]  # Descriptors are common, and this is quick.
+        return value.base.dtype  # Descriptors are common, and this is quick.
     return tuple((path, type(fact), hashable(fact)) for path, fact in _facts("", value, counts))
 
 
-def _closely(value: Any) -> Hashable:
+def _closely(value: Any) -> object:
     """All that a filter can learn of an argument without reading its data."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value.dtype, value.shape, value.stride(), value.storage_offset() * value.element_size() % 16
@@ -139,7 +139,7 @@ def _closely(value: Any) -> Hashable:
     return _summary(value, _Counts.VALUES)
 
 
-def hashable(value: Any) -> Hashable:
+def hashable(value: Any) -> object:
     """Containers by content, tensors by identity, and what has no hash by its fingerprint."""
     if isinstance(value, _ARRAYS):
         return "array", id(value)

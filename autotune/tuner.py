@@ -159,7 +159,7 @@ class Tuner:
         stored = store.load(key) if reload or known is None else None
         if stored is not None and (known is None or stored.revision != known.entry.revision):
             known = _Known(stored, own=False)
-        return Prior(known and known.entry, allowed, self.subject.terms, own=bool(known and known.own))
+        return Prior(known.entry if known else None, allowed, self.subject.terms, own=bool(known and known.own))
 
     def _adopt(self, key: Key, prior: Prior, store: Store) -> Choice:
         assert prior.entry is not None and prior.best is not None

@@ -27,9 +27,7 @@ COMPILER = [os.path.realpath(shutil.which(_CC[0]) or _CC[0]), *_CC[1:]]
 _NATIVE = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
 
 # The tile's sums, one row of B and one element of A have to fit in 32 vector registers.
-SPACE = Space(MR=[2, 4, 6, 8, 12], NV=[1, 2, 3, 4], KC=[256, 512], NC=[256]).where(
-    lambda MR, NV: MR * NV + NV + 1 <= 32 and (MR * NV >= 8 or (NV == 1 and MR == 2))
-)
+SPACE = Space(MR=[4, 6, 8, 12], NV=[1, 2, 3, 4], KC=[256, 512], NC=[256]).where(lambda MR, NV: MR * NV + NV + 1 <= 32)
 
 
 def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -11,9 +11,7 @@ import triton.language as tl
 
 from autotune import Space, autotune
 
-from .operands import require_matrices
-
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+from .operands import DTYPES, require_matrices
 
 
 def _tile_suits(BLOCK_M: int, BLOCK_N: int, M: int, N: int) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
 
 def require_alike(dtypes: Sequence[torch.dtype], **tensors: torch.Tensor) -> None:
     """All of one supported dtype, and on one device."""

@@ -103,7 +103,7 @@ class Vote:
     def _footprint(self, name: str, result: torch.Tensor) -> torch.Tensor:
         if name not in self._baseline:
             return torch.ones_like(result, dtype=torch.bool)
-        return bits(result) != bits(self._baseline[name])
+        return (bits(result) != bits(self._baseline[name])) & (result != self._baseline[name])  # NaN, and -0.0.
 
     def _is_bookkeeping(self, name: str) -> bool:
         """Counters, flags and locks: integers that all end as one value, which may depend on the grid."""
@@ -120,9 +120,11 @@ class Vote:
         theirs, ours = self._footprint(name, agreed), self._footprint(name, result)
         bad = mismatches(result, agreed, self._tolerance(result)) & theirs
         size = int(theirs.sum())
+        if int((ours & ~theirs).sum()) > _OTHER_FOOTPRINT * size and int((theirs & ~ours).sum()):
+            return True  # It writes to other places, and not just to fewer.
         if int((bad & ours).sum()) <= self._let_off * size and not (bad & ours & (result != result)).any():
             return not (bad & ~ours).any()  # What it writes is right, so it must write all of it.
-        if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size:
+        if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size and (ours & (result != 0)).any():
             return True  # Footprint and values both differ: another layout.
         first, second = result[theirs | ours], agreed[theirs | ours]
         return _is_permutation(first, second) or (self._random and _same_distribution(first, second))

@@ -71,7 +71,7 @@ class Poison:
     def _learn_one(
         self, name: str, tensor: torch.Tensor, before: torch.Tensor, plain: Mapping[str, torch.Tensor], rerun: Rerun
     ) -> None:
-        suspect = (bits(before) != 0) & ~spoiled(before)
+        suspect = (before != 0) & ~spoiled(before)
         known = self._masks[name][1] if name in self._masks else torch.zeros_like(suspect)
         if not can_spoil(tensor) or not (suspect & ~known).any():
             self._settled.add(name)

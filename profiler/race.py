@@ -20,11 +20,12 @@ _SLOW_START = (4.5, 3.0, 1.8, 1.35, 1.25)
 _HICCUP_US = 4000.0
 # Steady: two runs this close show that the slow start is over. Losing both by the margin is then enough.
 _STEADY, _STEADY_MARGIN = 1.02, 1.2
-# Sweep: in the final, losing this many rounds in a row is enough, however narrowly.
-_SWEEP = 4
+# Sweep: in the final, it is enough to lose this many rounds in a row, each by more than the device wanders.
+_SWEEP = 3
 # Tie: a difference this small is not worth more device time.
-_TIE = 1.003
-_MOST_ROUNDS = 24
+_TIE = 1.005
+# Time up: the final ends after this many rounds, or when the leader has run for this long in it.
+_MOST_ROUNDS, _LONGEST_FINAL_US = 26, 100_000.0
 # Short kernels run several times a turn: the timer's resolution and jitter are large beside them.
 _LEAST_TURN_US, _MOST_RUNS_A_TURN = 100.0, 8
 
@@ -54,6 +55,11 @@ class Lane:
     def margin(self) -> float:
         """How many times slower than another it has to be to have clearly lost."""
         return _STEADY_MARGIN if self.warm else _SLOW_START[len(self.turns) - 1]
+
+    @property
+    def wander(self) -> float:
+        """How far its times have moved since its first run. A card whose clocks move can reverse a narrow lead."""
+        return min(max(self.turns[1:]) / min(self.turns[1:]), _STEADY_MARGIN)
 
     def clearly_behind(self, rival: Sequence[float]) -> bool:
         """Against a rival's times in the latest rounds. A burst cannot hit both its runs and miss the rival's."""
@@ -95,7 +101,9 @@ def _race(lanes: Sequence[Lane], cutoff: float, *, final: bool) -> Lane | None:
         leader = min(running, key=standing.__getitem__)
         handicap |= {lane: standing[lane] / standing[leader] for lane in running}
         running = [lane for lane in running if not _is_out(lane, leader, rounds, cutoff, final)]
-        if (rounds >= _SWEEP and running == [leader]) if final else all(lane.warm for lane in running):
+        all_warm = all(lane.warm for lane in running)
+        time_up = rounds >= _SWEEP and sum(leader.turns[-rounds:]) >= _LONGEST_FINAL_US
+        if all_warm and (not final or len(running) == 1 or time_up):
             break
     assert leader is not None
     _write_times([lane for lane in lanes if not lane.failed], leader, handicap)
@@ -112,7 +120,7 @@ def _is_out(lane: Lane, leader: Lane, rounds: int, cutoff: float, final: bool) -
     if not final or rounds < _SWEEP:
         return False
     ratios = _ratios(lane.turns, leader.turns[-_SWEEP:])
-    return min(ratios) * _TIE > 1 and lane.warm  # It has swept or tied, and was not still speeding up.
+    return lane.warm and min(ratios) * _TIE > max(lane.wander, leader.wander)
 
 
 def _ratios(turns: Sequence[float], others: Sequence[float]) -> list[float]:

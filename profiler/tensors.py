@@ -76,7 +76,8 @@ def _views(array: torch.Tensor | np.ndarray[Any, Any]) -> Iterator[torch.Tensor]
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
-    forwards = array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)]
+    backwards = tuple(axis for axis, stride in enumerate(array.strides) if stride < 0)
+    forwards = np.flip(array, backwards) if backwards else array
     try:
         return torch.from_numpy(forwards)
     except (TypeError, ValueError):  # A dtype, byte order or stride that torch lacks: take the bytes.

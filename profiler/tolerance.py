@@ -113,12 +113,12 @@ def mismatches(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> to
 
 def rms(tensor: torch.Tensor) -> float:
     """The root mean square of the ordinary elements, without overflow at any scale."""
-    norms = []
+    total = torch.zeros((), dtype=torch.float64, device=tensor.device)
     for block in blocks(tensor.shape):
         magnitudes = _magnitudes(tensor[block])
         largest = magnitudes.max().clamp(min=1e-300)
-        norms.append(torch.linalg.vector_norm(magnitudes / largest) / math.sqrt(tensor.numel()) * largest)
-    return math.hypot(*torch.stack(norms).tolist())
+        total.hypot_(torch.linalg.vector_norm(magnitudes / largest) / math.sqrt(tensor.numel()) * largest)
+    return float(total)
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:

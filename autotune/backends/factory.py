@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ class TunedFactory(PythonKernel):
 
     def _specialise(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TunedCallable:
         tuned = TunedCallable(self, Call(args, kwargs, self._bind(args, kwargs)))
-        self._dispatcher.remember(args, kwargs, lambda _, args, kwargs: tuned)
+        self._dispatcher.remember(args, kwargs, lambda terms: lambda _, args, kwargs: tuned)
         return tuned
 
 
@@ -110,17 +111,18 @@ class TunedCallable:
         built = self._keep(choice, candidate, call)
         if isinstance(kernel._backend.device(call), Gpu):
             kernel._launched_on_gpu.add(built)
-        names = built.parameter_names
-        handler = kernel._handler(choice.config, built.run, lambda *call: _name_call(factory, *call, names))
+        name = functools.partial(_name_call, factory, names=built.parameter_names)
+        handler = kernel._handler(choice.config, built.run, {}, name)
         if choice.lasting:
             kernel._tuner.dispatchers.add(self._dispatcher)
-            self._dispatcher.remember(args, kwargs, handler)
+            self._dispatcher.remember(args, kwargs, lambda terms: handler)
         return handler(None, args, kwargs)
 
     def _keep(self, choice: Choice, built: Candidate, call: Call) -> Built:
         assert isinstance(built, Built)
         self._kept[self._kernel._backend.device(call), choice.config.id] = built
-        self.report, self.kernel = choice.report, built.run
+        self.report = choice.report
+        self.kernel = self._kernel.kernel = built.run
         self._kernel._publish(choice, call)
         return built
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Opaque:
     """A callable with no IR to read: it may read and write any argument."""
 
     run: Callable[..., Any]
+    compiled: Any = field(default=None, kw_only=True)  # The kernel that `run` will find, if it is known.
     writes = reads = None
 
     def load(self) -> None:
@@ -88,7 +89,7 @@ class PythonKernel(TunedKernel):
     def _terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
         yield from self._tuner.signer.terms(slots, source)
         tensors = [slot.variable for slot in slots if isinstance(slot.value, torch.Tensor)]
-        yield from (f"{variable}.device" for variable in tensors)
+        yield from (f"{variable}.get_device()" for variable in tensors)
         others = [slot.variable for slot in slots if not isinstance(slot.value, (*SCALARS, torch.Tensor, np.ndarray))]
         if others and not tensors:
             yield f"{source.constant(_device_among)}({', '.join(slot.variable for slot in slots)})"
@@ -97,7 +98,11 @@ class PythonKernel(TunedKernel):
             yield f"({cuda}.current_device() if {cuda}.is_initialized() else None)"
 
     def _handler(
-        self, config: Config, run: Callable[..., Any], name: Callable[[tuple[Any, ...], dict[str, Any]], Call]
+        self,
+        config: Config,
+        run: Callable[..., Any],
+        keywords: dict[str, Any],
+        name: Callable[[tuple[Any, ...], dict[str, Any]], Call],
     ) -> Handler:
         shown, hook = self._show(config), config.pre_hook
 
@@ -105,7 +110,7 @@ class PythonKernel(TunedKernel):
             self.best_config = shown
             if hook is not None:
                 hook(hook_arguments(config, name(args, kwargs)))
-            return run(*args, **kwargs)
+            return run(*args, **kwargs, **keywords) if kwargs else run(*args, **keywords) if keywords else run(*args)
 
         return launch
 
@@ -117,7 +122,8 @@ class TunedFunction(PythonKernel):
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
         call = self._call(args, kwargs)
-        choice, _ = self._tuner.retune(call)
+        choice, built = self._tuner.retune(call)
+        self.kernel = getattr(built, "compiled", None)
         self._publish(choice, call)
         return choice.report
 
@@ -136,11 +142,12 @@ class TunedFunction(PythonKernel):
 
     def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._call(args, kwargs)
-        choice, _built = self._tuner.resolve(call)
+        choice, built = self._tuner.resolve(call)
+        self.kernel = getattr(built, "compiled", None)
         self._publish(choice, call)
-        handler = self._handler(choice.config, functools.partial(self.fn, **choice.config), self._call)
+        handler = self._handler(choice.config, self.fn, dict(choice.config), self._call)
         if choice.lasting:
-            self._dispatcher.remember(args, kwargs, handler)
+            self._dispatcher.remember(args, kwargs, lambda terms: handler)
         return handler(None, args, kwargs)
 
 

@@ -43,8 +43,8 @@ class EagerBackend(FunctionBackend):
     def build(self, config: Config, call: Call) -> Opaque:
         jit: Any = self.fn
         # The call would compile on the calling thread; after this it finds the kernel in TileLang's cache.
-        jit.compile(*call.args, **call.kwargs, **config)
-        return Opaque(functools.partial(jit, **config))
+        compiled = jit.compile(*call.args, **call.kwargs, **config)
+        return Opaque(functools.partial(jit, **config), compiled=compiled)
 
 
 def _with_tilelang(identity: Identity) -> Identity:

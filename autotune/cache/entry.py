@@ -78,8 +78,14 @@ _TIME = (int, float, type(None))
 _KEY_FIELDS: dict[str, Any] = {"kernel": str, "code": str, "device": str, "compiler": str, "signature": dict}
 _ENTRY_FIELDS: dict[str, Any] = {"timer": str, "space": str, "revision": str}
 _RECORD_FIELDS: dict[str, Any] = {
-    "config": dict, "status": str, "us": _TIME, "spread_us": _TIME, "metric": _TIME,
-    "message": str, "check": str, "checked": str,
+    "config": dict,
+    "status": str,
+    "us": _TIME,
+    "spread_us": _TIME,
+    "metric": _TIME,
+    "message": str,
+    "check": str,
+    "checked": str,
 }
 
 

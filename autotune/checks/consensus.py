@@ -15,7 +15,7 @@ from autotune.checks.outputs import Outputs, holds_numbers
 from autotune.options import Options
 from autotune.results import Checked
 from autotune.runners.workbench import Entrant, Workbench
-from profiler.consensus import Verdict, Vote, Voter
+from profiler.consensus import Vote, Voter
 from profiler.tolerance import chosen_tolerance
 
 _RANDOM = re.compile(r"^rand|seed|philox|dropout|bernoulli|(^|_)rng|^(normal|uniform)_?$", re.IGNORECASE)
@@ -34,7 +34,6 @@ class ConsensusCheck(Check):
         self._returns = False
         self._returned_arguments: dict[str, None] = {}
         self._vote: Vote | None = None
-        self._voters: dict[Entrant, Voter] = {}
         self._confirmed: set[Entrant] = set()
 
     def judge(self, entrant: Entrant, result: Any) -> None:
@@ -48,24 +47,26 @@ class ConsensusCheck(Check):
         weights = {entrant: self._seniority.get(entrant.config.id, 1) for entrant in entrants}
         if sum(weights.values()) < 2 or not (self._returns or self._names(entrants[0])):
             return {}
-        self._voters = {entrant: Voter(functools.partial(self._run, entrant), weights[entrant]) for entrant in entrants}
+        voters = {entrant: Voter(functools.partial(self._run, entrant), weights[entrant]) for entrant in entrants}
         try:
-            vote, verdicts = self._hold_vote(entrants)
+            vote = self._open_vote(entrants)
+            verdicts = vote.hold(list(voters.values()))
         except torch.OutOfMemoryError:
             self._warn("there is no room to compare the configs' outputs, so the winner is unchecked.")
             return {}
         if vote.votes and not vote.majority:
             self._warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
         self._vote = vote
-        self._confirmed = {entrant for entrant, voter in self._voters.items() if verdicts[voter].confirmed}
-        objections = {entrant: why for entrant, voter in self._voters.items() if (why := verdicts[voter].objection)}
+        self._confirmed = {entrant for entrant, voter in voters.items() if verdicts[voter].confirmed}
+        objections = {entrant: why for entrant, voter in voters.items() if (why := verdicts[voter].objection)}
         self._warn_of(objections)
         return objections
 
     def recheck(self, winner: Entrant) -> str | None:
         if self._vote is not None and winner in self._confirmed:
+            voter = Voter(functools.partial(self._run, winner))
             for run in rechecks():
-                if objection := self._vote.judge(self._voters[winner], has_agreed=True).objection:
+                if objection := self._vote.judge(voter, has_agreed=True).objection:
                     self._warn_of({winner: objection})
                     return f"on repeat {run}, after agreeing before: {objection}"
         return None
@@ -73,19 +74,18 @@ class ConsensusCheck(Check):
     def checked(self, entrant: Entrant) -> Checked:
         return "consensus" if entrant in self._confirmed else "none"
 
-    def _hold_vote(self, entrants: Sequence[Entrant]) -> tuple[Vote, Mapping[Voter, Verdict]]:
+    def _open_vote(self, entrants: Sequence[Entrant]) -> Vote:
         first, options = entrants[0], self._options
         for entrant in entrants:
             self._outputs.learn_poison(entrant, self._names(entrant))
         self._bench.reset(first)
         self._outputs.poison.apply()
-        vote = Vote(
+        return Vote(
             {label: view.clone() for label, view in self._outputs.tensors(first, self._names(first)).items()},
             random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
             tolerance=chosen_tolerance(options.rtol, options.atol),
             let_off=options.max_mismatch,
         )
-        return vote, vote.hold(list(self._voters.values()))
 
     def _names(self, entrant: Entrant) -> list[str]:
         return list(self._returned_arguments) if self._returns else self._outputs.names(entrant)

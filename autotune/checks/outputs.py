@@ -42,7 +42,7 @@ class Outputs:
 
     def tensors(self, entrant: Entrant, names: Sequence[str]) -> dict[str, torch.Tensor]:
         """The memory of these arguments, by label. What had no room for one copy has none for more."""
-        labelled = {}
+        labelled: dict[str, torch.Tensor] = {}
         for name in names:
             memory = entrant.saved.get(name) or memory_of(entrant.call.named[name])
             if not (name in entrant.saved and self._bench.snapshot.on_host(memory)):

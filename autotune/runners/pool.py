@@ -64,6 +64,6 @@ def _pin_torch_modes() -> Callable[[], None]:
             torch.set_autocast_enabled(kind, enabled)
             torch.set_autocast_dtype(kind, dtype)
         if default_device.type != "cpu":
-            torch.set_default_device(default_device)  # type: ignore[no-untyped-call]
+            torch.set_default_device(default_device)
 
     return apply

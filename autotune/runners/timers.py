@@ -62,7 +62,7 @@ def timer_id(options: Options, beside: Sequence[object]) -> str:
 
 
 def schedule_of(options: Options) -> Schedule | None:
-    counts = {"warmup_iters": options.warmup_iters, "iters": options.iters}
+    counts: dict[str, Any] = {"warmup_iters": options.warmup_iters, "iters": options.iters}
     if options.warmup is not None or options.rep is not None or options.use_cuda_graph:  # Triton's defaults.
         warmup, rep = 25 if options.warmup is None else options.warmup, 100 if options.rep is None else options.rep
         return Schedule(**counts, warmup_ms=warmup, measure_ms=rep)

@@ -43,6 +43,10 @@ class ConfigFailed(Exception):
         self.config = config
 
 
+class DeviceLost(RuntimeError):
+    """An error that lasts, such as an illegal memory access."""
+
+
 class Workbench:
     def __init__(self, device: Device, options: Options) -> None:
         device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
@@ -55,9 +59,11 @@ class Workbench:
     def __enter__(self) -> Workbench:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.snapshot.close()
-        self._device.synchronize()
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        # A lost device cannot be restored, and that failure would only hide which config lost it.
+        with contextlib.suppress(Exception) if error is DeviceLost else contextlib.nullcontext():
+            self.snapshot.close()
+            self._device.synchronize()
 
     @contextlib.contextmanager
     def blaming(self, config: Config) -> Iterator[None]:
@@ -67,7 +73,7 @@ class Workbench:
             try:
                 self._device.synchronize()
             except Exception as lasting:
-                raise RuntimeError(f"the device cannot be used after running the config {config}") from lasting
+                raise DeviceLost(f"the device cannot be used after running the config {config}: {lasting}") from lasting
             raise ConfigFailed(config, _describe(error)) from None
 
     def admit(self, config: Config, candidate: Candidate, call: Call) -> Entrant:

@@ -11,7 +11,7 @@ enum { DEVICES = 2, MOST_PARAMETERS = 128, MOST_BYTES = 4096 };
 
 typedef struct {
   uint64_t hash;
-  int device, count, sizes[MOST_PARAMETERS];
+  int device, registers, local_bytes, count, sizes[MOST_PARAMETERS];
 } Module;
 
 typedef struct {
@@ -27,11 +27,15 @@ int standin_recording;  // Off for benchmarks, where a launch should cost next t
 
 void standin_select(int device) { current = device; }
 
-// A cubin lists its kernel's parameters in .nv.info.<kernel>, as EIATTR_KPARAM_INFO attributes.
-static void read_parameter_sizes(Module *module, const uint8_t *at, const uint8_t *end) {
+enum { FRAME_SIZE = 0x11, PARAMETER = 0x17, REGISTER_COUNT = 0x2f };
+
+// A cubin describes its kernel in .nv.info sections, as attributes that each have a format, a kind and a length.
+static void read_attributes(Module *module, const uint8_t *at, const uint8_t *end) {
   while (at + 4 <= end) {
     uint16_t length = at[0] == 4 ? *(const uint16_t *)(at + 2) : 0;
-    if (at[0] == 4 && at[1] == 0x17) {
+    if (at[0] == 4 && at[1] == FRAME_SIZE) module->local_bytes = *(const uint32_t *)(at + 8);
+    if (at[0] == 4 && at[1] == REGISTER_COUNT) module->registers = *(const uint32_t *)(at + 8);
+    if (at[0] == 4 && at[1] == PARAMETER) {
       int ordinal = *(const uint16_t *)(at + 8);
       module->sizes[ordinal] = *(const uint32_t *)(at + 12) >> 18;
       if (ordinal >= module->count) module->count = ordinal + 1;
@@ -48,8 +52,8 @@ CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
   Module *module = calloc(1, sizeof *module);
   for (uint64_t i = 0; i < header->e_shoff; i++) module->hash = (module->hash ^ bytes[i]) * 0x100000001b3;
   for (const Elf64_Shdr *s = sections; s < sections + header->e_shnum; s++)
-    if (!strncmp(names + s->sh_name, ".nv.info.", 9))
-      read_parameter_sizes(module, bytes + s->sh_offset, bytes + s->sh_offset + s->sh_size);
+    if (!strncmp(names + s->sh_name, ".nv.info", 8))
+      read_attributes(module, bytes + s->sh_offset, bytes + s->sh_offset + s->sh_size);
   module->device = current;
   standin_loads[current]++;
   *handle = (CUmodule)module;
@@ -107,7 +111,10 @@ SUCCEEDS(cuCtxSetLimit(CUlimit limit, size_t value))
 SUCCEEDS(cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name), *function = (CUfunction)module)
 SUCCEEDS(cuModuleUnload(CUmodule module), standin_unloads++)
 SUCCEEDS(cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function),
-         *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0)
+         *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024
+                : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS              ? ((Module *)function)->registers
+                : attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES      ? ((Module *)function)->local_bytes
+                                                                       : 0)
 SUCCEEDS(cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value))
 SUCCEEDS(cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config))
 SUCCEEDS(cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdeviceptr pointer), *(CUdeviceptr *)out = pointer)

@@ -54,7 +54,9 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         # Libraries and torch read the attributes that Triton's constructor sets.
         stock = Autotuner(fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
                           dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
-        vars(self).update({name: value for name, value in vars(stock).items() if not hasattr(self, name)})
+        for name, value in vars(stock).items():
+            if not hasattr(type(self), name) and name not in vars(self):
+                setattr(self, name, value)
         self.reset_to_zero, self.restore_value = list(options.reset_to_zero), list(options.restore_value)
         self.num_warmups, self.num_reps, self.use_cuda_graph = options.warmup, options.rep, options.use_cuda_graph
         self.cache_results = options.cache_results
@@ -67,8 +69,7 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         if not warmup:
             return self._dispatcher.entry(grid, args, kwargs)
         _, candidate = self._tuner.resolve(self._call(grid, args, kwargs), may_measure=False)
-        assert isinstance(candidate, TritonCandidate)
-        return candidate.kernel
+        return _kernel_of(candidate)
 
     def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
@@ -109,7 +110,6 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         self._dispatcher = Dispatcher(self._config_terms, name_at, self._launch_cold)
         self._binaries = Dispatcher(self._binary_terms, name_at, self._find_binary)
         self._tuner.dispatchers.add(self._dispatcher)
-        self.kernel: Any = None  # The latest winner's binary.
 
     def _config_terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
         terms = list(self._tuner.signer.terms(slots, source))
@@ -122,7 +122,7 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
                 constexprs = {parameter.name for parameter in self._backend.jit.params if parameter.is_constexpr}
                 yield from (slot.variable for slot in slots if slot.name in constexprs)
 
-    def _binary_terms(self, slots: Sequence[Slot], source: Source, exact: Sequence[str] = ()) -> Iterator[str]:
+    def _binary_terms(self, slots: Sequence[Slot], source: Source, exact: Collection[str] = ()) -> Iterator[str]:
         yield f"{source.constant(driver.active)}.get_current_device()"
         _, compiler = self._backend.compiler(driver.active.get_current_device())
         yield from direct.binary_terms(self._backend.jit, compiler, slots, source, exact)
@@ -135,32 +135,34 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._call(grid, args, kwargs)
         choice, candidate = self._tuner.resolve(call)
-        shown = self._announce(choice, candidate, call)
-        config, launch = choice.config, self._backend.launch
-        public = self._staged(config, shown, launch)
-        if choice.lasting:
+        config, shown = choice.config, self._announce(choice, candidate, call)
+        public = self._staged(config, shown, self._backend.launch)
+        kernel = public(grid, args, kwargs)
+
+        def warm(terms: Collection[str]) -> Handler:
             if self._is_fused and config.pre_hook is None:
                 publish = lambda source: f"{source.constant(self)}.best_config = {source.constant(shown)}"
-                jit, kernel = self._backend.jit, self._kernel_of(candidate)
-                warm = direct.direct_launch(jit, kernel, args, kwargs, config, public, publish)
-            elif self._is_direct:
-                warm = self._staged(config, shown, lambda *call: self._binaries.entry(*call))
-            else:
-                warm = public
-            self._dispatcher.remember(args, kwargs, warm)
-        return public(grid, args, kwargs)
+                return direct.direct_launch(self._backend.jit, kernel, (args, kwargs), config, public, terms, publish)
+            return self._staged(config, shown, None) if self._is_direct else public
 
-    def _staged(self, config: Config, shown: Any, launch: Handler) -> Handler:
-        """A handler that adds a config to the call, runs its hook and the heuristics, and launches."""
+        if choice.lasting:
+            self._dispatcher.remember(args, kwargs, warm)
+        return kernel
+
+    def _staged(self, config: Config, shown: Any, launch: Handler | None) -> Handler:
+        """A handler that adds a config to the call, runs its hook and the heuristics, and launches.
+
+        With no `launch`, the binary is looked up in the second table.
+        """
         hook, values, complete = config.pre_hook, dict(config), self._backend.complete
-        names, defaults = self.arg_names, self._parameters.defaults
+        names, defaults, binaries = self.arg_names, self._parameters.defaults, self._binaries
 
         def handler(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             self.best_config = shown
             if hook is not None:
                 hook({**defaults, **dict(zip(names, args)), **kwargs, "grid": grid, "warmup": False, **values})  # noqa: B905
             try:
-                return launch(grid, args, complete(grid, args, {**kwargs, **values}))
+                return (launch or binaries.entry)(grid, args, complete(grid, args, {**kwargs, **values}))
             except _DoesNotCompile:
                 pass
             return self._launch_cold(grid, args, kwargs)
@@ -175,26 +177,25 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
             load(kernel)
         except Exception as error:
             raise _DoesNotCompile from error
-        self._binaries.remember(
-            args, keywords, direct.direct_launch(backend.jit, kernel, args, keywords, {}, backend.launch)
-        )
+        warm = functools.partial(direct.direct_launch, backend.jit, kernel, (args, keywords), {}, backend.launch)
+        self._binaries.remember(args, keywords, warm)
         return backend.launch(grid, args, keywords)
 
     def _announce(self, choice: Choice, candidate: object, call: Call) -> Any:
         listener = getattr(knobs.autotuning, "listener", None)
         is_new = listener and self._cache_key(call) not in self.cache and choice.report.source != "fallback"
         shown = self._publish(choice, call)
-        self.kernel = self._kernel_of(candidate)
+        self.kernel = _kernel_of(candidate)
         if listener and is_new:
             cached = choice.report.source == "cache"
             listener(fn=self._backend.jit, key=self._cache_key(call), best_config=shown, cache_hit=cached,
                      configs_timings=self.configs_timings, duration=None if cached else self.bench_time)  # fmt: skip
         return shown
 
-    @staticmethod
-    def _kernel_of(candidate: object) -> Any:
-        assert isinstance(candidate, TritonCandidate)
-        return candidate.kernel
+
+def _kernel_of(candidate: object) -> Any:
+    assert isinstance(candidate, TritonCandidate)
+    return candidate.kernel
 
 
 @functools.cache

@@ -17,7 +17,7 @@ def pin_triton(device: Device) -> Callable[[], None]:
     def apply() -> None:
         # The caller's AsyncCompileMode is not thread-safe, and would hand back futures in place of kernels.
         _async_compile.active_mode.set(None)
-        if hasattr(active, "set_current_device"):
+        if active and hasattr(active, "set_current_device"):
             active.set_current_device(index)
 
     return apply

@@ -1,0 +1,65 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -q
+OLDEST_TRITON := build/triton-3.6.0
+
+.PHONY: demo test test-compiled test-interpreted test-oldest-triton test-tilelang test-packaging lint bench gpu-check compiler
+
+demo: compiler .venv/installed
+	$(BIN)/autotune demo
+
+# Triton chooses between compiling and interpreting as it is imported, so the tests take two processes.
+test: compiler .venv/installed
+	@$(MAKE) --no-print-directory -j2 test-compiled test-interpreted
+
+test-compiled: compiler .venv/installed
+	$(PYTEST) -m "not interpreter and not tilelang"
+
+test-interpreted: .venv/installed
+	TRITON_INTERPRET=1 $(PYTEST) -m interpreter -p no:cacheprovider
+
+test-oldest-triton: compiler $(OLDEST_TRITON)/installed
+	PYTHONPATH=$(CURDIR)/$(OLDEST_TRITON) $(BIN)/python -c "import triton; assert triton.__version__ == '3.6.0'"
+	PYTHONPATH=$(CURDIR)/$(OLDEST_TRITON) $(PYTEST) -m standin
+	PYTHONPATH=$(CURDIR)/$(OLDEST_TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreter
+
+test-tilelang: compiler .venv/installed
+	$(PIP) -r requirements-dev.txt tilelang==0.1.16
+	$(PYTEST) -m tilelang
+
+test-packaging: compiler .venv/installed
+	bash .ci/packaging $(BIN)/python
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: compiler .venv/installed
+	$(BIN)/python -m benchmarks $(if $(SPACES),--spaces $(SPACES))
+
+# With whatever Python is active, installing nothing. The link gives kernels/ the name it is installed under.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/build/uninstalled$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check:
+	@mkdir -p build/uninstalled && ln -sfn ../../kernels build/uninstalled/autotune_kernels
+	@status=0; \
+	$(PYTHON) -m pytest -q --gpu --durations=5 tests/gpu || status=1; \
+	$(PYTHON) -m benchmarks gpu || status=1; \
+	exit $$status
+
+compiler:
+	@command -v $(firstword $(CC)) >/dev/null || { \
+	  echo "No C compiler was found ($(CC)). Install one: 'apt install build-essential' or 'dnf install gcc'." >&2; \
+	  exit 1; }
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) -r requirements-dev.txt -e .
+	@touch $@
+
+# Triton 3.6's interpreter fails on loops under NumPy 2.4.
+$(OLDEST_TRITON)/installed: | .venv/installed
+	$(PIP) --no-deps --upgrade --target $(OLDEST_TRITON) triton==3.6.0 "numpy<2.4"
+	@touch $@

@@ -1,0 +1,71 @@
+import threading
+
+import pytest
+import torch
+
+import profiler
+from autotune import Space, autotune
+from tests.support import InOrder, statuses
+
+pytestmark = pytest.mark.tilelang
+
+
+@pytest.fixture(scope="module")
+def tl(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILELANG_CACHE_DIR", str(tmp_path_factory.mktemp("tilelang")))
+        global T
+        import tilelang
+        import tilelang.language as T
+
+        yield tilelang
+
+
+def test_a_lazy_kernel_is_a_factory_that_is_checked_deduplicated_and_cached(tl):
+    def make():
+        space = Space(block=[8, 16, 24], unused=[0]) + Space(block=[8], unused=[1])
+
+        @autotune(space, reference=lambda b, a: a - b, do_bench=InOrder())
+        @tl.jit(target="c")
+        def subtract(n, block, unused):
+            @T.prim_func
+            def main(a: T.Tensor((n,), "float32"), b: T.Tensor((n,), "float32"), c: T.Tensor((n,), "float32")):
+                for i in T.serial(n // block):
+                    for j in T.serial(block):
+                        c[i * block + j] = a[i * block + j] - b[i * block + j]
+
+            return main
+
+        a, b, c = torch.randn(3, 64).unbind()
+        subtract(64)(a, b, c)
+        assert torch.equal(c, a - b)
+        assert "float" in profiler.inspect(subtract(64), "source")["ir"]["source"]
+        return subtract.report
+
+    tuned, loaded = make(), make()
+    assert (statuses(tuned, "block"), tuned.checked) == ({8: "ok", 16: "ok", 24: "wrong"}, "reference")
+    assert "same binary" in tuned.trials[3].message
+    assert (loaded.source, loaded.best) == ("cache", {"block": 16, "unused": 0})
+
+
+def test_an_eager_kernel_takes_tensors_and_compiles_in_the_pool(tl, monkeypatch):
+    @autotune(Space(block=[8, 24]), reference=lambda a: a + a, do_bench=InOrder())
+    @tl.jit(target="c")
+    def double(a, block):
+        n = T.const("n")
+        a: T.Tensor[[n], T.float32]
+        out = T.empty([n], T.float32)
+        with T.Kernel(1):
+            for i in T.serial(n // block):
+                for j in T.serial(block):
+                    out[i * block + j] = a[i * block + j] * 2
+        return out
+
+    threads, compile = [], tl.JITKernel._compile_and_create_adapter
+    record = lambda *args: threads.append(threading.current_thread().name) or compile(*args)
+    monkeypatch.setattr(tl.JITKernel, "_compile_and_create_adapter", record)
+    a = torch.randn(64)
+    assert torch.equal(double(a), a + a)
+    assert statuses(double.report, "block") == {8: "ok", 24: "wrong"}
+    assert [name.startswith("autotune-compile") for name in threads] == [True, True]
+    assert list(profiler.inspect(double, validate=True)["ir"]) == ["tir", "source"]

@@ -1,0 +1,103 @@
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+import profiler
+from autotune import autotune
+from autotune_kernels import conv2d, demos, fused_moe, gemm, rmsnorm
+from tests.test_kernels.cases import CASES, random_tensors
+
+
+@pytest.fixture
+def timed_once(monkeypatch):
+    """The interpreter is slow, and its times mean nothing."""
+    from autotune.runners import in_process, timers
+
+    once = lambda options, device: timers.timer_for(dataclasses.replace(options, do_bench=lambda *a, **k: 1.0), device)
+    monkeypatch.setattr(in_process, "timer_for", once)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])  # The interpreter's bfloat16 tl.dot is wrong.
+@pytest.mark.parametrize("name", CASES)
+def test_every_allowed_config_is_right_on_awkward_shapes(name, dtype, timed_once):
+    kernel, case = CASES[name]
+    out, expected = case(random_tensors(dtype))
+    profiler.assert_close(out, expected)
+    assert (out.dtype, kernel.report.checked) == (dtype, "reference")
+    assert {trial.status for trial in kernel.report.trials} == {"ok"}
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("wide", [False, True])
+def test_gemm_covers_a_last_group_that_is_short(wide):
+    rand = random_tensors(torch.float32)
+    a, b, c = rand(16 * 5 + 1, 20), rand(20, 40), rand(16 * 5 + 1, 40)
+    grid, arguments = gemm.launch_arguments(a, b, c)
+    gemm.gemm_kernel.fn[grid](*arguments[:-1], wide, BLOCK_M=16, BLOCK_N=16, BLOCK_K=16, GROUP_M=4)
+    profiler.assert_close(c, a @ b)
+
+
+@pytest.mark.interpreter
+def test_the_gpu_demo_compares_like_with_like(timed_once):
+    with demos.on_gpu(size=24, device="cpu") as demo:
+        report = demo.run()
+        expected = demo.peer().clone()
+        (out := demo.peer()).zero_()
+        demo.pinned_to(report.best)()
+    profiler.assert_close(out, expected)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["gemm", "rmsnorm", "conv2d", "moe"])
+def test_it_compiles_for_sm_90_with_no_problems(name, dtype, cuda, monkeypatch):
+    ones = functools.partial(torch.ones, dtype=dtype)
+    module, attribute, call = {
+        "gemm": (gemm, "gemm_kernel", lambda: gemm.gemm(ones(256, 256), ones(256, 256))),
+        "rmsnorm": (rmsnorm, "rmsnorm_kernel", lambda: rmsnorm.rmsnorm(ones(8, 512), ones(512))),
+        "conv2d": (conv2d, "conv2d_kernel", lambda: conv2d.conv2d(ones(1, 32, 8, 8), ones(32, 32, 3, 3), padding=1)),
+        "moe": (
+            fused_moe,
+            "grouped_gemm_kernel",
+            lambda: fused_moe.fused_moe(ones(8, 64), ones(4, 64, 64), ones(4, 64, 32), ones(8, 4), 2),
+        ),
+    }[name]
+    # The stand-in computes nothing, so the kernel's own check would reject every config.
+    unchecked = autotune([next(iter(module.SPACE))])(getattr(module, attribute).fn)
+    monkeypatch.setattr(module, attribute, unchecked)
+    call()
+    facts = profiler.inspect(unchecked, validate=True)
+    assert (".target sm_90a" in facts["ir"]["ptx"], facts["problems"]) == (True, [])
+
+
+ones = torch.ones
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: gemm.gemm(ones(2, 3), ones(2, 3)), "cannot multiply"),
+        (lambda: gemm.gemm(ones(2, 2), ones(2, 2).half()), "b is torch.float16"),
+        (lambda: gemm.gemm(ones(2, 2).double(), ones(2, 2).double()), "supported"),
+        (lambda: gemm.gemm(ones(2, 2), ones(2, 2), ones(3, 2)), "out has shape"),
+        (lambda: rmsnorm.rmsnorm(ones(2, 3), ones(2)), "weight has shape"),
+        (lambda: conv2d.conv2d(ones(1, 2, 3, 3), ones(1, 3, 1, 1)), "weight .F, C, R, S."),
+        (lambda: conv2d.conv2d(ones(1, 1, 3, 3), ones(1, 1, 3, 3), dilation=2), "larger than the padded image"),
+        (lambda: conv2d.conv2d(ones(1, 1, 3, 3), ones(1, 1, 1, 1), stride=0), "stride is"),
+        (lambda: fused_moe.fused_moe(ones(1, 4), ones(2, 4, 4), ones(2, 4, 4), ones(1, 2), 1), "w1 has shape"),
+        (lambda: fused_moe.fused_moe(ones(1, 4), ones(2, 8, 4), ones(2, 4, 4), ones(1, 2), 3), "top_k"),
+    ],
+)
+def test_bad_operands_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_empty_operands_launch_nothing():
+    assert gemm.gemm(ones(2, 0), ones(0, 3)).tolist() == [[0] * 3] * 2
+    assert rmsnorm.rmsnorm(ones(0, 3), ones(3)).shape == (0, 3)
+    assert conv2d.conv2d(ones(0, 1, 3, 3), ones(2, 1, 2, 2)).shape == (0, 2, 2, 2)
+    assert fused_moe.fused_moe(ones(0, 4), ones(2, 8, 4), ones(2, 4, 4), ones(0, 2), 1).shape == (0, 4)
