@@ -35,6 +35,7 @@ class TunedKernel:
     best_config: Any = None
     kernel: Any = None  # What was compiled for the latest winner, for `profiler.inspect`.
     _error = TuningError
+    _sees_whole_call = True  # False above a wrapper that may add arguments of its own.
     _shown_configs: list[Any] | None
 
     def _set_up(self, backend: Backend, parameters: Parameters, configs: object, options: Options) -> None:
@@ -52,6 +53,7 @@ class TunedKernel:
     def configs(self) -> Any:
         if self._shown_configs is None:
             self._shown_configs = [self._show(config) for config in self._tuner.candidates]
+            self._as_shown = list(self._shown_configs)
         return self._shown_configs
 
     @configs.setter
@@ -95,9 +97,12 @@ class TunedKernel:
         return config if config.origin is None else config.origin
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
+        if self._shown_configs is not None and self._shown_configs != self._as_shown:  # Changed in place.
+            self.configs = self._shown_configs
         candidates = self._tuner.candidates
         # A pruning function may make configs with parameters that no declared one has.
-        named = self._parameters.bind(args, kwargs, {*candidates.names, *computed}, whole=not candidates.pruning)
+        whole = self._sees_whole_call and not candidates.pruning
+        named = self._parameters.bind(args, kwargs, {*candidates.names, *computed}, whole=whole)
         if conflicts := [name for name in candidates.names if name in named]:
             raise ValueError(
                 f"Conflicting meta-parameters: {', '.join(conflicts)}. The configs of {self._parameters.owner} set "

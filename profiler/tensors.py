@@ -14,6 +14,8 @@ BLOCK_ELEMENTS = 1 << 19
 Block = tuple[slice, ...]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Packed or exponent-only formats, on which torch does no arithmetic. They are handled as bytes.
+_CODES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
 
 
@@ -69,7 +71,7 @@ def _views(array: torch.Tensor | np.ndarray[Any, Any]) -> Iterator[torch.Tensor]
     elif array.layout != torch.strided:
         yield from _views(array._values() if array.is_sparse else array.values())
     elif has_data(array):
-        dtype = _INTEGERS[array.element_size()] if array.is_quantized else array.dtype
+        dtype = _INTEGERS[array.element_size()] if array.is_quantized or array.dtype in _CODES else array.dtype
         view = torch.empty(0, dtype=dtype, device=array.device)
         view.set_(array.untyped_storage(), array.storage_offset(), array.shape, array.stride())
         yield torch.view_as_real(view) if view.is_complex() else view
@@ -89,6 +91,7 @@ def as_tensor(value: Any) -> torch.Tensor:
     if wraps_tensor(value):
         value = value.base
     if isinstance(value, torch.Tensor):
+        value = bits(value) if value.dtype in _CODES else value
         return value.detach() if value.layout == torch.strided else value.detach().to_dense()
     array = np.asarray(value)
     if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):

@@ -89,6 +89,7 @@ class TunedCallable:
         self._kept: dict[Hashable, Candidate] = {}
         self._dispatcher = Dispatcher(kernel._terms, self._name_at, self._call_cold)
         self.report: Report | None = None
+        self.best_config: Any = None
         self.kernel: Callable[..., Any] | None = None  # What the factory built for the latest winner.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,9 +102,11 @@ class TunedCallable:
         self._keep(choice, built, call)
         return choice.report
 
-    @property
-    def best_config(self) -> Any:
-        return self._kernel.best_config
+    def __getattr__(self, name: str) -> Any:
+        """The winner's own attributes, such as TileLang's `get_kernel_source`."""
+        if name.startswith("_") or self.kernel is None:
+            raise AttributeError(f"this callable has no attribute {name!r}, or none until it is called or tuned")
+        return getattr(self.kernel, name)
 
     def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kernel, factory, call = self._kernel, self._factory, self._call(args, kwargs)
@@ -123,7 +126,7 @@ class TunedCallable:
         self._kept[self._kernel._backend.device(call), choice.config.id] = built
         self.report = choice.report
         self.kernel = self._kernel.kernel = built.run
-        self._kernel._publish(choice, call)
+        self.best_config = self._kernel._publish(choice, call)
         return built
 
     def _name_at(self, position: int) -> str:

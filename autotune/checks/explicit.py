@@ -31,6 +31,7 @@ class ExplicitCheck(Check):
     def prepare(self, entrant: Entrant) -> None:
         if self._expected is _NOT_YET:
             self._expected = self._run_reference(entrant)
+            self._bench.snapshot.restore()
             self._bench.expect_results_like(self._expected)
 
     def judge(self, entrant: Entrant, result: Any) -> str | None:
@@ -64,7 +65,6 @@ class ExplicitCheck(Check):
     def _run_reference(self, entrant: Entrant) -> Any:
         reference, call = self._options.reference, entrant.call
         assert reference is not None
-        self._bench.snapshot.restore()
         with self._bench.snapshot.guarding(call.named.values()), contextlib.ExitStack() as modes:
             self._bench.reset(entrant)
             for kind in "cpu", "cuda":

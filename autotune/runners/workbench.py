@@ -93,10 +93,9 @@ class Workbench:
         return entrant
 
     def first_run(self, entrant: Entrant) -> Any:
-        """Run it, and see what it writes."""
-        self.snapshot.restore()
+        """Run one that was just admitted, and see what it writes."""
         with self.snapshot.watching_around(entrant.saved):
-            result = self.run(entrant)
+            result = self._run_once(entrant, lambda: None)
         writes = entrant.candidate.writes
         entrant.written = [
             name
@@ -113,19 +112,7 @@ class Workbench:
     def run(self, entrant: Entrant, prepare: Callable[[], object] = lambda: None) -> Any:
         """Reset, prepare, launch once and wait. Returns the launch's result."""
         self.snapshot.restore()
-        has_hooks = entrant.config.pre_hook or self._options.pre_hook or self._options.post_hook
-        unsaved = [value for name, value in entrant.call.named.items() if has_hooks and name not in entrant.saved]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.snapshot.guarding(unsaved))
-            self._zero(entrant)
-            prepare()
-            if entrant.candidate.writes is None and entrant.call.grid is None and self._options.check:
-                stack.enter_context(spoiling_new_tensors(self._result_sizes))
-            with self.blaming(entrant.config):
-                result = self._task(entrant, restore=lambda: None)()
-                self._device.synchronize()
-        self.expect_results_like(result)
-        return result
+        return self._run_once(entrant, prepare)
 
     def expect_results_like(self, result: Any) -> None:
         self._result_sizes = [(view.nbytes, view.device) for view in memory_of(result)] or self._result_sizes
@@ -154,6 +141,21 @@ class Workbench:
             self.snapshot.restore()
             with self.snapshot.guarding(winner.call.named.values()):
                 hook(hook_arguments(winner.config, winner.call), reset_only=True)
+
+    def _run_once(self, entrant: Entrant, prepare: Callable[[], object]) -> Any:
+        has_hooks = entrant.config.pre_hook or self._options.pre_hook or self._options.post_hook
+        unsaved = [value for name, value in entrant.call.named.items() if has_hooks and name not in entrant.saved]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.snapshot.guarding(unsaved))
+            self._zero(entrant)
+            prepare()
+            if entrant.candidate.writes is None and entrant.call.grid is None and self._options.check:
+                stack.enter_context(spoiling_new_tensors(self._result_sizes))
+            with self.blaming(entrant.config):
+                result = self._task(entrant, restore=lambda: None)()
+                self._device.synchronize()
+        self.expect_results_like(result)
+        return result
 
     def _task(self, entrant: Entrant, restore: Callable[[], None]) -> Task:
         config, candidate, call = entrant.config, entrant.candidate, entrant.call

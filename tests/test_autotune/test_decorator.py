@@ -223,6 +223,9 @@ def test_clearing_the_cache_or_assigning_configs_takes_effect():
     kernel.configs = [{"BLOCK": 8}]
     kernel(torch.ones(1), 1)
     assert kernel.best_config == {"BLOCK": 8}
+    kernel.configs.append({"BLOCK": 16})
+    kernel(torch.ones(2), 2)
+    assert kernel.best_config == {"BLOCK": 16}
 
 
 def test_meta_tensors_get_a_fallback_that_is_not_remembered(logged, cache):

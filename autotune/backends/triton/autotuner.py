@@ -49,6 +49,7 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
 
     def __init__(self, fn: Any, configs: object, options: Options) -> None:
         backend = TritonBackend(fn)
+        self._sees_whole_call = backend.target is backend.jit
         parameters = Parameters.of(backend.jit.fn, backend.jit.fn.__name__)
         self._set_up(backend, dataclasses.replace(parameters, options=_compiler_options()), configs, options)
         # Libraries and torch read the attributes that Triton's constructor sets.

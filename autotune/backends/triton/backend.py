@@ -115,7 +115,7 @@ class TritonCandidate:
         if kernel is None or config.pre_hook:  # A hook can make any difference.
             return config.id
         keywords = backend.complete(call.grid, call.args, {**call.kwargs, **config})
-        values = {**call.named, **keywords}
+        values = {**{p.name: p.default for p in backend.jit.params}, **call.named, **keywords}
         grid = call.grid({name: values[name] for name in backend.jit.arg_names}) if callable(call.grid) else call.grid
         passed = [
             repr(values[name]) if isinstance(values[name], (int, float, tuple)) else id(values[name])

@@ -39,7 +39,7 @@ def test_a_lazy_kernel_is_a_factory_that_is_checked_deduplicated_and_cached(tl):
         a, b, c = torch.randn(3, 64).unbind()
         subtract(64)(a, b, c)
         assert torch.equal(c, a - b)
-        assert "float" in profiler.inspect(subtract(64), "source")["ir"]["source"]
+        assert profiler.inspect(subtract, "source")["ir"] == {"source": subtract(64).get_kernel_source()}
         return subtract.report
 
     tuned, loaded = make(), make()

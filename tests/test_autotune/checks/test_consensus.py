@@ -13,8 +13,9 @@ def generator(seed):
     return torch.Generator().manual_seed(seed)
 
 
-def vote(kernel, *outputs, sizes=(64, 64, 64, 256), **options):
+def vote(kernel, *outputs, sizes=(64, 64, 64, 256), outputs_named=None, **options):
     configs = [{"BLOCK": size, "variant": variant} for variant, size in enumerate(sizes)]
+    options["outputs"] = outputs_named
     tuned = autotune(configs, do_bench=InOrder(), **options)(lambda x, a, b, BLOCK, variant: kernel(x, a, b, BLOCK))
     a, b = (*outputs, torch.zeros(N), torch.zeros(N))[:2]
     return tuned.tune(torch.randn(N, generator=generator(0)), a, b)
@@ -132,6 +133,31 @@ def test_a_config_that_clearly_disagrees_is_wrong_with_a_warning(bug, sizes, bef
     assert report.checked == "consensus"
     (warning,) = logged()
     assert "BLOCK=256" in warning
+
+
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bool,
+        torch.uint32,
+        torch.int64,
+        torch.bfloat16,
+        torch.float8_e4m3fn,
+        torch.complex64,
+        torch.float4_e2m1fn_x2,
+    ],
+)
+def test_outputs_of_any_dtype_are_voted_on(dtype, stale):
+    size = dtype.itemsize
+    answer = torch.ones(N * size, dtype=torch.uint8) if dtype is torch.bool else torch.arange(N * size).byte() % 32 + 32
+
+    def kernel(x, out, _, BLOCK):
+        written = N * size // (2 if BLOCK == 256 else 1)
+        out.view(torch.uint8)[:written] = answer[:written]
+
+    report = vote(kernel, (answer * stale).view(dtype), outputs_named=["a"])
+    assert statuses(report) == {64: "ok", 256: "wrong"}
 
 
 def test_a_bug_is_caught_beside_scratch_that_differs():

@@ -184,8 +184,9 @@ def test_an_error_that_lasts_ends_tuning_and_names_the_config(cuda, cache):
 
 
 def test_no_binary_is_unloaded_and_no_tensor_is_kept(cuda):
+    kernel, x = tuned(), torch.ones(1024)
     gc.collect()
-    kernel, unloads, x = tuned(), cuda.unloads, torch.ones(1024)
+    unloads = cuda.unloads
     kernel[grid](x, x, 1024)
     kernel.tune(x, x, 1024, grid=grid)
     x = weakref.ref(x)
@@ -362,6 +363,30 @@ def test_unspecialised_arguments_stay_out_of_the_default_key():
     for step, n in (1, 2), (2, 2), (3, 3):
         fill[(1,)](torch.ones(64), step, n)
     assert len(fill.cache) == 2
+
+
+def test_a_parameter_with_a_default_may_be_set_by_only_some_configs():
+    @autotune([{"BLOCK": 32}, {"BLOCK": 32, "VALUE": 2}], do_bench=InOrder())
+    @triton.jit
+    def fill(out, BLOCK: tl.constexpr, VALUE: tl.constexpr = 1):
+        tl.store(out + tl.arange(0, BLOCK), VALUE)
+
+    trials = fill.tune(torch.ones(32), grid=lambda meta: (meta["VALUE"],)).trials
+    assert [trial.status for trial in trials] == ["ok", "ok"]
+
+
+def test_a_librarys_own_wrapper_below_the_decorator_gets_every_launch(cuda):
+    class Sized(triton.KernelInterface):
+        def __init__(self, fn):
+            self.fn, self.arg_names = fn, fn.arg_names
+
+        def run(self, x, out, **kwargs):
+            return self.fn.run(x, out, len(x), **kwargs)
+
+    kernel = autotune(blocks(128, 256), do_bench=InOrder())(Sized(copy_kernel()))
+    for _ in range(2):
+        kernel[grid](*arguments()[:2])
+        assert cuda.last.grid == (4, 1, 1)
 
 
 def test_a_gluon_kernel_is_tuned(cuda):
