@@ -91,8 +91,8 @@ def as_tensor(value: Any) -> torch.Tensor:
     if wraps_tensor(value):
         value = value.base
     if isinstance(value, torch.Tensor):
-        value = bits(value) if value.dtype in _CODES else value
-        return value.detach() if value.layout == torch.strided else value.detach().to_dense()
+        tensor = bits(value) if value.dtype in _CODES else value
+        return tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     array = np.asarray(value)
     if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
