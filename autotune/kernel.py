@@ -60,7 +60,9 @@ class TunedKernel:
     def configs(self, configs: object) -> None:
         candidates = self._candidates(parse_configs(configs))
         options = self._options
-        signer = Signer(options.key, options.buckets, bool(candidates.pruning), candidates.watches, self._unspecialised)
+        has_choice = not candidates.is_lone or bool(candidates.filters) or options.checks_explicitly
+        prunes = bool(candidates.pruning)
+        signer = Signer(options.key, options.buckets, prunes, candidates.watches, self._unspecialised, has_choice)
         if hasattr(self, "_tuner"):
             self.cache.clear()
         subject = Subject(self._parameters.owner, self._backend, options, candidates.hooks)

@@ -38,6 +38,7 @@ class Signer:
     prunes: bool
     watches: Callable[[str], bool]
     unspecialised: Collection[str] = ()
+    has_choice: bool = True  # False if every call gets the same config, with no trial.
 
     def signature(self, call: Call) -> dict[str, Json]:
         # With the key left out every shape counts, which would undo a bucket on the size that gives the shape.
@@ -54,6 +55,8 @@ class Signer:
         return signature
 
     def situation(self, call: Call, signature: Mapping[str, Json]) -> Hashable:
+        if not self.has_choice:
+            return None
         named = call.named.items()
         watched = [_closely(value) for name, value in named if self.watches(name)]
         unbucketed = [_summary(value, _Counts.VALUES) for name, value in named if self.prunes and name in self.buckets]
@@ -61,7 +64,7 @@ class Signer:
 
     def terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
         """Expressions that are equal for two calls only if their situations are."""
-        for name, variable, value in slots:
+        for name, variable, value in slots if self.has_choice else ():
             counts = self._counts(name)
             if self.watches(name):
                 yield variable if isinstance(value, SCALARS) else f"{source.constant(_closely)}({variable})"

@@ -55,13 +55,13 @@ class Tuner:
         self.subject, self.candidates, self.signer, self._error = subject, candidates, signer, error
         self.report: Report | None = None
         self.seconds: float | None = None  # How long the latest tuning took.
-        self.dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+        self._dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
         self._memory = MemoryStore()
         self._known: dict[str, _Known] = {}
         self._choices: dict[Hashable, Choice] = {}
         self._tuned: list[Mapping[str, Json]] = []
         self._locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
-        self._locks_lock = threading.Lock()
+        self._bookkeeping = threading.Lock()
 
     def resolve(self, call: Call, *, may_measure: bool = True) -> tuple[Choice, Candidate]:
         """The config to launch for this call, built and loaded."""
@@ -90,6 +90,11 @@ class Tuner:
             choice, built = self._choose(call, self.signer.signature(call), afresh=True)
             self.report = choice.report
             return choice, built or self._build(choice.config, call)
+
+    def serve(self, dispatcher: Dispatcher) -> None:
+        """Have a dispatcher's table cleared whenever a winner changes."""
+        with self._bookkeeping:
+            self._dispatchers.add(dispatcher)
 
     def forget(self) -> None:
         """Drop all that this process has learnt. The cache folder stays as it is."""
@@ -214,7 +219,7 @@ class Tuner:
 
     @contextlib.contextmanager
     def _lock(self, key: Key) -> Iterator[None]:
-        with self._locks_lock:
+        with self._bookkeeping:
             lock = self._locks.setdefault(key.id, threading.RLock())
         with lock:
             yield
@@ -226,8 +231,9 @@ class Tuner:
 
     def _forget_choices(self) -> None:
         self._choices.clear()
-        for dispatcher in list(self.dispatchers):
-            dispatcher.table.clear()
+        with self._bookkeeping:
+            for dispatcher in self._dispatchers:
+                dispatcher.table.clear()
 
     def _suggest_buckets(self, signature: Mapping[str, Json]) -> None:
         if len(self._tuned) < _MANY_TUNINGS and signature not in self._tuned:

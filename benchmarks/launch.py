@@ -33,6 +33,8 @@ def run(device: str = "cpu") -> Iterator[Result]:
     triton.knobs.runtime.launch_enter_hook.add(hook)
     yield _compare("warm launch, add, with a launch hook (no fast path)", *add, subjects.add_grid, 1.0, 1.0)
     triton.knobs.runtime.launch_enter_hook.remove(hook)
+    hooked = [triton.Config(config.kwargs, pre_hook=hook) for config in subjects.ADD_CONFIGS]
+    yield _compare("warm launch, add, with a config hook", hooked, *add[1:], subjects.add_grid, 1.0, 1.0)
     yield from _python_kernels(device)
 
 

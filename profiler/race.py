@@ -24,8 +24,8 @@ _STEADY, _STEADY_MARGIN = 1.02, 1.2
 _SWEEP = 3
 # Tie: a difference this small is not worth more device time.
 _TIE = 1.005
-# Time up: the final ends after this many rounds, or when the leader has run for this long in it.
-_MOST_ROUNDS, _LONGEST_FINAL_US = 26, 100_000.0
+# Time up: the final ends after this many rounds, or when the leader has had this many runs, or this long, in it.
+_MOST_ROUNDS, _MOST_RUNS, _LONGEST_FINAL_US = 26, 64, 100_000.0
 # Short kernels run several times a turn: the timer's resolution and jitter are large beside them.
 _LEAST_TURN_US, _MOST_RUNS_A_TURN = 100.0, 8
 
@@ -41,10 +41,13 @@ class Lane:
     spread_us: float | None = None
 
     def take_turn(self) -> None:
-        count = math.ceil(_LEAST_TURN_US / self.turns[-1]) if self.turns else 1
-        if runs := self.sample(min(count, _MOST_RUNS_A_TURN)):
+        if runs := self.sample(self.runs_a_turn):
             self.turns.append(max(statistics.median(runs), 1e-3))
         self.failed = not runs
+
+    @property
+    def runs_a_turn(self) -> int:
+        return min(math.ceil(_LEAST_TURN_US / self.turns[-1]), _MOST_RUNS_A_TURN) if self.turns else 1
 
     @property
     def warm(self) -> bool:
@@ -102,7 +105,9 @@ def _race(lanes: Sequence[Lane], cutoff: float, *, final: bool) -> Lane | None:
         handicap |= {lane: standing[lane] / standing[leader] for lane in running}
         running = [lane for lane in running if not _is_out(lane, leader, rounds, cutoff, final)]
         all_warm = all(lane.warm for lane in running)
-        time_up = rounds >= _SWEEP and sum(leader.turns[-rounds:]) >= _LONGEST_FINAL_US
+        time_up = rounds >= _SWEEP and (
+            rounds * leader.runs_a_turn >= _MOST_RUNS or sum(leader.turns[-rounds:]) >= _LONGEST_FINAL_US
+        )
         if all_warm and (not final or len(running) == 1 or time_up):
             break
     assert leader is not None

@@ -117,7 +117,7 @@ class TunedCallable:
         name = functools.partial(_name_call, factory, names=built.parameter_names)
         handler = kernel._handler(choice.config, built.run, {}, name)
         if choice.lasting:
-            kernel._tuner.dispatchers.add(self._dispatcher)
+            kernel._tuner.serve(self._dispatcher)
             self._dispatcher.remember(args, kwargs, lambda terms: handler)
         return handler(None, args, kwargs)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from autotune.backends import Identity, hook_arguments
 from autotune.call import Call, Parameters
 from autotune.candidates import Candidates
 from autotune.config import Config
-from autotune.dispatch import SCALARS, Dispatcher, Handler, Slot, Source
+from autotune.dispatch import Dispatcher, Handler, Slot, Source
 from autotune.kernel import TunedKernel
 from autotune.options import Options
 from autotune.results import Report
@@ -88,11 +88,10 @@ class PythonKernel(TunedKernel):
 
     def _terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
         yield from self._tuner.signer.terms(slots, source)
-        tensors = [slot.variable for slot in slots if isinstance(slot.value, torch.Tensor)]
-        yield from (f"{variable}.get_device()" for variable in tensors)
-        others = [slot.variable for slot in slots if not isinstance(slot.value, (*SCALARS, torch.Tensor, np.ndarray))]
-        if others and not tensors:
-            yield f"{source.constant(_device_among)}({', '.join(slot.variable for slot in slots)})"
+        yield from (f"{variable}.get_device()" for _, variable, value in slots if isinstance(value, torch.Tensor))
+        containers = [variable for _, variable, value in slots if isinstance(value, (tuple, list, Mapping))]
+        if containers:
+            yield f"{source.constant(_device_among)}({', '.join(containers)})"
         elif not any(isinstance(slot.value, (torch.Tensor, np.ndarray)) for slot in slots):
             cuda = source.constant(torch.cuda)
             yield f"({cuda}.current_device() if {cuda}.is_initialized() else None)"
@@ -135,7 +134,7 @@ class TunedFunction(PythonKernel):
 
     def _reset_dispatch(self) -> None:
         self._dispatcher = Dispatcher(self._terms, self._parameters.name_at, self._call_cold)
-        self._tuner.dispatchers.add(self._dispatcher)
+        self._tuner.serve(self._dispatcher)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self._bind(args, kwargs))

@@ -110,7 +110,7 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         self._is_fused = self._is_direct and not self._backend.heuristics and not self._tuner.candidates.hooks
         self._dispatcher = Dispatcher(self._config_terms, name_at, self._launch_cold)
         self._binaries = Dispatcher(self._binary_terms, name_at, self._find_binary)
-        self._tuner.dispatchers.add(self._dispatcher)
+        self._tuner.serve(self._dispatcher)
 
     def _config_terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
         terms = list(self._tuner.signer.terms(slots, source))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from triton import knobs
 from triton.runtime.jit import JITFunction
 
-from autotune import autotune, bounded
+from autotune import Space, autotune, bounded
 from autotune.backends.triton import direct
 from tests.support import InOrder, blocks
 
@@ -193,9 +193,16 @@ def test_an_argument_that_changes_on_every_call_neither_fills_the_table_nor_leak
     assert sys.getallocatedblocks() - allocated < 1000
 
 
+def test_a_lone_config_is_not_looked_up_again_for_each_key(cuda):
+    ours = autotune(blocks(32), ["n"])(triton.jit(probe))
+    for n in range(2, 200):
+        ours[(1,)](USUAL["x"], n, None, 2)
+    assert len(ours._dispatcher.table) < 32
+
+
 def test_the_table_is_bounded(cuda, monkeypatch):
     monkeypatch.setattr(bounded, "LIMIT", 8)
-    ours = autotune(blocks(32))(triton.jit(probe))
+    ours = autotune(Space(BLOCK=[32]).where(lambda n: n > 0))(triton.jit(probe))
     for n in range(2, 50):
         ours[(1,)](USUAL["x"], n, None, 2)
     assert (len(ours._dispatcher.table), cuda.launches[0]) == (8, 48)
