@@ -220,7 +220,7 @@ def test_clearing_the_cache_or_assigning_configs_takes_effect():
     kernel.cache.clear()
     kernel(torch.ones(1), 1)
     assert timer.calls == 4
-    kernel.configs = [{"BLOCK": 8}]
+    kernel.configs = [{"BLOCK": 4}, {"BLOCK": 8}]
     kernel(torch.ones(1), 1)
     assert kernel.best_config == {"BLOCK": 8}
     kernel.configs.append({"BLOCK": 16})
