@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -24,7 +23,7 @@ class FileStore:
         self._root, self._patience = root, patience
 
     def path(self, key: Key) -> Path:
-        name = re.sub(r"[^A-Za-z0-9_]", "_", key.kernel)[:80]
+        name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in key.kernel[:80])
         return self._root / f"{name}-{key.code}" / f"{key.id}.json"
 
     def describe(self, key: Key) -> str:
