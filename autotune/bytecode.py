@@ -1,4 +1,4 @@
-"""Read from a function's bytecode which outside names it changes."""
+"""Read from a function's bytecode which outside names it changes, and what it imports."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def changed_names(code: CodeType) -> set[str]:
-    """The globals, closure variables and attributes that it assigns, or changes in place."""
+    """The globals, closure variables and attributes (as ".name") that it assigns, or changes in place."""
     changed: set[str | None] = set()
     for inner in nested(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
             if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
-                changed.add(step.argval)
+                changed.add(f".{step.argval}" if step.opname == "STORE_ATTR" else step.argval)
             elif step.opname == "STORE_DEREF":
                 changed.add(step.argval if step.argval in code.co_freevars else None)
             elif step.opname in _ATTRIBUTE_LOADS and step.argval in _MUTATORS:
@@ -36,6 +36,18 @@ def changed_names(code: CodeType) -> set[str]:
             elif step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "DUP_TOP_TWO") or _copies_two(steps, at):
                 changed.add(_name_of(steps, _before_operand(steps, at - 1)))
     return {name for name in changed if name}
+
+
+def imports(code: CodeType) -> Iterator[str]:
+    """The modules that it may import as it runs. Relative ones keep their dots."""
+    for inner in nested(code):
+        if dis.opmap["IMPORT_NAME"] in inner.co_code[::2]:
+            steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+            for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+                if step.opname == "IMPORT_NAME":
+                    module = "." * level.argval + step.argval
+                    yield module
+                    yield from (f"{module}{'.' * bool(step.argval)}{member}" for member in members.argval or ())
 
 
 def _copies_two(steps: Sequence[dis.Instruction], at: int) -> bool:
@@ -59,4 +71,6 @@ def _name_of(steps: Sequence[dis.Instruction], at: int) -> str | None:
     step = steps[at]
     if step.opname == "BINARY_SUBSCR" or (step.opname == "BINARY_OP" and step.argrepr == "[]"):
         return _name_of(steps, _before_operand(steps, at - 1))
-    return str(step.argval) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", *_ATTRIBUTE_LOADS) else None
+    if step.opname in _ATTRIBUTE_LOADS:
+        return f".{step.argval}"
+    return str(step.argval) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else None

@@ -57,6 +57,14 @@ class Candidates:
         )
         self.is_lone = len(self._listed) + sum(product.size for product in self._products) == 1
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the declared list was changed in place. Pruning functions do that, and do not mean it to last."""
+        if self._products or self.pruning:
+            return False
+        now = [self._read(config) for config in self.declared]
+        return now != self._listed or [c.pre_hook for c in now] != [c.pre_hook for c in self._listed]
+
     def watches(self, name: str) -> bool:
         """Whether some `where` looks at this argument."""
         return any(f.takes_all or name in f.names for f in self.filters)
@@ -174,4 +182,10 @@ class _Filtered(Allowed):
     def _describe(self, where: Callback, product: Product) -> object:
         named = self._call.named
         sources = named if where.takes_all else where.sources(self._call, {*named, *product.axes}).values()
-        return fingerprint(where.fn).digest, [encode(named[name]) for name in sources if name in named]
+        return fingerprint(where.fn).digest, [
+            (encode(named[name]), _strides(named[name])) for name in sources if name in named
+        ]
+
+
+def _strides(value: Any) -> object:
+    return value.stride() if callable(getattr(value, "stride", None)) else getattr(value, "strides", None)

@@ -59,6 +59,9 @@ class Source:
         return _compile("\n".join([*lines, " return generated"]))(*self._constants)
 
 
+Terms = Callable[[Sequence[Slot], Source], Iterable[str]]
+
+
 @functools.lru_cache(maxsize=1024)
 def _compile(text: str) -> Any:
     namespace: dict[str, Any] = {"__name__": __name__}
@@ -89,7 +92,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        terms: Callable[[Sequence[Slot], Source], Iterable[str]],
+        terms: Terms,
         name_at: Callable[[int], str],
         miss: Handler,
     ) -> None:
@@ -98,6 +101,12 @@ class Dispatcher:
         self._form_numbers = itertools.count()
         self.table: dict[Hashable, Handler] = {}
         self.entry: Handler = self._route
+
+    def reset(self) -> None:
+        """For when the terms have changed. An `entry` that someone still holds finds nothing, and is routed."""
+        self.table.clear()
+        self._forms.clear()
+        self.entry = self._route
 
     def remember(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], handler_for: Callable[[Collection[str]], Handler]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
+import importlib.util
 import math
 import numbers
 import os
@@ -19,7 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.bytecode import changed_names, nested
+from autotune.bytecode import changed_names, imports, nested
 
 Json = Any
 
@@ -139,7 +140,7 @@ class _Walk:
         return self._instance(value)
 
     def _wrapper(self, value: Any, bases: set[str]) -> str | None:
-        """Decorated functions. Those of Triton and TileLang are told by class name, so as to import neither."""
+        """Decorated functions. Those of Triton, TileLang and torch are told by class name, to import none."""
         if bases & {"JITCallable", "InterpretedFunction"} and hasattr(value, "fn"):
             if _package(value.fn.__module__ or "") == "triton":  # Part of the compiler.
                 return str(value.fn.__qualname__)
@@ -150,6 +151,8 @@ class _Walk:
             return self._collection((value.values, value.fn))
         if "Autotuner" in bases:
             return self.describe(value.fn)
+        if "CustomOpDef" in bases:
+            return self.describe(getattr(value, "_init_fn", None))
         if "JITImpl" in bases:
             options = [getattr(value, name, None) for name in ("out_idx", "pass_configs", "compile_flags")]
             return self._collection((value.func.orig_func, str(value.target), value.execution_backend, *options))
@@ -163,7 +166,21 @@ class _Walk:
         self.names.update(names)
         scope = {name: fn.__globals__[name] for name in names if name in fn.__globals__} | _closure(fn)
         defaults = self.describe(fn.__defaults__) + self._scope(fn.__kwdefaults__ or {})
+        code += "".join(self._imported(name, fn.__globals__.get("__package__")) for name in imports(fn.__code__))
         return f"def({code},{defaults},{self._scope(dict(self._with_members(scope, names, set())))})"
+
+    def _imported(self, name: str, package: str | None) -> str:
+        """A user's module that a function imports as it runs, by its text, since it may not be loaded yet."""
+        try:
+            name = importlib.util.resolve_name(name, package)
+            top = importlib.util.find_spec(_package(name))
+            if _package(name) != self._home and (top is None or _is_installed_at(name, top.origin or "")):
+                return ""
+            spec = importlib.util.find_spec(name)
+            with open(spec.origin if spec and spec.origin else "", encoding="utf-8", errors="replace") as file:
+                return digest(_without_comments(file.read()))
+        except (ImportError, OSError, ValueError):  # Not a module, or one with no file.
+            return ""
 
     def _with_members(self, scope: Mapping[str, Any], names: list[str], visited: set[int]) -> Iterator[tuple[str, Any]]:
         """A scope, and what the code may reach through the user's modules in it, as in `helpers.tile`."""
@@ -174,18 +191,19 @@ class _Walk:
                 members = {f"{name}.{member}": vars(value)[member] for member in names if member in vars(value)}
                 if self._is_library(value.__name__):  # Its Triton helpers are compiled into the kernel.
                     third_party = _package(value.__name__) != "triton"
-                    members = {key: item for key, item in members.items() if third_party and _is_jit(item)}
+                    members = {key: item for key, item in members.items() if third_party and is_jit(item)}
                 yield from self._with_members(members, names, visited)
 
-    def _scope(self, scope: Mapping[str, Any]) -> str:
+    def _scope(self, scope: Mapping[str, Any], *, attributes: bool = False) -> str:
         parts = []
         for path, value in scope.items():
             name = path.rpartition(".")[2]
             if name.startswith("__") and not callable(value):  # Such as __file__ and __name__.
                 continue
-            if not isinstance(value, types.ModuleType):
-                self.values_read.add(name)
-            is_state = name in self._state and not isinstance(value, types.ModuleType)
+            # A module's member is a global to its own functions, and an attribute to others.
+            spellings = {f".{name}"} if attributes else {name, f".{name}"} if "." in path else {name}
+            self.values_read |= spellings
+            is_state = not spellings.isdisjoint(self._state) and not isinstance(value, types.ModuleType)
             parts.append("" if is_state else f"{path}={self.describe(value)};")
         return "".join(parts)
 
@@ -193,17 +211,17 @@ class _Walk:
         if self._is_library(cls.__module__):
             return _library_name(cls.__module__, cls.__qualname__)
         members = {name: member for name, member in vars(cls).items() if name[0] != "_" or callable(member)}
-        return f"class {cls.__name__}({self.describe(cls.__bases__)},{self._scope(members)})"
+        return f"class {cls.__name__}({self.describe(cls.__bases__)},{self._scope(members, attributes=True)})"
 
     def _instance(self, value: Any) -> str:
         kind = type(value)
         if hasattr(kind, "dtype") and hasattr(kind, "shape") and not isinstance(value, numbers.Number):
             return f"array({value.dtype},{tuple(value.shape)})"  # Data, such as weights, is not code.
         if not self._is_library(kind.__module__) or isinstance(value, types.SimpleNamespace):
-            return f"{self.describe(kind)}({self._scope(_attributes(value))})"
+            return f"{self.describe(kind)}({self._scope(_attributes(value), attributes=True)})"
         # A library's object is a value if it compares by content, and else a handle, such as a lock.
         is_value = kind.__eq__ is not object.__eq__ or kind.__name__ == "dtype"  # type: ignore[comparison-overlap]
-        text = repr(value) if is_value else ""
+        text = repr(value) if is_value or hasattr(kind, "extra_repr") else ""  # That is a torch.nn.Module.
         return text if text and " at 0x" not in text else kind.__qualname__
 
     def _is_library(self, module: str | None) -> bool:
@@ -221,7 +239,7 @@ def _home_of(root: Any) -> str:
     return "" if package in (*_ALWAYS_LIBRARIES, *sys.stdlib_module_names) else package
 
 
-def _is_jit(value: object) -> bool:
+def is_jit(value: object) -> bool:
     return any(base.__name__ in ("JITCallable", "InterpretedFunction") for base in type(value).__mro__)
 
 
@@ -231,10 +249,13 @@ def _package(module: str) -> str:
 
 @functools.cache
 def _is_installed(module: str) -> bool:
+    return _is_installed_at(module, getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def _is_installed_at(module: str, path: str) -> bool:
     package = _package(module)
     if package in (*_ALWAYS_LIBRARIES, *sys.builtin_module_names):
         return True
-    path = getattr(sys.modules.get(module), "__file__", None) or ""
     return package != "__main__" and (path.startswith(_STANDARD_LIBRARY) or "-packages" + os.sep in path)
 
 

@@ -10,6 +10,7 @@ from autotune.bounded import remember
 from autotune.call import Call, Parameters
 from autotune.candidates import Candidates, parse_configs
 from autotune.config import Config
+from autotune.dispatch import Dispatcher, Handler, Terms
 from autotune.options import Options
 from autotune.results import Report, TuningError
 from autotune.session import Subject
@@ -38,7 +39,10 @@ class TunedKernel:
     _sees_whole_call = True  # False above a wrapper that may add arguments of its own.
     _shown_configs: list[Any] | None
 
-    def _set_up(self, backend: Backend, parameters: Parameters, configs: object, options: Options) -> None:
+    def _set_up(
+        self, backend: Backend, parameters: Parameters, configs: object, options: Options, terms: Terms, miss: Handler
+    ) -> None:
+        self._dispatcher = Dispatcher(terms, parameters.name_at, miss)
         self._backend, self._parameters, self._options = backend, parameters, options
         self.fn, self.arg_names, self.keys = backend.fn, list(parameters.names), list(options.key or ())
         self.cache = Winners(lambda: self._tuner.forget())
@@ -68,7 +72,8 @@ class TunedKernel:
         subject = Subject(self._parameters.owner, self._backend, options, candidates.hooks)
         self._tuner = Tuner(subject, candidates, signer, self._error)
         self._shown_configs = None
-        self._reset_dispatch()
+        self._dispatcher.reset()
+        self._tuner.serve(self._dispatcher)
 
     @property
     def configs_timings(self) -> Mapping[Any, list[float]]:
@@ -87,9 +92,6 @@ class TunedKernel:
         """Read the configs, and check all the names against the kernel's."""
         raise NotImplementedError
 
-    def _reset_dispatch(self) -> None:
-        raise NotImplementedError
-
     @property
     def _unspecialised(self) -> Collection[str]:
         return ()
@@ -101,6 +103,8 @@ class TunedKernel:
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
         if self._shown_configs is not None and self._shown_configs != self._as_shown:  # Changed in place.
             self.configs = self._shown_configs
+        elif self._tuner.candidates.is_outdated:
+            self.configs = self._tuner.candidates.declared
         candidates = self._tuner.candidates
         # A pruning function may make configs with parameters that no declared one has.
         whole = self._sees_whole_call and not candidates.pruning

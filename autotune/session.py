@@ -78,8 +78,9 @@ def measure(
         InProcessRunner(subject.backend, call, subject.options, make_check, on_step) as runner,
     ):
         trials = tune(Exhaustive(allowed, prior.needs_trial), runner, record)
-        if prior.best is not None and not any(t.config.id == prior.best.id and t.status == "ok" for t in trials):
-            # The stored winner has failed, so those that it once beat get another chance.
+        passed = {trial.config.id for trial in trials if trial.status == "ok"}
+        if prior.best is not None and (prior.best.id not in passed or runner.is_split):
+            # The stored winner has failed, or cannot speak for those that it once beat. They get another chance.
             tried = {trial.config.id for trial in trials}
             rest = Exhaustive(allowed, lambda config: config.id not in tried and prior.deserves_retrial(config))
             trials = tune(rest, runner, record, trials)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import numbers
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -14,9 +15,11 @@ import torch
 from autotune.buckets import Bucket
 from autotune.call import Call
 from autotune.dispatch import SCALARS, Slot, Source
-from autotune.fingerprint import Json, encode
+from autotune.fingerprint import Json, encode, is_jit
+from profiler.tensors import arrays_in
 
 _ARRAYS = (torch.Tensor, np.ndarray)
+_SIMPLE = frozenset({*SCALARS, bool, torch.Tensor})
 
 
 class _Counts(enum.IntEnum):
@@ -71,7 +74,7 @@ class Signer:
             elif isinstance(value, _ARRAYS):
                 yield f"{variable}.dtype"
                 if counts >= _Counts.SHAPES:
-                    yield f"{variable}.shape"
+                    yield self._shape_term(name, variable, slots, source)
             elif not isinstance(value, SCALARS):
                 yield f"{source.constant(_summary)}({variable}, {source.constant(counts)})"
             elif value is None or not any(_facts(name, value, counts)):
@@ -80,6 +83,19 @@ class Signer:
                 yield f"{source.constant(self.buckets[name])}({variable})"
             else:
                 yield variable
+
+    def _shape_term(self, name: str, variable: str, slots: Sequence[Slot], source: Source) -> str:
+        """The exact shape is the quickest, for as long as there are few."""
+        if source.varied and not self.prunes:
+            if name in self.buckets:
+                return f"{source.constant(self.buckets[name])}({variable}.shape)"
+            sizes = [
+                slot for slot in slots if self.key is None and slot.name in self.buckets and type(slot.value) is int
+            ]
+            if sizes:  # A dimension that equals a bucketed size is marked; that size's own term has the bucket.
+                marked = "".join(f"{slot.name!r} if size == {slot.variable} else " for slot in reversed(sizes))
+                return f"tuple([{marked}size for size in {variable}.shape])"
+        return f"{variable}.shape"
 
     def _counts(self, name: str) -> _Counts:
         if name in self.buckets or name in (self.key or ()):
@@ -102,7 +118,7 @@ def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
         yield f"{path}.dtype", _dtype_name(value)
     elif (dtype := _dtype_of(value)) is not None:
         yield f"{path}.dtype", _dtype_name(dtype)
-        if counts >= _Counts.SHAPES:
+        if counts >= _Counts.SHAPES and hasattr(value, "shape"):
             yield f"{path}.shape", tuple(value.shape)
     elif isinstance(value, tuple) and all(isinstance(item, numbers.Integral) for item in value):
         if counts >= _Counts.SIZES:
@@ -112,13 +128,15 @@ def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
         inner = _Counts.SHAPES if counts is _Counts.SIZES and not isinstance(value, tuple) else counts
         for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _facts(f"{path}.{label}", item, inner)
-    elif counts is _Counts.VALUES:
+    elif counts < _Counts.VALUES and dataclasses.is_dataclass(value):
+        yield from _facts(path, tuple(arrays_in(value)) or None, min(counts, _Counts.SHAPES))
+    elif counts is _Counts.VALUES or is_jit(value):  # A helper that is passed in is part of the kernel's code.
         yield path, value
 
 
 def _dtype_of(value: Any) -> Any:
     """The dtype of a tensor, an array or a tensor descriptor."""
-    if isinstance(value, type) or not hasattr(value, "shape"):
+    if isinstance(value, type) or not (hasattr(value, "shape") or hasattr(value, "data_ptr")):
         return None
     return value.dtype if hasattr(value, "dtype") else getattr(getattr(value, "base", None), "dtype", None)
 
@@ -130,6 +148,11 @@ def _dtype_name(dtype: object) -> str:
 def _summary(value: Any, counts: _Counts) -> object:
     if counts is _Counts.DTYPES and hasattr(value, "block_shape"):
         return value.base.dtype  # Descriptors are common, and this is quick.
+    if type(value) is tuple and _SIMPLE.issuperset(kinds := tuple(map(type, value))):  # So are flat tuples.
+        if counts is _Counts.DTYPES:
+            return kinds, *[item.dtype for item in value if type(item) is torch.Tensor]
+        if counts is _Counts.VALUES or float not in kinds:
+            return kinds, *[(item.dtype, item.shape) if type(item) is torch.Tensor else item for item in value]
     return tuple((path, type(fact), hashable(fact)) for path, fact in _facts("", value, counts))
 
 
@@ -150,4 +173,8 @@ def hashable(value: Any) -> object:
         return tuple((type(item), hashable(item)) for item in value)
     if isinstance(value, Mapping):
         return hashable(tuple(value.items()))
-    return value if isinstance(value, Hashable) else str(encode(value))
+    if not isinstance(value, Hashable):
+        return str(encode(value))
+    # A settings object may be changed between calls, and keep its hash.
+    settings = getattr(value, "__dict__", None) if not callable(value) and not isinstance(value, enum.Enum) else None
+    return (value, *[item for item in settings.values() if isinstance(item, SCALARS)]) if settings else value

@@ -26,6 +26,7 @@ from autotune.fingerprint import Json
 from autotune.results import Report, Trial, TuningError, fastest, reasons
 from autotune.reuse import Prior
 from autotune.runners import quiet
+from autotune.runners.claims import claiming
 from autotune.session import Subject, measure
 from autotune.signature import Signer
 from profiler.tensors import arrays_in, has_data
@@ -86,7 +87,7 @@ class Tuner:
     def retune(self, call: Call) -> tuple[Choice, Candidate]:
         if obstacle := self._obstacle(call):
             raise self.failure(f"cannot be tuned {obstacle}")
-        with self.subject.backend.device(call).selected():
+        with claiming(call), self.subject.backend.device(call).selected():
             choice, built = self._choose(call, self.signer.signature(call), afresh=True)
             self.report = choice.report
             return choice, built or self._build(choice.config, call)

@@ -30,6 +30,7 @@ class Voter:
 @dataclass(frozen=True)
 class Verdict:
     confirmed: bool = False  # It agrees with the majority on some output.
+    excused: bool = False  # It disagrees on some output, and may be honest all the same.
     objection: str | None = None  # It clearly disagrees, with no excuse.
 
 
@@ -37,10 +38,11 @@ class Vote:
     """One vote for each output. It holds one copy of each, however many configs there are."""
 
     def __init__(
-        self, baseline: Results, *, random: bool, tolerance: Tolerance | None = None, let_off: float = 0.0
+        self, baseline: Results, *, random: bool, all_matter: bool, tolerance: Tolerance | None, let_off: float
     ) -> None:
-        """`baseline` is each argument before a launch; `random` says that the kernel draws random numbers."""
-        self._baseline, self._random = baseline, random
+        """`baseline` is each argument before a launch. `random` says that the kernel draws random numbers, and
+        `all_matter` that no output is scratch."""
+        self._baseline, self._random, self._all_matter = baseline, random, all_matter
         self._chosen_tolerance, self._let_off = tolerance, max(let_off, _LET_OFF)
         self.majority: dict[str, torch.Tensor] = {}
         self.votes: Counter[str] = Counter()
@@ -57,14 +59,14 @@ class Vote:
                     self.majority[name], leads[name] = result.clone(), -leads[name]
         everyone = sum(voter.weight for voter in voters)
         if all(lead == everyone for lead in leads.values()):
-            return dict.fromkeys(voters, Verdict(confirmed=bool(leads) and everyone > 1))
+            return dict.fromkeys(voters, Verdict(confirmed=any(map(self._is_evidence, leads))))
 
         support: Counter[str] = Counter()
         for voter in voters:
             for name, result in self._changed(voter.run()).items():
                 support[name] += voter.weight * self._agree(result, self.majority[name])
         bookkeeping = {name for name in self.majority if self._is_bookkeeping(name)}
-        ignored = bookkeeping if bookkeeping != self.majority.keys() else set()
+        ignored = bookkeeping if bookkeeping != self.majority.keys() and not self._all_matter else set()
         self.majority = {
             name: result
             for name, result in self.majority.items()
@@ -77,10 +79,11 @@ class Vote:
         if not self.majority:
             return Verdict()
         results = {name: result for name, result in self._changed(voter.run()).items() if name in self.majority}
-        if not results:  # Leaving out only some is excused: not every config needs every scratch argument.
-            return Verdict(objection=f"writes nothing to {', '.join(self.majority)}, unlike most configs")
+        # Leaving out only some is excused: not every config needs every scratch argument.
+        if (left_out := [name for name in self.majority if name not in results]) and (self._all_matter or not results):
+            return Verdict(objection=f"writes nothing to {', '.join(left_out)}, unlike most configs")
         dissent = [name for name, result in results.items() if not self._agree(result, self.majority[name])]
-        confirmed = any(self.votes[name] > 1 for name in results if name not in dissent)
+        confirmed = any(self._is_evidence(name) for name in results if name not in dissent)
         for name in dissent:
             if not self._excused(name, results[name]):
                 result = results[name].clone()
@@ -90,7 +93,11 @@ class Vote:
                     details = describe(result, self.majority[name], self._tolerance(result))
                     return Verdict(objection=f"{name} disagrees with most configs: {details}")
                 break
-        return Verdict(confirmed=confirmed)
+        return Verdict(confirmed=confirmed, excused=bool(dissent))
+
+    def _is_evidence(self, name: str) -> bool:
+        """Agreeing on a new tensor of zeros, as in an all-zero warm-up call, is what doing nothing would do."""
+        return self.votes[name] > 1 and (name in self._baseline or bool((self.majority[name] != 0).any()))
 
     def _changed(self, results: Results) -> dict[str, torch.Tensor]:
         """A run that leaves an output as it was has no vote on it."""
@@ -127,7 +134,9 @@ class Vote:
         if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size and (ours & (result != 0)).any():
             return True  # Footprint and values both differ: another layout.
         first, second = result[theirs | ours], agreed[theirs | ours]
-        return _is_permutation(first, second) or (self._random and _same_distribution(first, second))
+        if self._random and _same_distribution(first, second):
+            return True
+        return _is_permutation(first, second) or _same_total(first, second)
 
     def _tolerance(self, result: torch.Tensor) -> Tolerance:
         if self._chosen_tolerance:
@@ -147,6 +156,14 @@ def _is_permutation(first: torch.Tensor, second: torch.Tensor) -> bool:
     """The same values in other places, as when slots are handed out by an atomic counter."""
     tolerance = default_tolerance(first.dtype, on_gpu=first.is_cuda)
     return not mismatches(first.double().sort().values, second.double().sort().values, tolerance).any()
+
+
+def _same_total(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Partial sums, split another way. Not probabilities, whose total says nothing."""
+    first, second = first.double(), second.double()
+    are_probabilities = bool(((second >= 0) & (second <= 1)).all())
+    margin = 1e-3 * torch.linalg.vector_norm(first - second) / math.sqrt(first.numel())
+    return not are_probabilities and bool((first.sum() - second.sum()).abs() < margin + 1e-6 * second.abs().sum())
 
 
 def _same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:

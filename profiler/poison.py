@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from profiler.tensors import bits
+from profiler.tensors import bits, memory_of
 from profiler.tolerance import Tolerance, mismatches
 
 # Puts the arguments back, calls what it is given, launches, and returns the outputs.
@@ -41,7 +41,7 @@ class Poison:
     """Learns by experiment which elements of the outputs are only stored to, and spoils those.
 
     An element qualifies once some right config has written it without reading it. So accumulators and rows
-    that the kernel leaves alone keep their values. Zeros do too: a kernel may rely on a zeroed output.
+    that the kernel leaves alone keep their values. So does an output that is all zeros: a kernel may rely on it.
     """
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Poison:
     def _learn_one(
         self, name: str, tensor: torch.Tensor, before: torch.Tensor, plain: Mapping[str, torch.Tensor], rerun: Rerun
     ) -> None:
-        suspect = (before != 0) & ~spoiled(before)
+        suspect = ~spoiled(before) & ((before != 0) & ~spoiled(before)).any()
         known = self._masks[name][1] if name in self._masks else torch.zeros_like(suspect)
         if not can_spoil(tensor) or not (suspect & ~known).any():
             self._settled.add(name)
@@ -121,6 +121,6 @@ class _SpoilEmpty(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in self._ALLOCATORS and result.layout == torch.strided and not result.is_complex():
-            spoil(result.detach())
+        for view in memory_of(result) if func in self._ALLOCATORS else ():
+            spoil(view)
         return result

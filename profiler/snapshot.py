@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from profiler.tensors import arrays_in, memory_of, same_bits, shares_memory, span
 
-_MARGIN_BYTES = 4 << 20
 _GUARD_COPY_BYTES = 32 << 20
 
 
@@ -41,10 +40,10 @@ class _Region:
 class Snapshot:
     """The state to go back to. It grows as `save` names more memory, which must be unchanged at that time."""
 
-    def __init__(self) -> None:
+    def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
         self._regions: dict[tuple[torch.device, int, int], _Region] = {}
         self._versions: dict[int, tuple[torch.Tensor, int]] = {}
-        self._cpu_rng = torch.get_rng_state()
+        self._generators = {generator: generator.get_state() for generator in (torch.default_generator, *generators)}
         self._gpu_rng: dict[torch.device, torch.Tensor] = {}
         if torch.cuda.is_initialized():
             self._save_rng(torch.device("cuda", torch.cuda.current_device()))
@@ -88,7 +87,8 @@ class Snapshot:
                 region.restore()
         if moved := [(tensor, version) for tensor, version in self._versions.values() if tensor._version != version]:
             torch._C._autograd._unsafe_set_version_counter(*zip(*moved, strict=True))
-        torch.set_rng_state(self._cpu_rng)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
         for device, state in self._gpu_rng.items():
             torch.cuda.set_rng_state(state, device)
 
@@ -121,15 +121,15 @@ class Snapshot:
             yield
 
     @contextlib.contextmanager
-    def watching_around(self, value: Any) -> Iterator[None]:
-        """Cover the storage on either side of a view too, if the code inside turns out to write there.
+    def watching_around(self, value: Any, reach: int) -> Iterator[None]:
+        """Cover `reach` bytes of storage on either side of a view too, if the code inside turns out to write there.
 
         It is not covered otherwise, since another thread may own the rest of the storage.
         """
         margins = {}
         for tensor in memory_of(value):
             (start, stop), end = span(tensor), tensor.untyped_storage().nbytes()
-            for low, high in (max(0, start - _MARGIN_BYTES), start), (stop, min(end, stop + _MARGIN_BYTES)):
+            for low, high in (max(0, start - reach), start), (stop, min(end, stop + reach)):
                 if low < high and (place := _place(tensor, low, high)) not in self._regions:
                     margins[place] = _Region(tensor, low, high)
         try:

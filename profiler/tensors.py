@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ def wraps_tensor(value: object) -> bool:
 
 
 def arrays_in(value: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
-    """The tensors and arrays in `value`, also inside tuples, lists, dicts and descriptors."""
+    """The tensors and arrays in `value`, also inside tuples, lists, dicts, dataclasses and descriptors."""
     if isinstance(value, _ARRAY_TYPES):
         yield value
     elif isinstance(value, (tuple, list, Mapping)):
@@ -33,6 +34,8 @@ def arrays_in(value: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
             yield from arrays_in(item)
     elif wraps_tensor(value):
         yield from arrays_in(value.base)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from arrays_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
 
 
 def has_data(array: object) -> bool:

@@ -36,6 +36,7 @@ class Tolerance:
         return f"|error| <= {self.absolute:.3g} + {self.relative:.3g} * {size}"
 
 
+_MASK_VALUE = -1e4
 # By the distance from 1.0 to the next number: (relative, l2).
 _BY_EPSILON: dict[float, tuple[float, float | None]] = {
     2.0**-52: (1e-10, None),  # float64
@@ -126,8 +127,12 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _magnitudes(tensor: torch.Tensor) -> torch.Tensor:
-    """Absolute values, with NaN, infinities and masks filled with `finfo.min` counted as zero."""
-    magnitudes = _widen(tensor).abs().nan_to_num_(nan=0.0, posinf=0.0)
-    if is_inexact(tensor.dtype) and tensor.element_size() > 1:  # fp8 data saturates in normal use.
-        magnitudes.masked_fill_(magnitudes >= torch.finfo(tensor.dtype).max, 0.0)
-    return magnitudes
+    """Absolute values, with NaN, infinities and mask values counted as zero.
+
+    A mask value is a large negative one that fills several places, as -1e9 does in attention scores.
+    """
+    values = _widen(tensor).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    if tensor.is_floating_point():
+        masked = values <= 0.99 * values.min().clamp(max=_MASK_VALUE)
+        values.masked_fill_(masked & (masked.sum() > 1), 0.0)
+    return values.abs()

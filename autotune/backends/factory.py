@@ -16,6 +16,7 @@ from autotune.dispatch import SCALARS, Dispatcher, Slot, Source
 from autotune.names import require_known
 from autotune.options import Options
 from autotune.results import Report
+from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
 from autotune.signature import hashable
 from autotune.tuner import Choice
@@ -62,7 +63,7 @@ class TunedFactory(PythonKernel):
     def __init__(self, backend: FactoryBackend, configs: object, options: Options, original: Any) -> None:
         # Dropping a callable may unload its code, which a captured graph could still hold.
         self._launched_on_gpu: set[Candidate] = set()
-        self._set_up(backend, self._wrap(original), configs, options)
+        self._set_up(backend, self._wrap(original), configs, options, _exact_terms, self._specialise)
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> list[Callable[..., Any]]:
         """Build every config for these factory arguments, in parallel, and run none."""
@@ -70,9 +71,6 @@ class TunedFactory(PythonKernel):
         call = _name_call(factory, (), {}, ())
         configs = [config for config in self._tuner.candidates if self._tuner.candidates.might_allow(config, factory)]
         return [built.run for built in build_all(self._backend, configs, call, self._options.workers)]
-
-    def _reset_dispatch(self) -> None:
-        self._dispatcher = Dispatcher(_exact_terms, self._parameters.name_at, self._specialise)
 
     def _specialise(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TunedCallable:
         tuned = TunedCallable(self, Call(args, kwargs, self._bind(args, kwargs)))
@@ -110,16 +108,17 @@ class TunedCallable:
 
     def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kernel, factory, call = self._kernel, self._factory, self._call(args, kwargs)
-        choice, candidate = kernel._tuner.resolve(call)
-        built = self._keep(choice, candidate, call)
-        if isinstance(kernel._backend.device(call), Gpu):
-            kernel._launched_on_gpu.add(built)
-        name = functools.partial(_name_call, factory, names=built.parameter_names)
-        handler = kernel._handler(choice.config, built.run, {}, name)
-        if choice.lasting:
-            kernel._tuner.serve(self._dispatcher)
-            self._dispatcher.remember(args, kwargs, lambda terms: handler)
-        return handler(None, args, kwargs)
+        with claiming(call):
+            choice, candidate = kernel._tuner.resolve(call)
+            built = self._keep(choice, candidate, call)
+            if isinstance(kernel._backend.device(call), Gpu):
+                kernel._launched_on_gpu.add(built)
+            name = functools.partial(_name_call, factory, names=built.parameter_names)
+            handler = kernel._handler(choice.config, built.run, {}, name)
+            if choice.lasting:
+                kernel._tuner.serve(self._dispatcher)
+                self._dispatcher.remember(args, kwargs, lambda terms: handler)
+            return handler(None, args, kwargs)
 
     def _keep(self, choice: Choice, built: Candidate, call: Call) -> Built:
         assert isinstance(built, Built)

@@ -15,10 +15,11 @@ from autotune.backends import Identity, hook_arguments
 from autotune.call import Call, Parameters
 from autotune.candidates import Candidates
 from autotune.config import Config
-from autotune.dispatch import Dispatcher, Handler, Slot, Source
+from autotune.dispatch import Handler, Slot, Source
 from autotune.kernel import TunedKernel
 from autotune.options import Options
 from autotune.results import Report
+from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
 from autotune.validation import validate
 from profiler.device import Device, device_of
@@ -64,7 +65,6 @@ class PythonKernel(TunedKernel):
     """A decorated function or factory. It stands in for the original: same name, docs and use as a method."""
 
     _is_factory = False
-    _dispatcher: Dispatcher
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.entry(None, args, kwargs)
@@ -116,7 +116,7 @@ class PythonKernel(TunedKernel):
 
 class TunedFunction(PythonKernel):
     def __init__(self, backend: FunctionBackend, configs: object, options: Options, original: Any) -> None:
-        self._set_up(backend, self._wrap(original), configs, options)
+        self._set_up(backend, self._wrap(original), configs, options, self._terms, self._call_cold)
 
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
@@ -132,22 +132,19 @@ class TunedFunction(PythonKernel):
         configs = self._tuner.candidates.allowed(call)
         return [built.run for built in build_all(self._backend, configs, call, self._options.workers)]
 
-    def _reset_dispatch(self) -> None:
-        self._dispatcher = Dispatcher(self._terms, self._parameters.name_at, self._call_cold)
-        self._tuner.serve(self._dispatcher)
-
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self._bind(args, kwargs))
 
     def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._call(args, kwargs)
-        choice, built = self._tuner.resolve(call)
-        self.kernel = getattr(built, "compiled", None)
-        self._publish(choice, call)
-        handler = self._handler(choice.config, self.fn, dict(choice.config), self._call)
-        if choice.lasting:
-            self._dispatcher.remember(args, kwargs, lambda terms: handler)
-        return handler(None, args, kwargs)
+        with claiming(call):
+            choice, built = self._tuner.resolve(call)
+            self.kernel = getattr(built, "compiled", None)
+            self._publish(choice, call)
+            handler = self._handler(choice.config, self.fn, dict(choice.config), self._call)
+            if choice.lasting:
+                self._dispatcher.remember(args, kwargs, lambda terms: handler)
+            return handler(None, args, kwargs)
 
 
 def _device_among(*values: object) -> Device:

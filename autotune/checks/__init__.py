@@ -15,6 +15,8 @@ _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
 class Check:
     """The steps of a check, in order. As it stands it passes everything, which is `check=False`."""
 
+    is_split = False  # After `review`: the entrants disagree, and more of them might settle it.
+
     def prepare(self, entrant: Entrant) -> None:
         """Before an entrant's first run."""
 

@@ -35,6 +35,7 @@ class ConsensusCheck(Check):
         self._returned_arguments: dict[str, None] = {}
         self._vote: Vote | None = None
         self._confirmed: set[Entrant] = set()
+        self._excused: set[Entrant] = set()
 
     def judge(self, entrant: Entrant, result: Any) -> None:
         self._outputs.observe(entrant, result)
@@ -54,10 +55,12 @@ class ConsensusCheck(Check):
         except torch.OutOfMemoryError:
             self._warn("there is no room to compare the configs' outputs, so the winner is unchecked.")
             return {}
-        if vote.votes and not vote.majority:
+        self.is_split = bool(vote.votes) and not vote.majority
+        if self.is_split:
             self._warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
         self._vote = vote
         self._confirmed = {entrant for entrant, voter in voters.items() if verdicts[voter].confirmed}
+        self._excused = {entrant for entrant, voter in voters.items() if verdicts[voter].excused}
         objections = {entrant: why for entrant, voter in voters.items() if (why := verdicts[voter].objection)}
         self._warn_of(objections)
         return objections
@@ -69,6 +72,11 @@ class ConsensusCheck(Check):
                 if objection := self._vote.judge(voter, has_agreed=True).objection:
                     self._warn_of({winner: objection})
                     return f"on repeat {run}, after agreeing before: {objection}"
+        elif winner in self._excused:
+            self._warn(
+                f"the fastest config, {winner.config}, disagrees with most, in a way that another layout or another "
+                f"order could explain. It wins unchecked. {_ADVICE}"
+            )
         return None
 
     def checked(self, entrant: Entrant) -> Checked:
@@ -84,6 +92,7 @@ class ConsensusCheck(Check):
             {label: view.clone() for label, view in self._outputs.tensors(first, self._names(first)).items()},
             random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
             tolerance=chosen_tolerance(options.rtol, options.atol),
+            all_matter=bool(options.outputs),
             let_off=options.max_mismatch,
         )
 

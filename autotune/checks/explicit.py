@@ -16,6 +16,7 @@ from autotune.checks.outputs import Outputs, holds_arrays, holds_numbers
 from autotune.options import Options
 from autotune.results import Checked
 from autotune.runners.workbench import Entrant, Workbench
+from profiler.closeness import is_numeric
 from profiler.tensors import arrays_in, as_tensor, map_arrays, shares_memory, wraps_tensor
 
 _NOT_YET: Any = object()
@@ -128,8 +129,8 @@ class ExplicitCheck(Check):
         """Whether a kernel that did nothing would pass."""
         out, names = self._select(winner, self._bench.run(winner))
         if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)) or not names:
-            expected = list(arrays_in(self._expected))  # For a new result, doing nothing means returning zeros.
-            return bool(expected) and not any(as_tensor(array).ne(0).any() for array in expected)
+            arrays = list(arrays_in(out))  # For a new result, doing nothing means returning zeros.
+            return bool(arrays) and not any(is_numeric(array) and as_tensor(array).ne(0).any() for array in arrays)
         self._bench.reset(winner)
         self._outputs.poison.apply()
         try:

@@ -48,7 +48,7 @@ class InProcessRunner:
         with contextlib.ExitStack() as stack:
             stack.callback(vars(self).clear)  # Tensors and buffers go now, even if a traceback keeps the runner.
             self._pool = stack.enter_context(PinnedPool(self._device, self._options.workers))
-            self._bench = stack.enter_context(Workbench(self._device, self._options))
+            self._bench = stack.enter_context(Workbench(self._device, self._call, self._options))
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())
             self._check = self._make_check(self._bench)
@@ -61,6 +61,11 @@ class InProcessRunner:
     @property
     def width(self) -> int:
         return self._pool.width
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the configs voted, and no majority agreed."""
+        return self._check.is_split
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         builds = [self._pool.submit(self._backend.build, config, self._call) for config in configs]
@@ -103,8 +108,8 @@ class InProcessRunner:
         self._check.prepare(entrant)
         if problem := self._check.judge(entrant, self._bench.first_run(entrant)):
             return self._fail(config, "wrong", problem)
-        self._running[config.id] = entrant
         self._jobs[config.id] = Job(self._bench.timed_task(entrant), functools.partial(self._attempt, config))
+        self._running[config.id] = entrant
 
     def _confirm_leader(self) -> bool:
         leader = min(self._running.values(), key=lambda entrant: self._trials[entrant.config.id].us or 0)

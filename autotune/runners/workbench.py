@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,9 @@ from profiler.snapshot import Snapshot
 from profiler.tensors import memory_of, shares_memory
 
 _LONGEST_MESSAGE = 2000
+# How far outside a view writes are looked for. A kernel that means to write far away does so under every config,
+# and the first shows it. A missing mask, which only some may have, stays close.
+_FIRST_REACH, _LATER_REACH = 1 << 30, 4 << 20
 
 
 @dataclass(eq=False)
@@ -48,13 +52,14 @@ class DeviceLost(RuntimeError):
 
 
 class Workbench:
-    def __init__(self, device: Device, options: Options) -> None:
+    def __init__(self, device: Device, call: Call, options: Options) -> None:
         device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
         self._device, self._options = device, options
         # As in Triton, a hook of the user's own replaces the zeroing.
         self._zeroed = () if options.pre_hook else options.reset_to_zero
         self._result_sizes: list[tuple[int, torch.device]] = []
-        self.snapshot = Snapshot()
+        self._reach = _FIRST_REACH
+        self.snapshot = Snapshot(value for value in call.named.values() if isinstance(value, torch.Generator))
 
     def __enter__(self) -> Workbench:
         return self
@@ -94,13 +99,17 @@ class Workbench:
 
     def first_run(self, entrant: Entrant) -> Any:
         """Run one that was just admitted, and see what it writes."""
-        with self.snapshot.watching_around(entrant.saved):
+        with self.snapshot.watching_around(entrant.saved, self._reach):
             result = self._run_once(entrant, lambda: None)
-        writes = entrant.candidate.writes
+        self._reach = _LATER_REACH
+        # The IR counts a pointer that it loses track of as read and written, so those have to be seen to change.
+        writes, reads = entrant.candidate.writes or (), entrant.candidate.reads or ()
+        stored = {name for name in writes if name not in reads}
         entrant.written = [
             name
             for name, memory in entrant.saved.items()
-            if (self.snapshot.changed(memory) if writes is None else name in writes)
+            if name in stored
+            or ((entrant.candidate.writes is None or name in writes) and self.snapshot.changed(memory))
         ]
         return result
 
@@ -119,12 +128,19 @@ class Workbench:
 
     def timed_task(self, entrant: Entrant) -> Task:
         """Every run does the same work: what the kernel both reads and writes is put back before each."""
-        reads, named = entrant.candidate.reads, entrant.call.named
+        if self._spoils_new_tensors(entrant) and "torch._dynamo" in sys.modules:
+            # Code under torch.compile is compiled anew outside the mode that checked runs are in.
+            self.snapshot.restore()
+            self._zero(entrant)
+            with self.blaming(entrant.config):
+                self._task(entrant, restore=lambda: None)()
+        reads, writes, named = entrant.candidate.reads, entrant.candidate.writes or (), entrant.call.named
         read = [value for name, value in named.items() if reads is None or name in reads]
         state = [
             memory
             for name, memory in entrant.saved.items()
-            if name in self._options.restore_value or (name in entrant.written and shares_memory(memory, read))
+            if name in self._options.restore_value
+            or (name in (*entrant.written, *writes) and shares_memory(memory, read))
         ]
         restore, zeroed = self.snapshot.restorer(state), self._zeroed_memory(entrant)
 
@@ -149,7 +165,7 @@ class Workbench:
             stack.enter_context(self.snapshot.guarding(unsaved))
             self._zero(entrant)
             prepare()
-            if entrant.candidate.writes is None and entrant.call.grid is None and self._options.check:
+            if self._spoils_new_tensors(entrant):
                 stack.enter_context(spoiling_new_tensors(self._result_sizes))
             with self.blaming(entrant.config):
                 result = self._task(entrant, restore=lambda: None)()
@@ -165,11 +181,15 @@ class Workbench:
         def before() -> None:
             restore()
             if pre_hook:
+                if config.pre_hook:  # Triton's order.
+                    config.pre_hook(arguments)
                 pre_hook(arguments)
 
         def launch() -> Any:
             try:
-                if config.pre_hook:  # It runs before every real launch, so it is part of the config's time.
+                if (
+                    config.pre_hook and not pre_hook
+                ):  # It runs before every real launch, so it is part of the config's time.
                     config.pre_hook(arguments)
                 return candidate.launch(call)
             except Exception as error:
@@ -182,6 +202,9 @@ class Workbench:
                 post_hook(arguments, exception=None)
 
         return Task(launch, before, after)
+
+    def _spoils_new_tensors(self, entrant: Entrant) -> bool:
+        return self._options.check and entrant.call.grid is None
 
     def _zeroed_memory(self, entrant: Entrant) -> list[torch.Tensor]:
         return [tensor for name in self._zeroed for tensor in entrant.saved.get(name, ())]

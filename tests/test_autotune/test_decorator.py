@@ -235,3 +235,10 @@ def test_meta_tensors_get_a_fallback_that_is_not_remembered(logged, cache):
     assert (kernel.report.source, len(logged()), cache.exists()) == ("fallback", 1, False)
     kernel(torch.ones(4), 4)
     assert (kernel.report.source, kernel.report.best) == ("tuned", {"BLOCK": 2})
+
+
+def test_configs_changed_before_the_first_call_are_the_ones_used():
+    configs, hooked = blocks(1, 2), []
+    kernel = autotune(configs, do_bench=InOrder(), check=False)(lambda BLOCK: BLOCK)
+    configs[1].kwargs["BLOCK"], configs[1].pre_hook = 8, hooked.append
+    assert (kernel(), hooked[-1]) == (8, {"BLOCK": 8})

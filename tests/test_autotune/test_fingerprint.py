@@ -103,3 +103,40 @@ def test_unlike_values_have_unlike_encodings():
     values = [1, True, 1.0, "1", None, (1,), float("inf"), torch.half, torch.relu, torch.tanh, sys, threading.Lock()]
     values += [functools.partial(max, 1), functools.partial(max, 2), torch.device("cpu"), torch.device("cuda")]
     assert len({repr(encode(value)) for value in values}) == len(values)
+
+
+def test_a_value_is_not_state_because_an_attribute_has_its_name():
+    def closing_over(window):
+        def kernel(context):
+            context.window = window
+
+        return fingerprint(kernel)
+
+    assert closing_over(1) != closing_over(2)
+
+
+def test_a_closed_over_layer_counts_by_its_settings():
+    def closing_over(layer):
+        return fingerprint(lambda x: layer(x))
+
+    assert (
+        closing_over(torch.nn.AvgPool1d(2))
+        == closing_over(torch.nn.AvgPool1d(2))
+        != closing_over(torch.nn.AvgPool1d(4))
+    )
+
+
+def test_a_module_imported_inside_the_function_counts(tmp_path, monkeypatch):
+    def kernel():
+        import json
+
+        from late_helpers import tile
+
+        return json, tile
+
+    monkeypatch.syspath_prepend(tmp_path)
+    digests = []
+    for text in "tile = 1", "# A comment.\ntile = 1", "tile = 2":
+        (tmp_path / "late_helpers.py").write_text(text)
+        digests.append(fingerprint(kernel).digest)
+    assert digests[0] == digests[1] != digests[2]

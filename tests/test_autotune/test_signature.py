@@ -150,3 +150,11 @@ def test_a_performance_model_keeps_its_top_configs(top_k, tried):
     kernel = autotune(blocks(1, 2, 3, 4), ["n"], pruning, check=False)(lambda n, BLOCK: None)
     kernel(8)
     assert sorted(trial.config["BLOCK"] for trial in kernel.report.trials) == tried
+
+
+@pytest.mark.parametrize("options", [{"buckets": {"n": "pow2"}}, {"key": ["x"], "buckets": {"x": "pow2"}}])
+def test_lengths_in_one_bucket_come_to_share_the_warm_path(options):
+    kernel = autotune(blocks(1, 2), do_bench=InOrder(), check=False, **options)(lambda x, n, BLOCK: None)
+    for n in range(513, 1025):
+        kernel(torch.empty(n, 3), n)
+    assert len(kernel._dispatcher.table) < 32

@@ -96,8 +96,9 @@ def test_the_verdict_does_not_depend_on_the_scale(dtype, scale):
         assert_close(torch.zeros(32, 32, dtype=dtype), ref)
 
 
-def test_mask_values_do_not_blind_the_check():
-    ref = normal(8, 8).float().masked_fill(torch.ones(8, 8).triu(1) > 0, torch.finfo(torch.float32).min)
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min])
+def test_mask_values_do_not_blind_the_check(mask):
+    ref = normal(8, 8).float().masked_fill(torch.ones(8, 8).triu(1) > 0, mask)
     with pytest.raises(Mismatch, match="1 of 64"):
         assert_close(ref.index_put((torch.tensor(5), torch.tensor(2)), torch.tensor(9.0)), ref)
 

@@ -5,6 +5,7 @@ A pointer is read-only only if every use of it is a known load. Any operation no
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from triton._C.libtriton import ir
 
 _LOADS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
 _STORES = {"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"}
-_IGNORED = {"tt.print", "tt.assert", "tt.return"}
+_IGNORED = {"tt.print", "tt.assert"}
+_BRANCHES = {"cf.br", "cf.cond_br", "tt.return"}
 # Their results point into the same memory as their operands.
 _DERIVING = {"arith.select", "tt.addptr", "tt.advance", "tt.bitcast", "tt.broadcast", "tt.cat", "tt.expand_dims"}
 _DERIVING |= {"tt.join", "tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.reshape", "tt.splat", "tt.split"}
@@ -74,6 +76,8 @@ class _Flow:
         self._read: set[int] = set()
         self._written: set[int] = set()
         self._made: list[int] = []
+        self._passed: list[list[int]] = []
+        self._blocks: list[list[int]] = []
         self._exits: dict[int, tuple[list[int], list[int]]] = {}  # By region: its parameters, and what it yields.
 
     def visit(self, op: Any) -> None:
@@ -88,6 +92,9 @@ class _Flow:
                 self._link(operands, [result] * len(operands))
         elif name in _CONTROL:
             self._control(name, op, operands)
+        elif name in _BRANCHES:
+            self._passed.append(operands[name == "cf.cond_br" :])
+            self._blocks.append(_parameters(op.get_block()))
         elif name == "tt.int_to_ptr":
             self._made += _results(op)
         elif name not in _IGNORED:
@@ -95,6 +102,11 @@ class _Flow:
             self._written.update(operands)
 
     def trace(self, pointers: dict[int, str]) -> Access:
+        # A branch's targets cannot be asked for, so its first or last operands may go to any block that takes them.
+        for passed, parameters in itertools.product(self._passed, self._blocks):
+            if 0 < len(parameters) <= len(passed) and pointers.keys().isdisjoint(parameters):
+                self._link(passed[: len(parameters)], parameters)
+                self._link(passed[-len(parameters) :], parameters)
         reads, writes = set(), set()
         for start, origin in [*pointers.items(), *((value, _FROM_MEMORY) for value in self._made)]:
             reached, frontier = {start}, [start]
@@ -113,8 +125,7 @@ class _Flow:
     def _control(self, name: str, op: Any, operands: list[int]) -> None:
         if name in ("scf.yield", "scf.condition"):
             block = op.get_block()
-            parameters = [block.get_argument(i).id() for i in range(block.get_num_arguments())]
-            self._exits[block.get_parent().id()] = parameters, operands[name == "scf.condition" :]
+            self._exits[block.get_parent().id()] = _parameters(block), operands[name == "scf.condition" :]
             return
         results = _results(op)
         regions = [self._exits.get(op.get_region(i).id(), ([], [])) for i in range(op.get_num_regions())]
@@ -137,6 +148,10 @@ class _Flow:
     def _link(self, sources: list[int], targets: list[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
             self._into[source].append(target)
+
+
+def _parameters(block: Any) -> list[int]:
+    return [block.get_argument(i).id() for i in range(block.get_num_arguments())]
 
 
 def _results(op: Any) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from typing import Any
 
 import triton
@@ -25,6 +25,7 @@ from autotune.kernel import TunedKernel
 from autotune.options import Options
 from autotune.results import Report, TuningError
 from autotune.runners import quiet
+from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
 from autotune.tuner import Choice
 from autotune.validation import validate
@@ -51,7 +52,10 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         backend = TritonBackend(fn)
         self._sees_whole_call = backend.target is backend.jit
         parameters = Parameters.of(backend.jit.fn, backend.jit.fn.__name__)
-        self._set_up(backend, dataclasses.replace(parameters, options=_compiler_options()), configs, options)
+        parameters = dataclasses.replace(parameters, options=_compiler_options())
+        self._is_direct = direct.supports(backend.target)
+        self._binaries = Dispatcher(self._binary_terms, parameters.name_at, self._find_binary)
+        self._set_up(backend, parameters, configs, options, self._config_terms, self._launch_cold)
         # Libraries and torch read the attributes that Triton's constructor sets.
         stock = Autotuner(fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
                           dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
@@ -104,13 +108,10 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         kwargs = {name: value for name, value in config.items() if name not in TRITON_OPTIONS}
         return triton.Config(kwargs, **{name: config[name] for name in TRITON_OPTIONS if name in config})
 
-    def _reset_dispatch(self) -> None:
-        name_at = self._parameters.name_at
-        self._is_direct = direct.supports(self._backend.target)
-        self._is_fused = self._is_direct and not self._backend.heuristics and not self._tuner.candidates.hooks
-        self._dispatcher = Dispatcher(self._config_terms, name_at, self._launch_cold)
-        self._binaries = Dispatcher(self._binary_terms, name_at, self._find_binary)
-        self._tuner.serve(self._dispatcher)
+    @property
+    def _is_fused(self) -> bool:
+        """Whether one lookup can give both the config and the binary."""
+        return self._is_direct and not self._backend.heuristics and not self._tuner.candidates.hooks
 
     def _config_terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
         terms = list(self._tuner.signer.terms(slots, source))
@@ -129,16 +130,17 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         yield from direct.binary_terms(self._backend.jit, compiler, slots, source, exact)
 
     def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if not callable(grid) and not (isinstance(grid, (tuple, list)) and grid):
+        if not callable(grid) and not (isinstance(grid, Sized) and len(grid)):
             raise TypeError(f"grid is a tuple, or a function that returns one, as in kernel[(n,)]; got {grid!r}")
         return Call(args, kwargs, self._bind(args, kwargs, [name for name, _ in self._backend.heuristics]), grid)
 
     def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._call(grid, args, kwargs)
-        choice, candidate = self._tuner.resolve(call)
-        config, shown = choice.config, self._announce(choice, candidate, call)
-        public = self._staged(config, shown, self._backend.launch)
-        kernel = public(grid, args, kwargs)
+        with claiming(call):
+            choice, candidate = self._tuner.resolve(call)
+            config, shown = choice.config, self._announce(choice, candidate, call)
+            public = self._staged(config, shown, self._backend.launch)
+            kernel = public(grid, args, kwargs)
 
         def warm(terms: Collection[str]) -> Handler:
             if self._is_fused and config.pre_hook is None:

@@ -143,3 +143,12 @@ def test_unhashable_factory_arguments_and_tensors_are_told_apart():
 def test_warmup_builds_every_config_and_runs_none():
     space = Space(BLOCK=[1, 2, 4]).where(lambda factor, BLOCK: factor > BLOCK)
     assert len(scaler(builds := [], space).warmup(3)) == len(builds) == 2
+
+
+def test_a_settings_object_that_was_changed_gets_another_callable():
+    class Settings:
+        factor = None
+
+    factory, settings = autotune(blocks(1, 2), factory=True)(lambda s, BLOCK: s.factor.__mul__), Settings()
+    for settings.factor in 2, 5:
+        assert factory(settings)(1) == settings.factor

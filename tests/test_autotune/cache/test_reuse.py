@@ -158,3 +158,13 @@ def test_loading_from_a_large_space_does_not_walk_it():
         kernel()
         assert kernel.report.source == source
     assert len(asked) <= 2
+
+
+def test_a_split_vote_is_held_again_in_full_when_a_config_is_added(call):
+    assert call(blocks(1, 2)).best == {"BLOCK": 1}
+    assert statuses(call(blocks(1, 2, 3))) == {1: "wrong", 2: "ok", 3: "ok"}
+
+
+def test_configs_that_another_stride_allows_are_tried(call):
+    space = Space(BLOCK=[2, 3, 4]).where(lambda x, BLOCK: BLOCK > 2 or x.is_contiguous())
+    assert [call(space, x).best["BLOCK"] for x in (torch.ones(16)[::2], torch.ones(8))] == [3, 2]

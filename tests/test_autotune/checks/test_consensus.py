@@ -195,3 +195,31 @@ def test_with_no_majority_the_fastest_wins_unchecked_with_one_warning(sizes, log
 def test_a_tolerance_given_by_the_user_applies_to_the_vote():
     kernel = lambda x, a, b, BLOCK: x * (1.01 if BLOCK == 256 else 1)
     assert [statuses(vote(kernel, **options))[256] for options in ({}, {"rtol": 1e-3})] == ["ok", "wrong"]
+
+
+def test_partial_sums_over_a_fixed_grid_are_honest():
+    def partial_sums(x, out, _, BLOCK):
+        out[:4] = x.view(-1, 4, BLOCK).sum((0, 2))
+
+    assert set(statuses(vote(partial_sums), "variant").values()) == {"ok"}
+
+
+def test_a_softmax_with_the_wrong_scale_is_not_taken_for_partial_sums():
+    assert statuses(vote(lambda x, a, b, BLOCK: (x * BLOCK / 64).softmax(0)))[256] == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "second"), [(scratch_for_small_blocks_only, torch.zeros(N)), (tile_counter, ints())]
+)
+def test_nothing_named_in_outputs_is_taken_for_scratch(kernel, second):
+    assert statuses(vote(kernel, torch.zeros(N), second, outputs_named=["a", "b"]))[256] == "wrong"
+
+
+def test_a_winner_that_was_only_excused_is_unchecked_with_a_warning(logged):
+    assert vote(tiled_layout).checked == "none"
+    (warning,) = logged()
+    assert "BLOCK=256" in warning and "wins unchecked" in warning
+
+
+def test_agreeing_on_zeros_is_no_check():
+    assert vote(lambda x, a, b, BLOCK: a * 2).checked == "none"

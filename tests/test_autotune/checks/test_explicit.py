@@ -204,3 +204,11 @@ def test_a_config_that_returns_nothing_is_wrong():
     assert statuses(kernel.tune(data())) == LAST_IS_WRONG
     with pytest.raises(TuningError, match="the shape is"):
         tuned(lambda x, BLOCK: x[1:], reference=lambda x: x)(data())
+
+
+def test_zeros_in_a_stale_answer_have_to_be_written_too():
+    def relu(x, out, BLOCK):
+        out.copy_(x.relu() if BLOCK < 3 else torch.where(x > 0, x, out))
+
+    x = data() - 4
+    assert statuses(tuned(relu, reference=lambda x: x.relu()).tune(x, x.relu())) == LAST_IS_WRONG

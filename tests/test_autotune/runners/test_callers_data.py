@@ -1,7 +1,10 @@
 """The caller's data ends as if the winner had run once."""
 
+import dataclasses
 import gc
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -206,3 +209,28 @@ def test_tritons_hooks_surround_every_trial_run():
     outcomes = "1 AssertionError", "2 NoneType", "3 NoneType", "2 NoneType", "3 NoneType"
     assert events == [step for outcome in outcomes for step in ("pre", "run", f"post {outcome}")] + ["reset", "run"]
     assert x.item() == 1
+
+
+def test_a_write_far_outside_the_view_happens_once():
+    storage = torch.zeros(8, 1 << 20)
+    tuned(lambda layer, BLOCK: layer.as_strided((1,), (1,), 7 << 20).add_(1), check=False)(storage[0])
+    assert storage[7, 0] == 1
+
+
+@pytest.mark.parametrize("dimension", [0, 1])
+def test_threads_that_tune_on_parts_of_one_tensor_keep_each_others_results(dimension):
+    def bump(part, BLOCK):
+        part += 1
+        time.sleep(0.001)
+
+    kernel, whole = tuned(bump, reference=lambda part: part + 1, iters=3, warmup_iters=0), torch.zeros(6, 6)
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(kernel, whole.split([1, 2, 3], dimension)))
+    assert whole.unique().tolist() == [1]
+
+
+def test_generators_and_dataclasses_among_the_arguments_are_restored():
+    state = dataclasses.make_dataclass("State", ["total"])(torch.zeros(2))
+    kernel = tuned(lambda state, generator, BLOCK: state.total.add_(torch.rand(2, generator=generator)))
+    kernel(state, torch.Generator().manual_seed(1))
+    assert torch.equal(state.total, torch.rand(2, generator=torch.Generator().manual_seed(1)))

@@ -93,3 +93,18 @@ def test_do_bench_gets_tritons_arguments_and_is_the_only_judge(clock):
 def test_a_do_bench_that_returns_nothing_is_named(clock):
     with pytest.raises(TuningError, match="do_bench returned None"):
         run(clock, lambda us, runs: us, [1, 2], do_bench=lambda call, quantiles: None)
+
+
+def test_code_under_torch_compile_is_not_compiled_while_it_is_timed(clock):
+    def slow_compiler(graph, inputs):
+        clock.spend(1e6)
+        return graph
+
+    compiled = torch.compile(lambda x: x + 1, backend=slow_compiler)
+
+    @autotune(blocks(10, 20))
+    def kernel(x, BLOCK):
+        clock.spend(BLOCK)
+        return compiled(x) if BLOCK == 10 else x + 1
+
+    assert kernel.tune(torch.ones(2)).best == {"BLOCK": 10}

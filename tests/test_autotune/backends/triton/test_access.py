@@ -92,6 +92,15 @@ def after_an_early_return(a, b, c, n):
 
 
 @triton.jit
+def after_a_nested_return(a, b, c, n):
+    if n > 1:
+        a += tl.load(b).to(tl.int32)
+        if n > 3:
+            return
+    tl.store(c, tl.load(a))
+
+
+@triton.jit
 def device_descriptors(a, b, c, n):
     source = tl.make_tensor_descriptor(a, [n, 32], [32, 1], [8, 32])
     tl.make_tensor_descriptor(c, [n, 32], [32, 1], [8, 32]).store([0, 0], source.load([0, 0]))
@@ -117,6 +126,7 @@ def through_a_table(a, b, c, n):
         (through_a_call, "ab", "b"),
         (through_assembly, "c", "c"),
         (after_an_early_return, "a", "c"),
+        (after_a_nested_return, "ab", "c"),
         (device_descriptors, "a", "c"),
     ],
 )

@@ -429,3 +429,14 @@ def test_a_large_read_only_input_is_not_copied(python):
         print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
     """)
     assert int(growth.splitlines()[-1]) < 100
+
+
+def test_a_helper_passed_as_an_argument_is_part_of_the_signature():
+    @autotune(blocks(32, 64), [], do_bench=InOrder())
+    @triton.jit
+    def apply(out, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, BLOCK), ACTIVATION(tl.load(out + tl.arange(0, BLOCK))))
+
+    for activation in tl.sigmoid, tl.zeros_like, tl.sigmoid:
+        apply[(1,)](torch.ones(64), activation)
+    assert len(apply.cache) == 2
