@@ -65,6 +65,14 @@ class Candidates:
         now = [self._read(config) for config in self.declared]
         return now != self._listed or [c.pre_hook for c in now] != [c.pre_hook for c in self._listed]
 
+    @functools.cached_property
+    def extent(self) -> tuple[int, str]:
+        """How many configs are declared before filtering, and a hash of them."""
+        axes = [encode(list(product.axes.items())) for product in self._products]
+        return len(self._by_id) + sum(product.size for product in self._products), digest(
+            repr([axes, sorted(self._by_id)])
+        )
+
     def watches(self, name: str) -> bool:
         """Whether some `where` looks at this argument."""
         return any(f.takes_all or name in f.names for f in self.filters)
@@ -135,6 +143,10 @@ class Allowed:
     def find(self, encoded: Mapping[str, Json], id: str) -> Config | None:
         raise NotImplementedError
 
+    def parts(self) -> list[dict[str, list[Json]]]:
+        """Products of encoded values that together hold every one of them."""
+        raise NotImplementedError
+
     @property
     def id(self) -> str:
         """Names this set without walking it, where a walk is slow. Otherwise empty."""
@@ -151,6 +163,9 @@ class _Listed(Allowed):
 
     def find(self, encoded: Mapping[str, Json], id: str) -> Config | None:
         return self._by_id.get(id)
+
+    def parts(self) -> list[dict[str, list[Json]]]:
+        return [{name: [value] for name, value in config.encoded.items()} for config in self]
 
 
 class _Filtered(Allowed):
@@ -170,6 +185,9 @@ class _Filtered(Allowed):
             if (point := product.decode(encoded)) is not None and product.accepts(point, self._call):
                 return Config(point)
         return None
+
+    def parts(self) -> list[dict[str, list[Json]]]:
+        return [{name: encode(axis) for name, axis in product.axes.items()} for product in self._products]
 
     @functools.cached_property
     def id(self) -> str:

@@ -36,6 +36,10 @@ def autotune(
     max_mismatch: float = 0.0,
     manual_check: Callable[..., object] | None = None,
     check: bool = True,
+    budget: int | None = None,
+    max_seconds: float | None = None,
+    strategy: str = "auto",
+    seed: int | None = 0,
     warmup_iters: int | None = None,
     iters: int | None = None,
     workers: int | None = None,
@@ -67,6 +71,11 @@ def autotune(
         max_mismatch: The fraction of elements let off.
         manual_check: `f(out, ref, ...)` in place of the tolerance. Rejects with false or `AssertionError`.
         check: False turns all checking off.
+        budget: The most distinct configs to try, failed ones included.
+        max_seconds: No more configs are started after this long.
+        strategy: "exhaustive", "random" or "model". "auto" tries all of a list, or of a `Space` of up to 100, unless
+            `budget` is smaller; otherwise it searches with the model, 100 configs by default.
+        seed: The same seed and the same timings give the same trials.
         warmup_iters: A fixed number of warm-up runs, in place of the race.
         iters: A fixed number of timed runs, in place of the race.
         workers: Compile threads. Default: this process's share of the cores.
@@ -92,6 +101,10 @@ def autotune(
         atol=atol,
         max_mismatch=max_mismatch,
         check=check,
+        strategy=strategy,
+        budget=budget,
+        max_seconds=max_seconds,
+        seed=0 if seed is None else seed,
         warmup_iters=warmup_iters,
         iters=iters,
         workers=workers,

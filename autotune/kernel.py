@@ -69,7 +69,7 @@ class TunedKernel:
         signer = Signer(options.key, options.buckets, prunes, candidates.watches, self._unspecialised, has_choice)
         if hasattr(self, "_tuner"):
             self.cache.clear()
-        subject = Subject(self._parameters.owner, self._backend, options, candidates.hooks)
+        subject = Subject(self._parameters.owner, self._backend, options, candidates)
         self._tuner = Tuner(subject, candidates, signer, self._error)
         self._shown_configs = None
         self._dispatcher.reset()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from autotune.callback import Callback
 from autotune.names import require_known
 
 Function = Callable[..., Any]
+
+_DEFAULT_BUDGET = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,10 @@ class Options:
     atol: float | None
     max_mismatch: float
     check: bool
+    strategy: str
+    budget: int | None
+    max_seconds: float | None
+    seed: int
     warmup_iters: int | None
     iters: int | None
     workers: int | None
@@ -48,10 +55,22 @@ class Options:
                 raise ValueError(f"{name} is a time in milliseconds, 0 or more; got {value!r}")
         if self.workers is not None and not (isinstance(self.workers, numbers.Integral) and self.workers >= 1):
             raise ValueError(f"workers is a number of compile threads, 1 or more; got {self.workers!r}")
+        require_known([str(self.strategy)], ("auto", "exhaustive", "random", "model"), "strategy", "a strategy")
+        if self.budget is not None and not (isinstance(self.budget, numbers.Integral) and self.budget >= 1):
+            raise ValueError(f"budget is a number of configs, 1 or more; got {self.budget!r}")
+        if self.max_seconds is not None and not (isinstance(self.max_seconds, numbers.Real) and self.max_seconds > 0):
+            raise ValueError(f"max_seconds is a time, more than 0; got {self.max_seconds!r}")
+        if not (isinstance(self.seed, numbers.Integral) and self.seed >= 0):
+            raise ValueError(f"seed is a whole number, 0 or more; got {self.seed!r}")
         if not isinstance(self.check, bool):
             raise TypeError(f"check is True or False; a function goes in manual_check. Got {self.check!r}")
         if self.outputs == ():
             raise ValueError("outputs names no argument; leave it out, or pass check=False to check nothing")
+
+    def budget_for(self, *, is_list: bool) -> float:
+        """How many configs may be tried."""
+        tries_all = self.strategy == "exhaustive" or (self.strategy == "auto" and is_list)
+        return self.budget or (math.inf if tries_all else _DEFAULT_BUDGET)
 
     @property
     def checks_explicitly(self) -> bool:

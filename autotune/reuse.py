@@ -16,10 +16,14 @@ UNCHECKED, CONSENSUS = "off", "consensus"
 
 @dataclass(frozen=True)
 class Terms:
-    """How the decorator now asks for trials to be timed and checked."""
+    """How the decorator now asks for trials to be timed and checked, how many it allows, and of what configs."""
 
     timer: str
     check: str
+    budget: float
+    max_seconds: float
+    declared_count: int
+    declared: str
 
 
 class Prior:
@@ -49,13 +53,36 @@ class Prior:
         """Whether the best config can be launched with nothing more to try."""
         if not self.verified or self.entry is None:
             return False
-        if self._allowed.id and self._allowed.id == self.entry.space:  # Spares a walk of the whole space.
-            return not any(self._is_in_doubt(record) for record in self._records.values()) or self._all_tried()
-        return self._all_tried()
+        doubtful = filter(self._is_in_doubt, self._records.values())
+        if any(self._allowed.find(record.config, record.id) is not None for record in doubtful):
+            return False
+        is_covered = self._allowed.id and self._allowed.id == self.entry.space  # Spares a walk of the whole space.
+        is_spent = self.budget_left <= 0 or self.seconds_left <= 0
+        return bool(is_covered) or is_spent or not any(map(self.is_untried, self._allowed))
+
+    @property
+    def records(self) -> list[Record]:
+        return list(self._records.values())
+
+    @property
+    def budget_left(self) -> float:
+        return self._terms.budget - (len(self._records) if self._still_counts else 0)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._terms.max_seconds - self._seconds_spent
+
+    def tried(self) -> list[Config]:
+        """The allowed configs that have a trial."""
+        found = (self._allowed.find(record.config, record.id) for record in self._records.values())
+        return [config for config in found if config is not None]
+
+    def is_untried(self, config: Config) -> bool:
+        return config.id not in self._records
 
     def needs_trial(self, config: Config) -> bool:
-        """What is new or in doubt, and the best so far to compare it with."""
-        return self.best is None or config.id == self.best.id or self._is_open(config)
+        """Of those tried: what is in doubt, and the best so far, to compare the new with."""
+        return self.best is None or config.id == self.best.id or self._is_in_doubt(self._records[config.id])
 
     def deserves_retrial(self, config: Config) -> bool:
         """For when the best so far has failed. What this very check has caught stays caught."""
@@ -79,7 +106,7 @@ class Prior:
         blank.best, blank._records = None, {}
         return blank
 
-    def updated(self, key: Key, trials: Sequence[Trial]) -> Entry:
+    def updated(self, key: Key, trials: Sequence[Trial], *, seconds: float, is_complete: bool) -> Entry:
         """The entry with these trials in it. A winner that this call may not use stays the winner."""
         records = self._records | {trial.config.id: _record(trial, self._terms.check) for trial in trials}
         winner = self._winner
@@ -88,7 +115,10 @@ class Prior:
         return Entry(
             key=key,
             timer=self._terms.timer,
-            space=self._allowed.id,
+            space=self._allowed.id if is_complete else "",
+            declared_count=self._terms.declared_count,
+            declared=self._terms.declared,
+            seconds=self._seconds_spent + seconds,
             winner=winner,
             records=tuple(records.values()),
             revision=self.entry.revision if self.entry else None,
@@ -103,11 +133,17 @@ class Prior:
         checked = self._records[best.id].checked
         return Report(best=dict(best), trials=tuple(trials), source=source, checked=checked)
 
-    def _all_tried(self) -> bool:
-        return not any(map(self._is_open, self._allowed))
+    @property
+    def _still_counts(self) -> bool:
+        """Whether what was spent counts against the limits. Not if it gave nothing usable, or configs were added."""
+        entry, terms = self.entry, self._terms
+        if entry is None or self.best is None:
+            return False
+        return entry.declared == terms.declared or entry.declared_count > terms.declared_count
 
-    def _is_open(self, config: Config) -> bool:
-        return config.id not in self._records or self._is_in_doubt(self._records[config.id])
+    @property
+    def _seconds_spent(self) -> float:
+        return self.entry.seconds if self.entry and self._still_counts else 0.0
 
     def _is_in_doubt(self, record: Record) -> bool:
         asked = self._terms.check

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+import math
+import time
 from dataclasses import dataclass
 
 from autotune import log
 from autotune.backends import Backend, Candidate
+from autotune.cache import Store
+from autotune.cache.entry import Entry, Key
 from autotune.call import Call
-from autotune.candidates import Allowed
+from autotune.candidates import Allowed, Candidates
 from autotune.checks import Check
 from autotune.checks.consensus import ConsensusCheck
 from autotune.checks.explicit import ExplicitCheck
 from autotune.config import Config
-from autotune.fingerprint import Fingerprint, Json, digest, fingerprint
+from autotune.fingerprint import Fingerprint, digest, fingerprint
 from autotune.options import Options
+from autotune.planning import hints_for, plan, strategy_for
 from autotune.progress import ProgressBar
 from autotune.results import Trial, fastest
 from autotune.reuse import CONSENSUS, UNCHECKED, Prior, Terms
@@ -33,7 +38,7 @@ class Subject:
     name: str
     backend: Backend
     options: Options
-    hooks: tuple[object, ...] = ()
+    candidates: Candidates
 
     @functools.cached_property
     def code(self) -> Fingerprint:
@@ -41,11 +46,14 @@ class Subject:
 
     @functools.cached_property
     def terms(self) -> Terms:
-        return Terms(timer_id(self.options, self._all_code), self._check_id())
+        options, candidates = self.options, self.candidates
+        budget = options.budget_for(is_list=isinstance(candidates.declared, list))
+        timer, seconds = timer_id(options, self._all_code), options.max_seconds or math.inf
+        return Terms(timer, self._check_id(), budget, seconds, *candidates.extent)
 
     @property
     def _all_code(self) -> list[object]:
-        return [self.backend.fn, *self.options.functions, *self.hooks]
+        return [self.backend.fn, *self.options.functions, *self.candidates.hooks]
 
     def _check_id(self) -> str:
         options = self.options
@@ -59,33 +67,47 @@ class Subject:
         return f"explicit#{digest(repr((code, settings)))}"
 
 
-def measure(
-    subject: Subject, call: Call, allowed: Allowed, prior: Prior, journal: Callable[[Mapping[str, Json]], None]
-) -> tuple[list[Trial], Candidate | None]:
-    """The trials that `prior` lacks, and the winner, still built."""
+@dataclass(frozen=True)
+class Outcome:
+    trials: list[Trial]
+    entry: Entry
+    built: Candidate | None  # The winner.
+    seconds: float
+
+
+def measure(subject: Subject, call: Call, allowed: Allowed, prior: Prior, store: Store, key: Key) -> Outcome:
+    """Make the trials that `prior` lacks."""
 
     def on_step(stage: str, config: Config) -> None:
-        journal({"stage": stage, "config": config.encoded})
+        store.journal(key, {"stage": stage, "config": config.encoded})
         bar.step(stage)
 
     def record(trial: Trial) -> None:
-        journal({"stage": "done", "config": trial.config.encoded, "status": trial.status, "us": trial.us})
+        store.journal(key, {"stage": "done", "config": trial.config.encoded, "status": trial.status, "us": trial.us})
         log.logger.debug("%s: %s: %s %s", subject.name, trial.config, trial.status, trial.us or trial.message)
 
+    def count_configs() -> int:
+        new = itertools.islice(filter(prior.is_untried, allowed), int(min(max(prior.budget_left, 0), 1e9)))
+        return sum(1 for _ in new) + sum(map(prior.needs_trial, prior.tried()))
+
+    started, options = time.perf_counter(), subject.options
+    strategy = strategy_for(options, allowed, subject.terms.budget)
+    search = plan(strategy, options, allowed, prior, lambda: hints_for(key, store.neighbours(key)))
     make_check = functools.partial(_check_for, subject, prior)
     with (
-        ProgressBar(subject.name, lambda: sum(map(prior.needs_trial, allowed))) as bar,
-        InProcessRunner(subject.backend, call, subject.options, make_check, on_step) as runner,
+        ProgressBar(subject.name, count_configs) as bar,
+        InProcessRunner(subject.backend, call, options, make_check, on_step, screens=strategy == "model") as runner,
     ):
-        trials = tune(Exhaustive(allowed, prior.needs_trial), runner, record)
+        trials = tune(search, runner, record)
         passed = {trial.config.id for trial in trials if trial.status == "ok"}
         if prior.best is not None and (prior.best.id not in passed or runner.is_split):
             # The stored winner has failed, or cannot speak for those that it once beat. They get another chance.
             tried = {trial.config.id for trial in trials}
-            rest = Exhaustive(allowed, lambda config: config.id not in tried and prior.deserves_retrial(config))
+            rest = Exhaustive(prior.tried(), lambda config: config.id not in tried and prior.deserves_retrial(config))
             trials = tune(rest, runner, record, trials)
-        winner = fastest(trials)
-        return trials, runner.candidate(winner.config) if winner else None
+        built = runner.candidate(winner.config) if (winner := fastest(trials)) else None
+    seconds = time.perf_counter() - started
+    return Outcome(trials, prior.updated(key, trials, seconds=seconds, is_complete=search.is_exhausted), built, seconds)
 
 
 def _check_for(subject: Subject, prior: Prior, bench: Workbench) -> Check:

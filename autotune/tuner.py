@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import threading
-import time
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -136,10 +134,8 @@ class Tuner:
     def _tune(
         self, call: Call, key: Key, allowed: Allowed, prior: Prior, store: Store
     ) -> tuple[Choice, Candidate | None]:
-        started = time.perf_counter()
-        trials, built = measure(self.subject, call, allowed, prior, functools.partial(store.journal, key))
-        self.seconds = time.perf_counter() - started
-        entry, winner = prior.updated(key, trials), fastest(trials)
+        outcome = measure(self.subject, call, allowed, prior, store, key)
+        trials, entry, winner, self.seconds = outcome.trials, outcome.entry, fastest(outcome.trials), outcome.seconds
         if winner is None:
             if prior.is_refuted_by(trials):
                 self._remember(key, _Known(store.commit(key, entry), own=True))
@@ -158,7 +154,7 @@ class Tuner:
         )
         self._suggest_buckets(key.signature)
         report = Prior(stored, allowed, self.subject.terms, own=True).report(self.candidates, "tuned", winner.config)
-        return Choice(winner.config, report), built
+        return Choice(winner.config, report), outcome.built
 
     def _prior(self, key: Key, allowed: Allowed, store: Store, *, reload: bool) -> Prior:
         known = self._known.get(key.id)

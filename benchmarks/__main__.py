@@ -13,18 +13,21 @@ from pathlib import Path
 from benchmarks.harness import Result
 
 _ON_HOST = ["launch", "tuning", "second-process", "cpu-gemm"]
+_REPLAYED = ["race", "search"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(_ON_HOST)} (the default), race, gpu")
-    parser.add_argument("--spaces", type=Path, help="for race: a folder of recorded convolution_*.csv.gz")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"{', '.join(_ON_HOST)} (the default), race, search, gpu"
+    )
+    parser.add_argument("--spaces", type=Path, help="for race and search: a folder of recorded spaces")
     arguments = parser.parse_args()
-    names = arguments.names or [*_ON_HOST, *(["race"] if arguments.spaces else [])]
-    if unknown := set(names) - {*_ON_HOST, "race", "gpu"}:
+    names = arguments.names or [*_ON_HOST, *(_REPLAYED if arguments.spaces else [])]
+    if unknown := set(names) - {*_ON_HOST, *_REPLAYED, "gpu"}:
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
-    if "race" in names and not arguments.spaces:
-        parser.error("race needs --spaces")
+    if set(names) & set(_REPLAYED) and not arguments.spaces:
+        parser.error("race and search need --spaces")
     if "gpu" in names and "launch" in names:
         parser.error("launch uses the stand-in driver, so gpu needs a run of its own")
 
@@ -42,7 +45,7 @@ def main() -> int:
 def _run(name: str, spaces: Path) -> Iterator[Result]:
     import torch
 
-    from benchmarks import cold, cpu_gemm, gpu, launch, race
+    from benchmarks import cold, cpu_gemm, gpu, launch, race, search
     from tests import standin
 
     if name == "gpu" and not torch.cuda.is_available():
@@ -50,8 +53,8 @@ def _run(name: str, spaces: Path) -> Iterator[Result]:
         return iter(())
     if name == "launch":
         standin.install()
-    if name == "race":
-        return race.run(spaces)
+    if name in _REPLAYED:
+        return {"race": race.run, "search": search.run}[name](spaces)
     others = {"tuning": cold.tuning, "second-process": cold.second_process, "cpu-gemm": cpu_gemm.run}
     return {"launch": launch.run, "gpu": gpu.run, **others}[name]()
 

@@ -37,3 +37,9 @@ class InOrder:
         call()
         self.calls += 1
         return [1e6 + self.step * self.calls] * len(quantiles)
+
+
+def peak_mib():
+    """This process's peak resident size. Not `ru_maxrss`, which a child inherits from its parent."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024

@@ -65,6 +65,9 @@ class Entry:
     key: Key
     timer: str
     space: str
+    declared_count: int  # Of all the configs, with their hash: more of them earn a new budget.
+    declared: str
+    seconds: float  # Spent on tuning so far.
     winner: str | None  # The id of a record.
     records: tuple[Record, ...]
     revision: str | None  # New with every commit.
@@ -76,7 +79,14 @@ class Entry:
 
 _TIME = (int, float, type(None))
 _KEY_FIELDS: dict[str, Any] = {"kernel": str, "code": str, "device": str, "compiler": str, "signature": dict}
-_ENTRY_FIELDS: dict[str, Any] = {"timer": str, "space": str, "revision": str}
+_ENTRY_FIELDS: dict[str, Any] = {
+    "timer": str,
+    "space": str,
+    "declared_count": int,
+    "declared": str,
+    "seconds": (int, float),
+    "revision": str,
+}
 _RECORD_FIELDS: dict[str, Any] = {
     "config": dict,
     "status": str,

@@ -24,6 +24,10 @@ class Check:
         """What is wrong with its first run, if anything."""
         return None
 
+    def screen(self, entrants: Sequence[Entrant], fresh: Sequence[Entrant]) -> Mapping[Entrant, str]:
+        """What `review` can already tell, when the `fresh` entrants have joined."""
+        return self.review(fresh)
+
     def review(self, entrants: Sequence[Entrant]) -> Mapping[Entrant, str]:
         """What turns out to be wrong once all have run."""
         return {}

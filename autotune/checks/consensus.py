@@ -19,6 +19,7 @@ from profiler.consensus import Vote, Voter
 from profiler.tolerance import chosen_tolerance
 
 _RANDOM = re.compile(r"^rand|seed|philox|dropout|bernoulli|(^|_)rng|^(normal|uniform)_?$", re.IGNORECASE)
+_QUORUM, _LAST_EARLY_VOTE = 5, 16
 _ADVICE = "Give a reference to decide what is right, or outputs=[...] to leave out scratch arguments."
 
 
@@ -31,7 +32,7 @@ class ConsensusCheck(Check):
         self._kernel, self._bench, self._options = kernel, bench, options
         self._mentions, self._seniority = mentions, seniority
         self._outputs = Outputs(bench, options.outputs)
-        self._returns = False
+        self._returns = self._has_warned = False
         self._returned_arguments: dict[str, None] = {}
         self._vote: Vote | None = None
         self._confirmed: set[Entrant] = set()
@@ -43,26 +44,20 @@ class ConsensusCheck(Check):
             self._returns = True
             self._returned_arguments |= dict.fromkeys(self._outputs.behind(entrant, result))
 
+    def screen(self, entrants: Sequence[Entrant], fresh: Sequence[Entrant]) -> dict[Entrant, str]:
+        """The first configs elect the answer. A search drawn to a fast bug would otherwise give that a majority."""
+        if self._vote is not None and self._vote.majority:
+            verdicts = {entrant: self._vote.judge(Voter(functools.partial(self._run, entrant))) for entrant in fresh}
+            objections = {entrant: verdict.objection for entrant, verdict in verdicts.items() if verdict.objection}
+            self._warn_of(objections)
+            return objections
+        votes = sum(self._seniority.get(entrant.config.id, 1) for entrant in entrants)
+        return self._hold_vote(entrants) if votes >= _QUORUM and len(entrants) <= _LAST_EARLY_VOTE else {}
+
     def review(self, entrants: Sequence[Entrant]) -> dict[Entrant, str]:
-        self._vote, self._confirmed = None, set()
-        weights = {entrant: self._seniority.get(entrant.config.id, 1) for entrant in entrants}
-        if sum(weights.values()) < 2 or not (self._returns or self._names(entrants[0])):
-            return {}
-        voters = {entrant: Voter(functools.partial(self._run, entrant), weights[entrant]) for entrant in entrants}
-        try:
-            vote = self._open_vote(entrants)
-            verdicts = vote.hold(list(voters.values()))
-        except torch.OutOfMemoryError:
-            self._warn("there is no room to compare the configs' outputs, so the winner is unchecked.")
-            return {}
-        self.is_split = bool(vote.votes) and not vote.majority
+        objections = self._hold_vote(entrants)
         if self.is_split:
             self._warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
-        self._vote = vote
-        self._confirmed = {entrant for entrant, voter in voters.items() if verdicts[voter].confirmed}
-        self._excused = {entrant for entrant, voter in voters.items() if verdicts[voter].excused}
-        objections = {entrant: why for entrant, voter in voters.items() if (why := verdicts[voter].objection)}
-        self._warn_of(objections)
         return objections
 
     def recheck(self, winner: Entrant) -> str | None:
@@ -81,6 +76,26 @@ class ConsensusCheck(Check):
 
     def checked(self, entrant: Entrant) -> Checked:
         return "consensus" if entrant in self._confirmed else "none"
+
+    def _hold_vote(self, entrants: Sequence[Entrant]) -> dict[Entrant, str]:
+        self._vote, self._confirmed = None, set()
+        weights = {entrant: self._seniority.get(entrant.config.id, 1) for entrant in entrants}
+        if sum(weights.values()) < 2 or not (self._returns or self._names(entrants[0])):
+            return {}
+        voters = {entrant: Voter(functools.partial(self._run, entrant), weights[entrant]) for entrant in entrants}
+        try:
+            vote = self._open_vote(entrants)
+            verdicts = vote.hold(list(voters.values()))
+        except torch.OutOfMemoryError:
+            self._warn("there is no room to compare the configs' outputs, so the winner is unchecked.")
+            return {}
+        self.is_split = bool(vote.votes) and not vote.majority
+        self._vote = vote
+        self._confirmed = {entrant for entrant, voter in voters.items() if verdicts[voter].confirmed}
+        self._excused = {entrant for entrant, voter in voters.items() if verdicts[voter].excused}
+        objections = {entrant: why for entrant, voter in voters.items() if (why := verdicts[voter].objection)}
+        self._warn_of(objections)
+        return objections
 
     def _open_vote(self, entrants: Sequence[Entrant]) -> Vote:
         first, options = entrants[0], self._options
@@ -104,7 +119,8 @@ class ConsensusCheck(Check):
         return self._outputs.results(entrant, self._names(entrant), result if self._returns else None)
 
     def _warn_of(self, objections: Mapping[Entrant, str]) -> None:
-        if objections:
+        if objections and not self._has_warned:
+            self._has_warned = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1
             also = f" and {others} more" if others else ""
             self._warn(f"rejected the config {first.config}{also}: {why.splitlines()[0]}. {_ADVICE}")

@@ -33,7 +33,11 @@ class InProcessRunner:
         options: Options,
         make_check: Callable[[Workbench], Check],
         on_step: Callable[[str, Config], None],
+        *,
+        screens: bool,
     ) -> None:
+        """If it `screens`, each batch is checked in full before its trials go out, for a search that learns."""
+        self._screens = screens
         self._backend, self._call, self._options = backend, call, options
         self._device = backend.device(call)
         self._make_check, self._on_step = make_check, on_step
@@ -73,6 +77,10 @@ class InProcessRunner:
             with self._costing_one_config():
                 self._enter(config, builds.pop(0))
             self._on_step("compiling", config)
+        if self._screens and (fresh := [self._running[config.id] for config in configs if config.id in self._running]):
+            with self._costing_one_config():
+                for entrant, problem in self._check.screen(list(self._running.values()), fresh).items():
+                    self._fail(entrant.config, "wrong", problem)
         jobs = [self._jobs[config.id] for config in configs if config.id in self._running]
         self._time(lambda timer: timer.time(jobs, cutoff))
         return map(self._trial, configs)

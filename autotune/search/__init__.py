@@ -9,7 +9,7 @@ from autotune.results import Trial
 
 
 class Search(Protocol):
-    """Built from the configs and a predicate, `allowed(config)`, which it applies only to those it proposes."""
+    """Built from the configs and a test of which are allowed, which it applies only to those it would propose."""
 
     def ask(self, count: int) -> list[Config]:
         """Configs never proposed before: `count`, or more if feedback cannot change them. Empty when done."""

@@ -13,11 +13,14 @@ _BATCH = 256
 
 
 class Exhaustive:
-    def __init__(self, configs: Iterable[Config], allowed: Callable[[Config], bool]) -> None:
+    """Unless `eager`, it proposes no more than it is asked for, so that a deadline can end it."""
+
+    def __init__(self, configs: Iterable[Config], allowed: Callable[[Config], bool], *, eager: bool = True) -> None:
+        self._least = _BATCH if eager else 0
         self._remaining = filter(allowed, configs)
 
     def ask(self, count: int) -> list[Config]:
-        return list(itertools.islice(self._remaining, max(count, _BATCH)))
+        return list(itertools.islice(self._remaining, max(count, self._least)))
 
     def tell(self, trial: Trial) -> None:
         pass

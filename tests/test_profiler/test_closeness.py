@@ -181,14 +181,15 @@ def test_blocks_tile_a_tensor_within_the_limit(shape, limit):
 
 def test_comparing_large_tensors_takes_bounded_memory(python):
     growth = python("""
-        import resource, torch, profiler
+        from tests.support import peak_mib
+        import torch, profiler
         out, ref = (torch.ones(2**12, 2**14, dtype=torch.half).T for _ in range(2))
         out[5] = 0
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak_mib()
         try:
             profiler.assert_close(out, ref)
         except profiler.Mismatch:
-            print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+            print(round(peak_mib() - before))
     """)
     assert int(growth) < 100  # A float32 copy of one side would take 256 MiB.
 

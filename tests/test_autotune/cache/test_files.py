@@ -34,7 +34,17 @@ def entry(block, key=KEY, revision=None):
         check="off",
         checked="none",
     )
-    return Entry(key=key, timer="race", space="", winner=record.id, records=(record,), revision=revision)
+    return Entry(
+        key=key,
+        timer="race",
+        space="",
+        declared_count=1,
+        declared="",
+        seconds=0.0,
+        winner=record.id,
+        records=(record,),
+        revision=revision,
+    )
 
 
 def call(*sizes):

@@ -412,7 +412,8 @@ def test_tritons_listener_hears_of_each_signature_once(monkeypatch):
 
 def test_a_large_read_only_input_is_not_copied(python):
     growth = python("""
-        import resource, torch, triton, triton.language as tl
+        from tests.support import peak_mib
+        import torch, triton, triton.language as tl
         from autotune import autotune
         from tests import standin
 
@@ -424,9 +425,9 @@ def test_a_large_read_only_input_is_not_copied(python):
         standin.install()
         head[(1,)](torch.ones(64).half(), torch.ones(64).half())
         x = torch.empty(2**29)  # Untouched pages take no memory, and a copy of them would.
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak_mib()
         head[(1,)](x, torch.ones(64))
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+        print(round(peak_mib() - before))
     """)
     assert int(growth.splitlines()[-1]) < 100
 

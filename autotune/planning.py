@@ -1,0 +1,74 @@
+"""Which search a tuning gets, and what that starts from."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from autotune.cache.entry import Entry, Key, Record
+from autotune.candidates import Allowed
+from autotune.config import config_id
+from autotune.fingerprint import Json
+from autotune.options import Options
+from autotune.reuse import Prior
+from autotune.search import Search
+from autotune.search.at_random import in_random_order
+from autotune.search.domain import Domain
+from autotune.search.exhaustive import Exhaustive
+from autotune.search.limited import Limited
+from autotune.search.model import History, Model
+
+_NEIGHBOURS = 12
+_UNLIKE = 2.0  # The distance for another device, dtype or flag: as much as a size four times as large.
+
+
+def strategy_for(options: Options, allowed: Allowed, budget: float) -> str:
+    if options.strategy != "auto":
+        return options.strategy
+    fits = math.isinf(budget) or sum(1 for _ in itertools.islice(allowed, int(budget) + 1)) <= budget
+    return "exhaustive" if fits else "model"
+
+
+def plan(
+    strategy: str, options: Options, allowed: Allowed, prior: Prior, hints: Callable[[], list[History]]
+) -> Limited:
+    deadline = time.perf_counter() + prior.seconds_left
+    search: Search
+    if strategy == "model":
+        search = Model(domain_of(allowed), options.seed, history(prior.records), hints())
+    else:
+        configs = allowed if strategy == "exhaustive" else in_random_order(domain_of(allowed), options.seed)
+        search = Exhaustive(configs, prior.is_untried, eager=options.max_seconds is None)
+    again = filter(prior.needs_trial, prior.tried())
+    return Limited(search, prior.budget_left, lambda: time.perf_counter() >= deadline, first=again)
+
+
+def domain_of(allowed: Allowed) -> Domain:
+    return Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
+
+
+def hints_for(key: Key, neighbours: Iterable[Entry]) -> list[History]:
+    """The trials of the nearest entries, nearest first."""
+    nearest = heapq.nsmallest(_NEIGHBOURS, neighbours, key=lambda entry: (_distance(key, entry.key), entry.key.id))
+    return [history(entry.records) for entry in nearest]
+
+
+def history(records: Iterable[Record]) -> History:
+    return [(record.config, record.us if record.status == "ok" else None) for record in records]
+
+
+def _distance(ours: Key, theirs: Key) -> float:
+    paths = sorted({*ours.signature, *theirs.signature})
+    apart = sum(_apart(ours.signature.get(path), theirs.signature.get(path)) for path in paths)
+    return apart + _UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.compiler != theirs.compiler)
+
+
+def _apart(first: Json, second: Json) -> float:
+    if type(first) is type(second) is int and first > 0 and second > 0:
+        return abs(math.log2(first) - math.log2(second))
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return sum(map(_apart, first, second))
+    return 0.0 if first == second else _UNLIKE

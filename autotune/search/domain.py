@@ -1,0 +1,81 @@
+"""The configs to search, as rows of small integers. A product of millions is never written out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.config import Config
+from autotune.fingerprint import Json
+
+Encoded = Mapping[str, Json]
+Point = tuple[int, ...]  # For each parameter, the position of its value.
+Points = NDArray[np.int64]
+
+ABSENT: Any = ...  # The value of a parameter that a config does not set.
+
+
+class Domain:
+    """`parts` are products of encoded values; a listed config is a product of one. `find` gives the config that
+    is encoded so, if it is allowed. It is asked about a point once at most, and only when it is to be proposed."""
+
+    def __init__(self, parts: Sequence[Mapping[str, Sequence[Json]]], find: Callable[[Encoded], Config | None]) -> None:
+        self._find = find
+        self._found: dict[Point, Config | None] = {}
+        self.names = list(dict.fromkeys(name for part in parts for name in part))
+        self.values: list[list[Json]] = [[] for _ in self.names]
+        self._positions: list[dict[str, int]] = [{} for _ in self.names]
+        coded = [[self._code(axis, part.get(name, [ABSENT])) for axis, name in enumerate(self.names)] for part in parts]
+        sizes = [math.prod(map(len, part)) for part in coded]
+        singles = [[codes[0] for codes in part] for part, size in zip(coded, sizes, strict=True) if size == 1]
+        self._singles = np.array(singles, dtype=np.int64).reshape(len(singles), len(self.names))
+        self._products = [list(map(np.array, part)) for part, size in zip(coded, sizes, strict=True) if size > 1]
+        self._starts = np.cumsum([len(singles), *(size for size in sizes if size > 1)])
+        self.size = int(self._starts[-1])
+
+    def at(self, indices: NDArray[np.int64]) -> Points:
+        """The points with these numbers, from 0 to `size`."""
+        points = np.empty((len(indices), len(self.names)), dtype=np.int64)
+        parts = np.searchsorted(self._starts, indices, side="right")
+        points[parts == 0] = self._singles[indices[parts == 0]]
+        for number, axes in enumerate(self._products):
+            inside = parts == number + 1
+            digits = np.unravel_index(indices[inside] - self._starts[number], [len(axis) for axis in axes])
+            points[inside] = np.stack([axis[digit] for axis, digit in zip(axes, digits, strict=True)], axis=1)
+        return points
+
+    def shuffled(self, rng: np.random.Generator) -> Iterator[Point]:
+        order = rng.permutation(self.size)
+        for start in range(0, self.size, 1024):
+            yield from map(tuple, self.at(order[start : start + 1024]).tolist())
+
+    def config(self, point: Point) -> Config | None:
+        if point not in self._found:
+            pairs = zip(self.names, self.values, point, strict=True)
+            self._found[point] = self._find({name: axis[at] for name, axis, at in pairs if axis[at] is not ABSENT})
+        return self._found[point]
+
+    def is_forbidden(self, point: Point) -> bool:
+        """Whether it has been found not to be allowed."""
+        return point in self._found and self._found[point] is None
+
+    def point(self, encoded: Encoded) -> Point | None:
+        """None if it has a parameter or a value that no config here has."""
+        codes = [
+            known.get(repr(encoded.get(name, ABSENT)), -1)
+            for name, known in zip(self.names, self._positions, strict=True)
+        ]
+        return tuple(codes) if -1 not in codes and encoded.keys() <= {*self.names} else None
+
+    def _code(self, axis: int, values: Iterable[Json]) -> list[int]:
+        positions, codes = self._positions[axis], {}
+        for value in values:
+            if (text := repr(value)) not in positions:
+                positions[text] = len(positions)
+                self.values[axis].append(value)
+            codes[positions[text]] = True
+        return list(codes)

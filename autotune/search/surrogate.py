@@ -1,0 +1,133 @@
+"""A Gaussian process over configs: what each is likely to score, and how sure that is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.search.domain import Points
+from autotune.search.features import Features, Floats
+
+_NOISE = 0.02
+_STEPS, _STEP_SIZE = 3, 0.15
+
+
+class Surrogate:
+    """The covariance of two points is `exp(-sum(weight * distance))`, over every parameter's terms.
+
+    Each fit moves the weights a few steps up their posterior, from where the last left them. That finds the
+    parameters that matter, at a cost that does not show beside a compile.
+    """
+
+    def __init__(self, features: Sequence[Features]) -> None:
+        self._features = features
+        weights = np.concatenate([each.weights for each in features]) * np.sqrt(8 / len(features))
+        self._prior = np.log(np.append(weights, _NOISE))
+        self._logs = self._prior.copy()
+        self._gradient_scale = np.ones(len(self._prior))
+
+    def fit(self, points: Points, scores: Floats) -> None:
+        self._points = points
+        self._centre, self._spread = scores.mean(), scores.std() + 1e-9
+        standard = (scores - self._centre) / self._spread
+        columns = points.T
+        distances = np.concatenate([each.distances(at, at) for each, at in zip(self._features, columns, strict=True)])
+        distances = distances.reshape(len(distances), -1).astype(np.float32)
+        for _ in range(_STEPS):
+            covariance = self._solve(distances, standard)
+            pull = np.outer(self._alpha, self._alpha) / self._variance - self._inverse
+            by_weight = -0.5 * np.exp(self._logs[:-1]) * (distances @ (pull * covariance).astype(np.float32).ravel())
+            gradient = np.append(by_weight, 0.5 * self._noise * np.trace(pull)) - (self._logs - self._prior)
+            self._gradient_scale = 0.8 * self._gradient_scale + 0.2 * gradient**2
+            self._logs += _STEP_SIZE * gradient / np.sqrt(self._gradient_scale + 0.1)
+        self._solve(distances, standard)
+
+    def forecast(self, candidates: Points, failed: Points) -> Forecast:
+        """A point that `failed` has no score, but leaves as little to learn near it as one that has."""
+        tried = np.concatenate([self._points, failed])
+        to_tried = self.covariance(candidates, tried)
+        inverse = (
+            np.linalg.inv(self.covariance(tried, tried) + self._noise * np.eye(len(tried)))
+            if len(failed)
+            else self._inverse
+        )
+        mean = self._mean(to_tried[:, : len(self._points)])
+        return Forecast(self, candidates, mean, to_tried, to_tried @ inverse.astype(np.float32))
+
+    def mean(self, candidates: Points) -> Floats:
+        return self._mean(self.covariance(candidates, self._points))
+
+    def covariance(self, first: Points, second: Points) -> NDArray[np.float32]:
+        total = np.zeros((len(first), len(second)), dtype=np.float32)
+        weights = iter(np.exp(self._logs))
+        for each, ours, theirs in zip(self._features, first.T, second.T, strict=True):
+            distinct, which = (
+                (np.arange(each.count), ours) if each.count <= 64 else np.unique(ours, return_inverse=True)
+            )
+            table = sum(next(weights) * term for term in each.distances(distinct, theirs))
+            total -= np.asarray(table, dtype=np.float32)[which]
+        return np.exp(total, out=total)
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of the scores that it was fitted to."""
+        return float(self._spread)
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation of the score of a point far from all that were tried."""
+        return float(self._spread * np.sqrt(self._variance))
+
+    @property
+    def _noise(self) -> float:
+        return float(np.exp(self._logs[-1])) + 1e-3
+
+    def _mean(self, to_tried: NDArray[np.float32]) -> Floats:
+        mean: Floats = self._centre + self._spread * (self._level + to_tried @ self._alpha.astype(np.float32))
+        return mean
+
+    def _solve(self, distances: NDArray[np.float32], scores: Floats) -> Floats:
+        count = len(scores)
+        covariance: Floats = (
+            np.exp(-np.exp(self._logs[:-1]).astype(np.float32) @ distances).reshape(count, count).astype(float)
+        )
+        self._inverse = np.linalg.inv(covariance + self._noise * np.eye(count))
+        # The level and variance that fit best. Trials crowd around the best, so their plain mean is too high.
+        shares = self._inverse.sum(axis=1)
+        self._level = shares @ scores / shares.sum()
+        self._alpha = self._inverse @ (scores - self._level)
+        self._variance = ((scores - self._level) @ self._alpha + 2) / (count + 2)
+        return covariance
+
+
+class Forecast:
+    """The surrogate's view of some candidates, from which a batch is picked one at a time."""
+
+    def __init__(
+        self,
+        surrogate: Surrogate,
+        candidates: Points,
+        mean: Floats,
+        to_tried: NDArray[np.float32],
+        blend: NDArray[np.float32],
+    ) -> None:
+        self._surrogate, self._candidates, self._mean = surrogate, candidates, mean
+        self._to_tried, self._blend = to_tried, blend
+        self._unexplained = 1 - np.einsum("ij,ij->i", blend, to_tried)
+        self._pending: list[Floats] = []
+
+    def expected_gain(self, over: float) -> Floats:
+        """Expected improvement. NumPy has no error function, so this is a rational fit with the right tail."""
+        deviation = self._surrogate.deviation * np.sqrt(np.maximum(self._unexplained, 1e-6))
+        z = (self._mean - over) / deviation
+        gain: Floats = deviation * (np.maximum(z, 0) + 0.3989 * np.exp(-z * z / 2) / (1 + 1.25 * abs(z) + 0.9 * z * z))
+        return gain
+
+    def assume_tried(self, index: int) -> None:
+        """Its result will leave less to learn near it, so the rest of the batch goes elsewhere."""
+        shared = self._surrogate.covariance(self._candidates, self._candidates[index : index + 1])[:, 0]
+        shared = shared - self._blend @ self._to_tried[index] - sum(each * each[index] for each in self._pending)
+        self._pending.append(shared / np.sqrt(max(self._unexplained[index], 0) + _NOISE))
+        self._unexplained = self._unexplained - self._pending[-1] ** 2

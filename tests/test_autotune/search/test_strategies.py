@@ -1,0 +1,138 @@
+"""The strategies on made-up spaces, with no device."""
+
+import math
+from statistics import mean
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autotune import Space
+from autotune.cache.entry import Entry, Key, Record
+from autotune.call import Call
+from autotune.candidates import Candidates
+from autotune.planning import domain_of, hints_for
+from autotune.results import Trial, fastest
+from autotune.search.at_random import in_random_order
+from autotune.search.exhaustive import Exhaustive
+from autotune.search.limited import Limited
+from autotune.search.model import Model
+
+POWERS = [16, 32, 64, 128, 256, 512]
+TILES = Space(rows=POWERS, columns=POWERS, depth=[1, 2, 3, 4, 5, 6], order=["row", "column", "z"], fused=[False, True])
+
+
+def bowl(config, rows=64):
+    """Microseconds, or None for the large tiles, which fail."""
+    if config["rows"] * config["columns"] > 128 * 128:
+        return None
+    distance = (
+        abs(math.log2(config["rows"] / rows)) + abs(math.log2(config["columns"] / 128)) + abs(config["depth"] - 4)
+    )
+    return 10 + 2 * distance + 3 * (config["order"] != "z") + 2 * (not config["fused"])
+
+
+def make(strategy, configs, seed=0, **options):
+    allowed = Candidates(configs, {}).allowed(Call((), {}, {}))
+    if strategy == "model":
+        return Model(domain_of(allowed), seed, **options)
+    return Exhaustive(
+        allowed if strategy == "exhaustive" else in_random_order(domain_of(allowed), seed), lambda _: True
+    )
+
+
+def run(search, us_of, budget=math.inf, width=1):
+    search, trials = Limited(search, budget, lambda: False), []
+    while configs := search.ask(width):
+        for config in configs:
+            us = us_of(config)
+            trials.append(Trial(config=config, status="error" if us is None else "ok", us=us))
+            search.tell(trials[-1])
+    return trials
+
+
+def history(trials):
+    return [(trial.config.encoded, trial.us) for trial in trials]
+
+
+values = st.lists(
+    st.sampled_from([0, 1, 2, 3, 64, -1, 0.5, None, "a", "b", (1, 2), (4, 8), (3,)]), min_size=1, max_size=4
+)
+products = st.dictionaries(st.sampled_from("xyz"), values, min_size=1).map(lambda axes: Space(**axes))
+
+
+@pytest.mark.parametrize("strategy", ["exhaustive", "random", "model"])
+class TestEveryStrategy:
+    @settings(max_examples=40)
+    @given(products, products, st.booleans(), st.integers(1, 9), st.integers(1, 99))
+    def test_it_tries_allowed_configs_only_and_none_twice_up_to_the_budget(
+        self, strategy, a, b, as_list, width, budget
+    ):
+        space = (a + b).where(lambda **config: len(repr(sorted(config.values(), key=repr))) % 4)
+        allowed = {config.id: config for config in Candidates(space, {}).allowed(Call((), {}, {}))}
+        search = make(strategy, list(allowed.values()) if as_list else space)
+        tried = [trial.config.id for trial in run(search, lambda config: len(config.id) % 3 or None, budget, width)]
+        assert len(tried) == len(set(tried)) == min(budget, len(allowed))
+        assert set(tried) <= allowed.keys()
+
+    def test_the_same_seed_and_timings_give_the_same_trials(self, strategy):
+        first, again, other = (run(make(strategy, TILES, seed), bowl, 20, width=2) for seed in (1, 1, 2))
+        assert first == again
+        assert (first == other) == (strategy == "exhaustive")
+
+    def test_it_fills_the_pool(self, strategy):
+        search = make(strategy, TILES)
+        for _ in range(3):
+            configs = search.ask(16)
+            assert len(configs) >= 16
+            for config in configs:
+                search.tell(Trial(config=config, status="ok", us=bowl(config) or 99))
+
+    def test_a_filter_is_applied_only_as_far_as_needed(self, strategy):
+        asked = []
+        space = Space(**{name: range(10) for name in "abcdef"}).where(lambda a, b: asked.append(a) or a <= b)
+        assert len(run(make(strategy, space), lambda config: 1 + sum(config.values()), 15)) == 15
+        assert len(asked) < 5000
+
+
+def test_the_model_finds_the_best_of_1296_in_40_trials_and_learns_where_configs_fail():
+    model, chance = ([run(make(name, TILES, seed), bowl, 40) for seed in range(5)] for name in ("model", "random"))
+    assert [fastest(trials).us for trials in model] == [10] * 5
+    assert mean(fastest(trials).us for trials in chance) > 12
+    failures = [sum(trial.us is None for trials in runs for trial in trials[8:]) for runs in (model, chance)]
+    assert failures[0] < failures[1]  # Though what fails is otherwise unexplored, and so promising.
+
+
+def test_the_model_follows_the_numbers_inside_tuples():
+    space = Space(tile=[(rows, columns) for rows in range(1, 31) for columns in range(1, 31)])
+    us_of = lambda config: 1 + ((config["tile"][0] - 21) ** 2 + (config["tile"][1] - 11) ** 2) / 100
+    assert mean(fastest(run(make("model", space, seed), us_of, 40)).us for seed in range(3)) < 1.03
+
+
+def test_the_model_does_not_propose_what_is_known_and_builds_on_it():
+    earlier = run(make("random", TILES), bowl, 30)
+    later = run(make("model", TILES, known=history(earlier)), bowl, 8)
+    assert not {trial.config.id for trial in earlier} & {trial.config.id for trial in later}
+    assert fastest(later).us < fastest(earlier).us
+
+
+def test_a_neighbours_trials_lead_to_a_nearby_best_in_a_few():
+    hints = [history(run(make("model", TILES), bowl, 40))]
+    shifted = lambda config: bowl(config, rows=128)
+    assert [fastest(run(make("model", TILES, seed, hints=hints), shifted, 15)).us for seed in range(3)] == [10] * 3
+
+
+@pytest.mark.parametrize("hints", [[[]], [[({"other": 1}, 1.0)]], [[(next(iter(TILES)), None)]]])
+def test_neighbours_with_nothing_to_offer_change_nothing(hints):
+    assert run(make("model", TILES, hints=hints), bowl, 12) == run(make("model", TILES), bowl, 12)
+
+
+def test_neighbours_are_ordered_by_how_alike_their_signature_and_device_are():
+    def entry(n, dtype="float16", device="H100"):
+        key = Key(kernel="k", code="c", device=device, compiler="t", signature={"x.shape": [n, 8], "x.dtype": dtype})
+        record = Record(config={}, status="ok", us=n, spread_us=None, metric=None, message="", check="", checked="none")
+        blank = dict.fromkeys(("timer", "space", "declared_count", "declared", "seconds", "winner", "revision"))
+        return Entry(key=key, records=(record,), **blank)
+
+    entries = [entry(4096), entry(64, device="A100"), entry(32), entry(65, "float32", "A100"), entry(80)]
+    assert [us for ((_, us),) in hints_for(entry(64).key, entries)] == [80, 32, 64, 65, 4096]
