@@ -147,6 +147,8 @@ class _Walk:
             code = _without_comments(value.src) if hasattr(value, "src") else self.describe(value.fn.__code__)
             options = [getattr(value, name, None) for name in ("do_not_specialize", "noinline")]
             return self._function(value.fn, code + self._collection(options), mutable=False)
+        if "constexpr" in bases:
+            return self.describe(value.value)
         if "Heuristics" in bases:
             return self._collection((value.values, value.fn))
         if "Autotuner" in bases:

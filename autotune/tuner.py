@@ -116,7 +116,8 @@ class Tuner:
             return _fallback(self._first_two(allowed, call)[0]), None
 
         def suffices(prior: Prior) -> bool:
-            return not afresh and not (broken and prior.best and prior.best.id == broken.id) and prior.sufficient
+            is_broken = broken is not None and prior.best is not None and prior.best.id == broken.id
+            return not afresh and not is_broken and prior.sufficient
 
         key, store = self._key(call, signature), self._store()
         with quiet.standing_aside(), self._lock(key):
