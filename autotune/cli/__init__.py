@@ -1,19 +1,25 @@
-"""The `autotune` command. Exit status 0: done. 1: something could not be tuned. 2: bad usage or input."""
+"""The `autotune` command. Exit status 0: done. 1: something could not be tuned. 2: bad usage or input.
+
+Each module here is one command, and has `add_to(commands)`. All are imported for every command, so each imports
+what is slow only when it runs.
+"""
 
 from __future__ import annotations
 
 import argparse
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 
-from autotune.cli import demo
 from autotune.results import TuningError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="autotune", description="An autotuner for JIT GPU kernels.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    demo.add_to(commands)
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}").add_to(commands)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
