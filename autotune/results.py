@@ -53,6 +53,11 @@ class Report:
         best = Config(self.best) if self.best or fastest(self.trials) or not ranked else "none"
         return "\n".join([*lines, f"best: {best} (source: {self.source}, checked: {self.checked})"])
 
+    def _repr_html_(self) -> str:
+        from autotune.report.notebook import table
+
+        return table(self)
+
 
 class TuningError(RuntimeError):
     """No config can be launched for this call. `report` holds the trials."""
