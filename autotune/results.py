@@ -27,6 +27,7 @@ class Trial:
     metric: float | None = None
     message: str = ""
     checked: Checked = "none"
+    deviation: float | None = None  # Of a winner: its largest error, over the reference's largest magnitude.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -108,7 +108,7 @@ class Prior:
 
     def updated(self, key: Key, trials: Sequence[Trial], *, seconds: float, is_complete: bool) -> Entry:
         """The entry with these trials in it. A winner that this call may not use stays the winner."""
-        records = self._records | {trial.config.id: _record(trial, self._terms.check) for trial in trials}
+        records = self._records | {trial.config.id: Record.of(trial, self._terms.check) for trial in trials}
         winner = self._winner
         if winner not in self._records or any(trial.config.id == winner for trial in trials):
             winner = best.config.id if (best := fastest(trials)) else None
@@ -129,7 +129,7 @@ class Prior:
         for record in self._records.values():
             config = candidates.find(record.config, record.id)
             if config is not None or (config := self._allowed.find(record.config, record.id)) is not None:
-                trials.append(_trial(record, config))
+                trials.append(record.trial(config))
         checked = self._records[best.id].checked
         return Report(best=dict(best), trials=tuple(trials), source=source, checked=checked)
 
@@ -163,14 +163,3 @@ class Prior:
 
 def _is_vote(check: str) -> bool:
     return check.startswith(CONSENSUS)
-
-
-_SHARED_FIELDS = ("status", "us", "spread_us", "metric", "message", "checked")
-
-
-def _record(trial: Trial, check: str) -> Record:
-    return Record(config=trial.config.encoded, check=check, **{name: getattr(trial, name) for name in _SHARED_FIELDS})
-
-
-def _trial(record: Record, config: Config) -> Trial:
-    return Trial(config=config, **{name: getattr(record, name) for name in _SHARED_FIELDS})

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from autotune.config import config_id
+from autotune.config import Config, config_id
 from autotune.fingerprint import Json, digest
-from autotune.results import Checked, Status
+from autotune.results import Checked, Status, Trial
 
 FORMAT = 1
 
@@ -42,7 +42,10 @@ class Key:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """A trial as stored. `check` identifies the check that was asked for, and `checked` is what came of it."""
+    """A trial as stored. `check` identifies the check that was asked for, and `checked` is what came of it.
+
+    `timeout` is the limit that a trial with that status overran.
+    """
 
     config: Mapping[str, Json]
     status: Status
@@ -52,10 +55,25 @@ class Record:
     message: str
     check: str
     checked: Checked
+    deviation: float | None = None
+    timeout: float | None = None
+
+    @classmethod
+    def of(cls, trial: Trial, check: str = "", timeout: float | None = None) -> Record:
+        overran = timeout if trial.status == "timeout" else None
+        return cls(config=trial.config.encoded, check=check, timeout=overran, **_fields_of(trial, _TRIAL_FIELDS))
+
+    def trial(self, config: Config) -> Trial:
+        return Trial(config=config, **_fields_of(self, _TRIAL_FIELDS))
 
     @functools.cached_property
     def id(self) -> str:
         return config_id(self.config)
+
+    @property
+    def is_dangerous(self) -> bool:
+        """Whether running its config again could take a process down."""
+        return self.status in ("fault", "timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,16 +105,16 @@ _ENTRY_FIELDS: dict[str, Any] = {
     "seconds": (int, float),
     "revision": str,
 }
-_RECORD_FIELDS: dict[str, Any] = {
-    "config": dict,
+_TRIAL_FIELDS: dict[str, Any] = {
     "status": str,
     "us": _TIME,
     "spread_us": _TIME,
     "metric": _TIME,
     "message": str,
-    "check": str,
     "checked": str,
+    "deviation": _TIME,
 }
+_RECORD_FIELDS: dict[str, Any] = {"config": dict, **_TRIAL_FIELDS, "check": str, "timeout": _TIME}
 
 
 def dumps(entry: Entry) -> str:
@@ -108,7 +126,7 @@ def dumps(entry: Entry) -> str:
         "best": next((record.config for record in entry.records if record.id == entry.winner), None),
     }
     lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
-    trials = ",\n".join(f"  {json.dumps(_fields_of(record, _RECORD_FIELDS))}" for record in entry.records)
+    trials = ",\n".join(f"  {json.dumps(record_fields(record))}" for record in entry.records)
     return "\n".join(["{", *lines, ' "trials": [', trials, " ]", "}", ""])
 
 
@@ -123,14 +141,18 @@ def loads(content: bytes) -> Entry:
     if version < 1:
         raise DamagedEntry(f"there is no format {version}")
     body = _read(data, {"best": (dict, type(None)), "trials": list})
-    records = tuple(_record(trial) for trial in body["trials"])
+    records = tuple(read_record(trial) for trial in body["trials"])
     winner = None if body["best"] is None else config_id(body["best"])
     if winner is not None and not any(record.id == winner and record.status == "ok" for record in records):
         raise DamagedEntry("its best config is not among its successful trials")
     return Entry(key=Key(**_read(data, _KEY_FIELDS)), winner=winner, records=records, **_read(data, _ENTRY_FIELDS))
 
 
-def _record(data: Json) -> Record:
+def record_fields(record: Record) -> dict[str, Json]:
+    return _fields_of(record, _RECORD_FIELDS)
+
+
+def read_record(data: Json) -> Record:
     record = Record(**_read(data, _RECORD_FIELDS))
     if record.status not in _STATUSES or record.checked not in _CHECKS:
         raise DamagedEntry(f"a trial has status {record.status!r} and was checked by {record.checked!r}")
@@ -142,7 +164,7 @@ def _record(data: Json) -> Record:
 _STATUSES, _CHECKS = get_args(Status), get_args(Checked)
 
 
-def _fields_of(value: object, fields: Mapping[str, Any]) -> dict[str, Json]:
+def _fields_of(value: object, fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: getattr(value, name) for name in fields}
 
 
