@@ -42,6 +42,8 @@ def autotune(
     seed: int | None = 0,
     warmup_iters: int | None = None,
     iters: int | None = None,
+    isolate: bool | None = None,
+    timeout: float | None = None,
     workers: int | None = None,
 ) -> Callable[[Any], Any]:
     """Tune a Triton kernel, a factory or a plain function at its first call for each signature.
@@ -78,6 +80,8 @@ def autotune(
         seed: The same seed and the same timings give the same trials.
         warmup_iters: A fixed number of warm-up runs, in place of the race.
         iters: A fixed number of timed runs, in place of the race.
+        isolate: Try candidates in a worker process, so that a crash costs one config. Default: `AUTOTUNE_ISOLATE`.
+        timeout: Seconds that a candidate gets to compile, and for each run; 60 by default. Implies `isolate`.
         workers: Compile threads. Default: this process's share of the cores.
     """
     declared = parse_configs(configs)
@@ -107,6 +111,8 @@ def autotune(
         seed=0 if seed is None else seed,
         warmup_iters=warmup_iters,
         iters=iters,
+        isolate=isolate,
+        timeout=timeout,
         workers=workers,
     )
     return lambda fn: _wrap(fn, declared, options, factory)

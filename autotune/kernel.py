@@ -13,8 +13,8 @@ from autotune.config import Config
 from autotune.dispatch import Dispatcher, Handler, Terms
 from autotune.options import Options
 from autotune.results import Report, TuningError
-from autotune.session import Subject
 from autotune.signature import Signer, hashable
+from autotune.subject import Subject
 from autotune.tuner import Choice, Tuner
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune import settings
 from autotune.buckets import Bucket, bucket_from
 from autotune.callback import Callback
 from autotune.names import require_known
@@ -15,6 +16,7 @@ from autotune.names import require_known
 Function = Callable[..., Any]
 
 _DEFAULT_BUDGET = 100
+DEFAULT_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,10 @@ class Options:
     seed: int
     warmup_iters: int | None
     iters: int | None
+    isolate: bool | None
+    timeout: float | None
     workers: int | None
+    turns: str | None = None  # A lock file, by which processes on one device take turns to be timed.
 
     def __post_init__(self) -> None:
         for name in "pre_hook", "post_hook", "do_bench":
@@ -60,6 +65,12 @@ class Options:
             raise ValueError(f"budget is a number of configs, 1 or more; got {self.budget!r}")
         if self.max_seconds is not None and not (isinstance(self.max_seconds, numbers.Real) and self.max_seconds > 0):
             raise ValueError(f"max_seconds is a time, more than 0; got {self.max_seconds!r}")
+        if self.isolate not in (None, True, False):
+            raise TypeError(f"isolate is True or False; got {self.isolate!r}")
+        if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout < math.inf):
+            raise ValueError(f"timeout is a time in seconds, more than 0 and finite; got {self.timeout!r}")
+        if self.timeout is not None and self.isolate is not None and not self.isolate:
+            raise ValueError("only a worker process can be stopped at a timeout; leave out timeout, or isolate=False")
         if not (isinstance(self.seed, numbers.Integral) and self.seed >= 0):
             raise ValueError(f"seed is a whole number, 0 or more; got {self.seed!r}")
         if not isinstance(self.check, bool):
@@ -71,6 +82,13 @@ class Options:
         """How many configs may be tried."""
         tries_all = self.strategy == "exhaustive" or (self.strategy == "auto" and is_list)
         return self.budget or (math.inf if tries_all else _DEFAULT_BUDGET)
+
+    @property
+    def time_limit(self) -> float | None:
+        """The seconds that a candidate gets in a worker, or None if candidates run in this process."""
+        if self.timeout is not None:
+            return float(self.timeout)
+        return DEFAULT_TIMEOUT if (settings.isolates() if self.isolate is None else self.isolate) else None
 
     @property
     def checks_explicitly(self) -> bool:

@@ -52,7 +52,7 @@ def domain_of(allowed: Allowed) -> Domain:
 
 def hints_for(key: Key, neighbours: Iterable[Entry]) -> list[History]:
     """The trials of the nearest entries, nearest first."""
-    nearest = heapq.nsmallest(_NEIGHBOURS, neighbours, key=lambda entry: (_distance(key, entry.key), entry.key.id))
+    nearest = heapq.nsmallest(_NEIGHBOURS, neighbours, key=lambda entry: (distance(key, entry.key), entry.key.id))
     return [history(entry.records) for entry in nearest]
 
 
@@ -60,7 +60,7 @@ def history(records: Iterable[Record]) -> History:
     return [(record.config, record.us if record.status == "ok" else None) for record in records]
 
 
-def _distance(ours: Key, theirs: Key) -> float:
+def distance(ours: Key, theirs: Key) -> float:
     paths = sorted({*ours.signature, *theirs.signature})
     apart = sum(_apart(ours.signature.get(path), theirs.signature.get(path)) for path in paths)
     return apart + _UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.compiler != theirs.compiler)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from autotune.cache.entry import Entry, Key, Record
 from autotune.candidates import Allowed, Candidates
 from autotune.config import Config
+from autotune.options import DEFAULT_TIMEOUT
 from autotune.results import Report, Source, Trial, fastest
 
 UNCHECKED, CONSENSUS = "off", "consensus"
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can(no|.)t allocate memory", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Terms:
     max_seconds: float
     declared_count: int
     declared: str
+    timeout: float | None = None
 
 
 class Prior:
@@ -32,10 +36,12 @@ class Prior:
     def __init__(self, entry: Entry | None, allowed: Allowed, terms: Terms, *, own: bool) -> None:
         self.entry, self.own = entry, own
         self._allowed, self._terms = allowed, terms
-        # Times from another timer cannot be compared with ours.
-        records = entry.records if entry and entry.timer == terms.timer else ()
+        # Times from another timer cannot be compared with ours. A crash is a crash under any.
+        same_timer = entry is not None and entry.timer == terms.timer
+        records = [record for record in (entry.records if entry else ()) if same_timer or record.is_dangerous]
         self._records = {record.id: record for record in records}
-        self._winner = entry.winner if entry and records else None
+        self._winner = entry.winner if entry and same_timer else None
+        self._resumed: dict[str, Record] = {}
         ranked = sorted(
             (record for record in records if record.status == "ok"),
             key=lambda record: (record.id != self._winner, record.us or 0),
@@ -61,12 +67,30 @@ class Prior:
         return bool(is_covered) or is_spent or not any(map(self.is_untried, self._allowed))
 
     @property
+    def objection(self) -> str:
+        """Why there is no verified best config in an entry."""
+        if self.entry is not None and self.entry.timer != self._terms.timer:
+            return f"it was made with another timer ({self.entry.timer}, not {self._terms.timer})"
+        if self.best is None:
+            return "none of the configs that worked is still declared and allowed for this call"
+        return "its winner was not checked as the decorator now asks"
+
+    @property
     def records(self) -> list[Record]:
-        return list(self._records.values())
+        return list((self._records | self._resumed).values())
+
+    @property
+    def revision(self) -> str | None:
+        return self.entry.revision if self.entry else None
+
+    @property
+    def failures(self) -> list[Trial]:
+        trials = (self._records[config.id].trial(config) for config in self.tried())
+        return [trial for trial in trials if trial.status != "ok"]
 
     @property
     def budget_left(self) -> float:
-        return self._terms.budget - (len(self._records) if self._still_counts else 0)
+        return self._terms.budget - len({*(self._records if self._still_counts else ()), *self._resumed})
 
     @property
     def seconds_left(self) -> float:
@@ -78,16 +102,28 @@ class Prior:
         return [config for config in found if config is not None]
 
     def is_untried(self, config: Config) -> bool:
-        return config.id not in self._records
+        return config.id not in self._records and config.id not in self._resumed
 
     def needs_trial(self, config: Config) -> bool:
         """Of those tried: what is in doubt, and the best so far, to compare the new with."""
-        return self.best is None or config.id == self.best.id or self._is_in_doubt(self._records[config.id])
+        record = self._records[config.id]
+        if config.id in self._resumed:
+            return False
+        if self.best is None:
+            return self._may_run(record)
+        return config.id == self.best.id or self._is_in_doubt(record)
 
     def deserves_retrial(self, config: Config) -> bool:
         """For when the best so far has failed. What this very check has caught stays caught."""
-        record = self._records.get(config.id)
-        return record is None or record.status != "wrong" or record.check != self._terms.check
+        record = self._records[config.id]
+        return self._may_run(record) and (record.status != "wrong" or record.check != self._terms.check)
+
+    def is_condemned(self, config: Config) -> bool:
+        """Whether it must not be launched without another trial."""
+        return any(
+            record.id == config.id and (record.is_dangerous or record.status == "wrong")
+            for record in (self.entry.records if self.entry else ())
+        )
 
     @property
     def seniority(self) -> dict[str, int]:
@@ -106,9 +142,20 @@ class Prior:
         blank.best, blank._records = None, {}
         return blank
 
+    def resuming(self, records: Iterable[Record]) -> tuple[Prior, list[Trial]]:
+        """With what an unfinished tuning had measured, and those trials, which have yet to be settled."""
+        resumed, trials = copy.copy(self), []
+        resumed._resumed = {}
+        for record in records:
+            config = self._allowed.find(record.config, record.id)
+            if config is not None and not self._may_go_better(record):
+                resumed._resumed[record.id] = record
+                trials.append(record.trial(config))
+        return resumed, trials
+
     def updated(self, key: Key, trials: Sequence[Trial], *, seconds: float, is_complete: bool) -> Entry:
         """The entry with these trials in it. A winner that this call may not use stays the winner."""
-        records = self._records | {trial.config.id: Record.of(trial, self._terms.check) for trial in trials}
+        records = self._records | {trial.config.id: self.record(trial) for trial in trials}
         winner = self._winner
         if winner not in self._records or any(trial.config.id == winner for trial in trials):
             winner = best.config.id if (best := fastest(trials)) else None
@@ -121,8 +168,11 @@ class Prior:
             seconds=self._seconds_spent + seconds,
             winner=winner,
             records=tuple(records.values()),
-            revision=self.entry.revision if self.entry else None,
+            revision=self.revision,
         )
+
+    def record(self, trial: Trial) -> Record:
+        return Record.of(trial, self._terms.check, self._terms.timeout or DEFAULT_TIMEOUT)
 
     def report(self, candidates: Candidates, source: Source, best: Config) -> Report:
         trials = []
@@ -145,8 +195,19 @@ class Prior:
     def _seconds_spent(self) -> float:
         return self.entry.seconds if self.entry and self._still_counts else 0.0
 
+    def _may_run(self, record: Record) -> bool:
+        return not record.is_dangerous or self._may_go_better(record)
+
+    def _may_go_better(self, record: Record) -> bool:
+        """Whether it failed for want of time or memory, of which there may now be more."""
+        if record.status == "timeout":
+            return (self._terms.timeout or 0) > (record.timeout or 0)
+        return record.status == "error" and not self.own and bool(_OUT_OF_MEMORY.search(record.message.split("\n")[0]))
+
     def _is_in_doubt(self, record: Record) -> bool:
         asked = self._terms.check
+        if self._may_go_better(record):
+            return True
         if record.status == "wrong":  # A check of the user's own outranks a vote.
             return record.check != asked and asked != UNCHECKED and (_is_vote(record.check) or not _is_vote(asked))
         # A vote needs all its voters. Any other check can wait until a config is about to be used.
@@ -157,7 +218,8 @@ class Prior:
         if asked == UNCHECKED:
             return True
         if record.check == asked:  # A check that could not fail is made again by the next process.
-            return _is_vote(asked) or record.checked != "none" or self.own
+            is_idle = self.own and all(other.checked == "none" for other in self._records.values())
+            return _is_vote(asked) or record.checked != "none" or is_idle
         return _is_vote(asked) and record.checked in ("reference", "manual")
 
 

@@ -4,67 +4,26 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import time
 from dataclasses import dataclass
 
 from autotune import log
-from autotune.backends import Backend, Candidate
-from autotune.cache import Store
-from autotune.cache.entry import Entry, Key
-from autotune.call import Call
-from autotune.candidates import Allowed, Candidates
+from autotune.backends import Candidate
+from autotune.cache.entry import Entry
 from autotune.checks import Check
 from autotune.checks.consensus import ConsensusCheck
 from autotune.checks.explicit import ExplicitCheck
 from autotune.config import Config
-from autotune.fingerprint import Fingerprint, digest, fingerprint
-from autotune.options import Options
+from autotune.journal import Journal
 from autotune.planning import hints_for, plan, strategy_for
 from autotune.progress import ProgressBar
 from autotune.results import Trial, fastest
-from autotune.reuse import CONSENSUS, UNCHECKED, Prior, Terms
+from autotune.reuse import Prior
 from autotune.runners.in_process import InProcessRunner
-from autotune.runners.timers import timer_id
 from autotune.runners.workbench import Workbench
 from autotune.search.exhaustive import Exhaustive
+from autotune.subject import Case, Subject
 from autotune.tuning import tune
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A kernel, and how it is to be tuned. Fingerprints wait for its first call, when its helpers exist."""
-
-    name: str
-    backend: Backend
-    options: Options
-    candidates: Candidates
-
-    @functools.cached_property
-    def code(self) -> Fingerprint:
-        return fingerprint(self.backend.fn, beside=self._all_code)
-
-    @functools.cached_property
-    def terms(self) -> Terms:
-        options, candidates = self.options, self.candidates
-        budget = options.budget_for(is_list=isinstance(candidates.declared, list))
-        timer, seconds = timer_id(options, self._all_code), options.max_seconds or math.inf
-        return Terms(timer, self._check_id(), budget, seconds, *candidates.extent)
-
-    @property
-    def _all_code(self) -> list[object]:
-        return [self.backend.fn, *self.options.functions, *self.candidates.hooks]
-
-    def _check_id(self) -> str:
-        options = self.options
-        if not options.check:
-            return UNCHECKED
-        settings = options.outputs, options.rtol, options.atol, options.max_mismatch or None
-        if not options.checks_explicitly:
-            return f"{CONSENSUS}#{digest(repr(settings))}" if settings != (None,) * len(settings) else CONSENSUS
-        callbacks = options.reference, options.manual_check
-        code = [callback and fingerprint(callback.fn, beside=self._all_code).digest for callback in callbacks]
-        return f"explicit#{digest(repr((code, settings)))}"
 
 
 @dataclass(frozen=True)
@@ -75,15 +34,16 @@ class Outcome:
     seconds: float
 
 
-def measure(subject: Subject, call: Call, allowed: Allowed, prior: Prior, store: Store, key: Key) -> Outcome:
+def measure(case: Case, prior: Prior, journal: Journal) -> Outcome:
     """Make the trials that `prior` lacks."""
+    subject, call, allowed, store, key = case.subject, case.call, case.allowed, case.store, case.key
 
     def on_step(stage: str, config: Config) -> None:
-        store.journal(key, {"stage": stage, "config": config.encoded})
+        journal.beat()
         bar.step(stage)
 
     def record(trial: Trial) -> None:
-        store.journal(key, {"stage": "done", "config": trial.config.encoded, "status": trial.status, "us": trial.us})
+        journal.beat()
         log.logger.debug("%s: %s: %s %s", subject.name, trial.config, trial.status, trial.us or trial.message)
 
     def count_configs() -> int:

@@ -8,7 +8,10 @@ import os
 from pathlib import Path
 
 CACHE_DIR = "AUTOTUNE_CACHE_DIR"
+MODE = "AUTOTUNE_MODE"
+ISOLATE = "AUTOTUNE_ISOLATE"
 
+_YES, _NO = ("1", "true", "on", "yes", "y"), ("", "0", "false", "off", "no", "n")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
 
@@ -20,8 +23,19 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("autotune")
 
 
+def mode() -> str:
+    return os.environ.get(MODE, "").strip().lower() or "tune"
+
+
+def isolates() -> bool:
+    value = os.environ.get(ISOLATE, "").strip().lower()
+    if value not in (*_YES, *_NO):
+        raise ValueError(f"{ISOLATE} is 1 or 0; got {value!r}")
+    return value in _YES
+
+
 def log_level() -> str | None:
-    printing = os.environ.get("TRITON_PRINT_AUTOTUNING", "").lower() in ("1", "true", "on", "yes", "y")
+    printing = os.environ.get("TRITON_PRINT_AUTOTUNING", "").lower() in _YES
     return os.environ.get("AUTOTUNE_LOG", "").strip().upper() or ("INFO" if printing else None)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from profiler.mismatch import Mismatch, describe
 from profiler.tensors import as_tensor, wraps_tensor
-from profiler.tolerance import chosen_tolerance, compare, default_tolerance, rms
+from profiler.tolerance import Tolerance, chosen_tolerance, compare, default_tolerance, largest, rms
 
 
 def assert_close(
@@ -51,6 +51,19 @@ def manual_check(out: Any, ref: Any, check: Callable[[Any, Any], object] | None 
         verdict = verdict.all()
     if verdict is not None and not verdict:
         raise Mismatch("the check returned false")
+
+
+def deviation(out: Any, ref: Any) -> float | None:
+    """The largest error over the reference's largest finite magnitude, for the output that is furthest off."""
+    ratios = []
+    for _, got, expected in _pairs(out, ref, ""):
+        if is_numeric(got) and is_numeric(expected) and as_tensor(got).numel():
+            got, expected = as_tensor(got), as_tensor(expected)
+            if got.shape != expected.shape:
+                return None
+            error = max(float(piece.error.max()) for piece in compare(got, expected, Tolerance()))
+            ratios.append(error / (largest(expected) or 1.0))
+    return worst if math.isfinite(worst := max(ratios, default=math.nan)) else None
 
 
 def validate_tolerance(rtol: object, atol: object, max_mismatch: object) -> None:

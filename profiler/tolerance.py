@@ -122,6 +122,11 @@ def rms(tensor: torch.Tensor) -> float:
     return float(total)
 
 
+def largest(tensor: torch.Tensor) -> float:
+    """The largest magnitude among the ordinary elements."""
+    return max(float(_magnitudes(tensor[block]).max()) for block in blocks(tensor.shape))
+
+
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 

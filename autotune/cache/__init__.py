@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from autotune.cache.entry import Entry, Key
-from autotune.fingerprint import Json
+
+if TYPE_CHECKING:
+    from autotune.journal import Journal
 
 
 class Store(Protocol):
@@ -18,11 +20,14 @@ class Store(Protocol):
     def neighbours(self, key: Key) -> Iterator[Entry]:
         """The entries of the same code for other signatures, devices and compilers."""
 
-    def lease(self, key: Key) -> AbstractContextManager[None]:
+    def namesakes(self, key: Key) -> Iterator[Entry]:
+        """The entries of every kernel of this name, whatever its code."""
+
+    def lease(self, key: Key) -> AbstractContextManager[object]:
         """Wait for the sole right to tune this key, or until its holder has stopped making progress."""
 
-    def journal(self, key: Key, event: Mapping[str, Json]) -> None:
-        """Note a step of the tuning under way. Those who wait for the lease read it as a sign of life."""
+    def journal(self, key: Key, terms: str) -> Journal:
+        """For the holder of the lease. Those who wait for it read the journal's growth as a sign of life."""
 
     def commit(self, key: Key, entry: Entry) -> Entry:
         """Store an entry, and return the one that now stands.

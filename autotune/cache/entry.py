@@ -39,6 +39,10 @@ class Key:
     def id(self) -> str:
         return digest(json.dumps([self.kernel, self.code, self.device, self.compiler, self.signature], sort_keys=True))
 
+    @property
+    def shown_signature(self) -> str:
+        return f"({', '.join(f'{path}={value}' for path, value in self.signature.items())})"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record:

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from autotune import log, settings
 from autotune.cache.entry import DamagedEntry, Entry, Key, NewerFormat, dumps, loads
 from autotune.cache.lease import lease
-from autotune.fingerprint import Json
+from autotune.journal import Journal
 
 _COMMIT_PATIENCE_SECONDS = 2.0
 _LARGEST_ENTRY_BYTES = 256 << 20
 
 
 class FileStore:
-    def __init__(self, root: Path, patience: float = 60.0) -> None:
+    def __init__(self, root: Path, patience: float = 15.0) -> None:
         self._root, self._patience = root, patience
 
     def path(self, key: Key) -> Path:
@@ -40,29 +39,21 @@ class FileStore:
         return None
 
     def neighbours(self, key: Key) -> Iterator[Entry]:
-        own = self.path(key)
-        with contextlib.suppress(OSError):
-            for path in sorted(own.parent.glob("*.json")):
-                with contextlib.suppress(DamagedEntry, NewerFormat, OSError):
-                    if path != own and (entry := _read(path)):
-                        yield entry
+        entries = self._matching(f"{self.path(key).parent.name}/*.json")
+        return (entry for entry in entries if entry.key.id != key.id)
 
-    @contextlib.contextmanager
-    def lease(self, key: Key) -> Iterator[None]:
+    def namesakes(self, key: Key) -> Iterator[Entry]:
+        entries = self._matching(f"{self.path(key).parent.name.removesuffix(key.code)}*/*.json")
+        return (entry for entry in entries if entry.key.kernel == key.kernel)
+
+    def lease(self, key: Key) -> contextlib.AbstractContextManager[object]:
         path = self.path(key)
-        journal = path.with_suffix(".journal")
         with contextlib.suppress(OSError):  # `commit` is where an unwritable folder is reported.
             path.parent.mkdir(parents=True, exist_ok=True)
-        with lease(path.with_suffix(".lock"), lambda: _size(journal), self._patience):
-            try:
-                yield
-            finally:
-                with contextlib.suppress(OSError):
-                    journal.unlink()
+        return lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._patience)
 
-    def journal(self, key: Key, event: Mapping[str, Json]) -> None:
-        with contextlib.suppress(OSError), self.path(key).with_suffix(".journal").open("a") as file:
-            file.write(json.dumps(event) + "\n")
+    def journal(self, key: Key, terms: str) -> Journal:
+        return Journal(self.path(key).with_suffix(".journal"), terms)
 
     def commit(self, key: Key, entry: Entry) -> Entry:
         path = self.path(key)
@@ -85,6 +76,13 @@ class FileStore:
                 once=self._root,
             )
         return entry
+
+    def _matching(self, pattern: str) -> Iterator[Entry]:
+        with contextlib.suppress(OSError):
+            for path in sorted(self._root.glob(pattern)):
+                with contextlib.suppress(DamagedEntry, NewerFormat, OSError):
+                    if entry := _read(path):
+                        yield entry
 
 
 def _read(path: Path, key: Key | None = None) -> Entry | None:

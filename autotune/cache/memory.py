@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from autotune.cache.entry import Entry, Key
-from autotune.fingerprint import Json
+from autotune.journal import Journal
 
 
 class MemoryStore:
@@ -27,11 +27,14 @@ class MemoryStore:
         entries = list(self._entries.values())
         return (entry for entry in entries if entry.key.code == key.code and entry.key.id != key.id)
 
+    def namesakes(self, key: Key) -> Iterator[Entry]:
+        return (entry for entry in list(self._entries.values()) if entry.key.kernel == key.kernel)
+
     def lease(self, key: Key) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def journal(self, key: Key, event: Mapping[str, Json]) -> None:
-        pass
+    def journal(self, key: Key, terms: str) -> Journal:
+        return Journal(None, terms)
 
     def commit(self, key: Key, entry: Entry) -> Entry:
         present = self._entries.get(key.id)

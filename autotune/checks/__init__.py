@@ -40,6 +40,10 @@ class Check:
         """What vouches for an entrant that passed."""
         return "none"
 
+    def deviation(self, entrant: Entrant) -> float | None:
+        """How far one that was rechecked is from the reference, if it was compared with one."""
+        return None
+
 
 def rechecks() -> Iterator[int]:
     """A race shows on some runs only, so the winner gets several, and more if they are cheap."""

@@ -16,7 +16,7 @@ from autotune.checks.outputs import Outputs, holds_arrays, holds_numbers
 from autotune.options import Options
 from autotune.results import Checked
 from autotune.runners.workbench import Entrant, Workbench
-from profiler.closeness import is_numeric
+from profiler.closeness import deviation, is_numeric
 from profiler.tensors import arrays_in, as_tensor, map_arrays, shares_memory, wraps_tensor
 
 _NOT_YET: Any = object()
@@ -28,6 +28,7 @@ class ExplicitCheck(Check):
         self._outputs = Outputs(bench, options.outputs)
         self._expected = _NOT_YET if options.reference else None
         self._has_rejected = self._can_fail = False
+        self._deviations: dict[Entrant, float | None] = {}
 
     def prepare(self, entrant: Entrant) -> None:
         if self._expected is _NOT_YET:
@@ -51,6 +52,9 @@ class ExplicitCheck(Check):
         for run in rechecks():
             if problem := self._run(winner):
                 return f"on repeat {run}, after passing before: {problem}"
+        if not self._options.manual_check:
+            out, _ = self._select(winner, self._bench.run(winner))
+            self._deviations[winner] = deviation(*self._comparable(out))
         self._can_fail = self._has_rejected or not self._passes_idle(winner)
         if not self._can_fail:
             log.warn(
@@ -62,6 +66,9 @@ class ExplicitCheck(Check):
 
     def checked(self, entrant: Entrant) -> Checked:
         return "none" if not self._can_fail else "manual" if self._options.manual_check else "reference"
+
+    def deviation(self, entrant: Entrant) -> float | None:
+        return self._deviations.get(entrant)
 
     def _run_reference(self, entrant: Entrant) -> Any:
         reference, call = self._options.reference, entrant.call
@@ -94,9 +101,14 @@ class ExplicitCheck(Check):
             values = {**entrant.call.named, **entrant.config}
             profiler.manual_check(out, expected, lambda out, ref: check(entrant.call, values, out, ref))
             return
-        if options.outputs and isinstance(expected, Mapping):
-            out, expected = ({name: side[name] for name in options.outputs} for side in (out, expected))
-        profiler.assert_close(out, expected, rtol=options.rtol, atol=options.atol, max_mismatch=options.max_mismatch)
+        tolerance = {"rtol": options.rtol, "atol": options.atol}
+        profiler.assert_close(*self._comparable(out), **tolerance, max_mismatch=options.max_mismatch)
+
+    def _comparable(self, out: Any) -> tuple[Any, Any]:
+        names, expected = self._options.outputs, self._expected
+        if names and isinstance(expected, Mapping):
+            return {name: out[name] for name in names}, {name: expected[name] for name in names}
+        return out, expected
 
     def _select(self, entrant: Entrant, result: Any) -> tuple[Any, list[str]]:
         """What to check, and the arguments that it lives in."""

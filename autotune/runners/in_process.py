@@ -168,4 +168,7 @@ class InProcessRunner:
         if trial.status != "ok":
             return trial
         note = "" if measured is config else f"same binary and launch as {measured}"
-        return dataclasses.replace(trial, checked=self._check.checked(self._running[measured.id]), message=note)
+        entrant, check = self._running[measured.id], self._check
+        return dataclasses.replace(
+            trial, checked=check.checked(entrant), deviation=check.deviation(entrant), message=note
+        )

@@ -17,6 +17,7 @@ from autotune import autotune
 from autotune.cache.entry import FORMAT, DamagedEntry, Entry, Key, NewerFormat, Record, dumps, loads
 from autotune.cache.files import FileStore
 from autotune.cache.memory import MemoryStore
+from autotune.journal import Journal
 from tests.support import InOrder, blocks
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -62,8 +63,7 @@ def store(request, cache):
 class TestEveryStore:
     def test_what_is_committed_is_loaded(self, store):
         assert store.load(KEY) is None
-        with store.lease(KEY):
-            store.journal(KEY, {"stage": "compiling"})
+        with store.lease(KEY), store.journal(KEY, "terms"):
             stored = store.commit(KEY, entry(1))
         assert store.load(KEY) == stored == entry(1, revision=stored.revision)
 
@@ -229,10 +229,10 @@ def test_a_holder_is_waited_for_while_it_makes_progress_and_no_longer(cache):
         with store.lease(KEY):
             entered.set()
 
-    with store.lease(KEY):
+    with store.lease(KEY), store.journal(KEY, "terms") as journal:
         threading.Thread(target=wait).start()
         for _ in range(40):
-            store.journal(KEY, {"stage": "compiling"})
+            journal.beat()
             time.sleep(0.05)
         assert not entered.is_set()
         assert entered.wait(30)
@@ -243,5 +243,5 @@ def test_a_process_that_loses_the_race_to_commit_launches_the_other_winner(cache
     (path,) = cache.rglob("*.json")
     theirs = path.read_text().replace('"best": {"BLOCK": 2}', '"best": {"BLOCK": 1}')
     path.unlink()
-    monkeypatch.setattr(FileStore, "journal", lambda *event: path.write_text(theirs))
+    monkeypatch.setattr(Journal, "__exit__", lambda *error: path.write_text(theirs) and None)
     assert (call().best, path.read_text()) == ({"BLOCK": 1}, theirs)
