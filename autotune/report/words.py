@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -36,5 +36,27 @@ def assignments(values: Mapping[str, object], names: Iterable[str] | None = None
     return ", ".join(f"{name}={values[name]}" for name in (values if names is None else names) if name in values)
 
 
+def best_of(config: Mapping[str, object] | None) -> str:
+    return "none" if config is None else assignments(config) or "(defaults)"
+
+
 def names_in(mappings: Iterable[Mapping[str, object]]) -> list[str]:
     return list(dict.fromkeys(name for mapping in mappings for name in mapping))
+
+
+def varying(mappings: Sequence[Mapping[str, object]]) -> list[str]:
+    return [name for name in names_in(mappings) if _variety(mappings, [name]) > 1]
+
+
+def telling_apart(signatures: Sequence[Mapping[str, object]]) -> list[str]:
+    """The names that label each of these signatures. A shape or dtype that follows from the rest is left out."""
+    names = varying(signatures) or names_in(signatures)
+    chosen = [name for name in names if "." not in name]
+    for name in names:
+        if not chosen or _variety(signatures, [*chosen, name]) > _variety(signatures, chosen):
+            chosen.append(name)
+    return chosen
+
+
+def _variety(mappings: Iterable[Mapping[str, object]], names: Sequence[str]) -> int:
+    return len({repr([mapping.get(name, ...) for name in names]) for mapping in mappings})

@@ -1,0 +1,89 @@
+"""Cache entries as text and as JSON."""
+
+from __future__ import annotations
+
+import datetime
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from autotune.cache.entry import dumps
+from autotune.cache.selection import Stored, by_version
+from autotune.report.tables import cells, ranked
+from autotune.report.words import assignments, best_of, count, duration, printable, telling_apart
+
+
+def listing(found: Sequence[Stored]) -> Iterator[str]:
+    for group in by_version(found):
+        key = group[0].entry.key
+        yield printable(f"{key.kernel} on {key.device}, {key.compiler}, code {key.code}")
+        names = telling_apart([each.entry.key.signature for each in group])
+        rows = [["id", "tuned", "trials", "failed", "time", "", "signature -> best"]]
+        for each in group:
+            entry = each.entry
+            counts = str(len(entry.records)), str(len(each.failures))
+            choice = f"{assignments(entry.key.signature, names) or '()'} -> {best_of(each.best)}"
+            time, mark = duration(each.us), "stale" if each.stale else ""
+            rows.append([entry.key.id, f"{_written(each):%Y-%m-%d %H:%M}", *counts, time, mark, choice])
+        yield from _aligned(rows)
+        yield ""
+    stale = sum(each.stale for each in found)
+    yield count(len(found), "entry", "entries") + (f", {stale:,} stale" if stale else "")
+
+
+def details(stored: Stored) -> Iterator[str]:
+    entry, key, best = stored.entry, stored.entry.key, stored.best
+    facts = {
+        "kernel": key.kernel,
+        "signature": assignments(key.signature),
+        "device": key.device,
+        "compiler": key.compiler,
+        "code": key.code + (" (stale)" if stored.stale else ""),
+        "tuned": f"{_written(stored):%Y-%m-%d %H:%M}, in {duration(entry.seconds * 1_000_000)}",
+        "best": best_of(best) + (f" (checked: {stored.winner.checked})" if stored.winner else ""),
+        "file": str(stored.path),
+    }
+    for name, fact in facts.items():
+        yield printable(f"{name:<11}{fact}")
+    yield ""
+    yield from _aligned(cells(ranked(entry.records, best), best))
+    yield ""
+
+
+def as_json(found: Sequence[Stored], *, with_trials: bool) -> str:
+    return json.dumps([_described(each, with_trials) for each in found], indent=1)
+
+
+def _described(stored: Stored, with_trials: bool) -> Any:
+    key, winner = stored.entry.key, stored.winner
+    described = {
+        "id": key.id,
+        **{name: getattr(key, name) for name in ("kernel", "signature", "device", "compiler", "code")},
+        "best": stored.best,
+        "us": stored.us,
+        "checked": winner and winner.checked,
+        "tried": len(stored.entry.records),
+        "failed": len(stored.failures),
+        "seconds": stored.entry.seconds,
+        "tuned": _written(stored).isoformat(timespec="seconds"),
+        "stale": stored.stale,
+        "path": str(stored.path),
+    }
+    if with_trials:
+        described["trials"] = json.loads(dumps(stored.entry))["trials"]
+    return json.loads(json.dumps(described), parse_constant=lambda _: None)  # NaN is not JSON.
+
+
+def _written(stored: Stored) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(stored.written).astimezone()
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Columns set to the right, and a last one of free text, whose further lines start under its first."""
+    columns = [[printable(cell) for cell in row[:-1]] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*columns, strict=True)]
+    for row, fixed in zip(rows, columns, strict=True):
+        start = "".join(f"  {cell:>{width}}" for cell, width in zip(fixed, widths, strict=True) if width)
+        for line in row[-1].split("\n"):
+            yield f"{start}  {printable(line)}".rstrip()
+            start = " " * len(start)
