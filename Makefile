@@ -3,8 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q
 OLDEST_TRITON := build/triton-3.6.0
+LIBRARIES := build/libraries
 
-.PHONY: demo test test-compiled test-interpreted test-oldest-triton test-tilelang test-packaging lint bench gpu-check compiler
+.PHONY: demo test test-compiled test-interpreted test-oldest-triton test-tilelang test-libraries test-packaging lint bench gpu-check compiler
 
 demo: compiler .venv/installed
 	$(BIN)/autotune demo
@@ -17,16 +18,20 @@ test-compiled: compiler .venv/installed
 	$(PYTEST) -m "not interpreter and not tilelang"
 
 test-interpreted: .venv/installed
-	TRITON_INTERPRET=1 $(PYTEST) -m interpreter -p no:cacheprovider
+	TRITON_INTERPRET=1 $(PYTEST) -m "interpreter and not libraries" -p no:cacheprovider
 
 test-oldest-triton: compiler $(OLDEST_TRITON)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST_TRITON) $(BIN)/python -c "import triton; assert triton.__version__ == '3.6.0'"
 	PYTHONPATH=$(CURDIR)/$(OLDEST_TRITON) $(PYTEST) -m standin
-	PYTHONPATH=$(CURDIR)/$(OLDEST_TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreter
+	PYTHONPATH=$(CURDIR)/$(OLDEST_TRITON) TRITON_INTERPRET=1 $(PYTEST) -m "interpreter and not libraries"
 
 test-tilelang: compiler .venv/installed
 	$(PIP) -r requirements-dev.txt tilelang==0.1.16
 	$(PYTEST) -m tilelang
+
+test-libraries: $(LIBRARIES)/installed
+	PYTHONPATH=$(CURDIR)/$(LIBRARIES) $(BIN)/python -c "import fla, liger_kernel"
+	PYTHONPATH=$(CURDIR)/$(LIBRARIES) TRITON_INTERPRET=1 $(PYTEST) -m libraries
 
 test-packaging: compiler .venv/installed
 	bash .ci/packaging $(BIN)/python
@@ -62,4 +67,9 @@ compiler:
 # Triton 3.6's interpreter fails on loops under NumPy 2.4.
 $(OLDEST_TRITON)/installed: | .venv/installed
 	$(PIP) --no-deps --upgrade --target $(OLDEST_TRITON) triton==3.6.0 "numpy<2.4"
+	@touch $@
+
+# Without their dependencies, which would replace torch and Triton.
+$(LIBRARIES)/installed: Makefile | .venv/installed
+	$(PIP) --no-deps --upgrade --target $(LIBRARIES) fla-core==0.6.0 liger-kernel==0.8.5 einops==0.8.2
 	@touch $@
