@@ -18,16 +18,27 @@ _REASONS_SHOWN = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """How one config fared. `us` is its median time, and `spread_us` the width of the middle 60% of its runs."""
+    """How one config fared. `us` is its median time, and `spread_us` the width of the middle 60% of its runs.
+
+    A trial that has a `metric` is ranked by that and not by its time: lower is better, unless `maximize`.
+    """
 
     config: Config
     status: Status
     us: float | None = None
     spread_us: float | None = None
     metric: float | None = None
+    maximize: bool = False
     message: str = ""
     checked: Checked = "none"
     deviation: float | None = None  # Of a winner: its largest error, over the reference's largest magnitude.
+
+    @property
+    def cost(self) -> float | None:
+        """What tuning makes as low as it can."""
+        if self.metric is None:
+            return self.us
+        return -self.metric if self.maximize else self.metric
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +51,15 @@ class Report:
     checked: Checked
 
     def __str__(self) -> str:
-        ranked = sorted(self.trials, key=lambda trial: (trial.config != self.best, trial.us is None, trial.us or 0))
+        ranked = sorted(self.trials, key=lambda trial: (trial.config != self.best, trial.cost is None, trial.cost or 0))
         names = list(dict.fromkeys(name for trial in ranked for name in trial.config))
-        rows = [["", *names, "us", "spread", "status", ""]]
+        has_metric = any(trial.metric is not None for trial in ranked)
+        rows = [["", *names, *(["metric"] if has_metric else ["us", "spread"]), "status", ""]]
         for place, trial in enumerate(ranked[:_ROWS_SHOWN]):
             mark = "*" if place == 0 and trial.config == self.best else ""
             values = [str(trial.config.get(name, "-")) for name in names]
-            rows.append([mark, *values, _time(trial.us), _time(trial.spread_us), trial.status, _headline(trial)])
+            figures = [_metric(trial.metric)] if has_metric else [_time(trial.us), _time(trial.spread_us)]
+            rows.append([mark, *values, *figures, trial.status, _headline(trial)])
         widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
         lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in rows] if ranked else []
         if len(ranked) > _ROWS_SHOWN:
@@ -75,7 +88,7 @@ class TuningError(RuntimeError):
 
 
 def fastest(trials: Iterable[Trial]) -> Trial | None:
-    return min((trial for trial in trials if trial.status == "ok"), key=lambda trial: trial.us or 0, default=None)
+    return min((trial for trial in trials if trial.status == "ok"), key=lambda trial: trial.cost or 0, default=None)
 
 
 def reasons(trials: Iterable[Trial]) -> str:
@@ -95,6 +108,10 @@ def reasons(trials: Iterable[Trial]) -> str:
 
 def _time(us: float | None) -> str:
     return "-" if us is None else f"{us:.2f}" if us < 100 else f"{us:.0f}"
+
+
+def _metric(value: float | None) -> str:
+    return "-" if value is None else f"{value:.10g}"
 
 
 def _headline(trial: Trial) -> str:

@@ -13,7 +13,7 @@ from autotune.search.domain import Domain, Encoded, Point, Points
 from autotune.search.features import Features, Floats
 from autotune.search.surrogate import Surrogate
 
-History = Sequence[tuple[Encoded, float | None]]  # Configs and their times. None is a failure.
+History = Sequence[tuple[Encoded, float | None]]  # Configs and their times, or other costs. None is a failure.
 
 _OPENING, _HINTED_OPENING = 8, 3  # Configs in the first batch, before there is anything to model.
 # Aim this many standard deviations above the best: small gains nearby are not worth a trial. A search with hints
@@ -61,7 +61,7 @@ class Model:
         return batch + self._take(self._in_random_order, count - len(batch))
 
     def tell(self, trial: Trial) -> None:
-        self._times |= self._placed([(trial.config.encoded, trial.us if trial.status == "ok" else None)])
+        self._times |= self._placed([(trial.config.encoded, trial.cost if trial.status == "ok" else None)])
 
     def _favourites(self) -> list[Point]:
         """The nearest neighbour's best two, each other's best, and then the nearest's next."""
@@ -141,8 +141,16 @@ class Model:
 
 def _scores(times: Mapping[Point, float | None]) -> dict[Point, float]:
     """The best time over each time, and NaN for a failure. Slow configs then differ little, as they should."""
-    best = min((us + 1e-9 for us in times.values() if us is not None), default=1.0)
-    return {point: math.nan if us is None else best / (us + 1e-9) for point, us in times.items()}
+    costs = [cost for cost in times.values() if cost is not None]
+    best, worst = min(costs, default=0.0), max(costs, default=0.0)
+
+    def score(cost: float) -> float:
+        if best >= 0:
+            return (best + 1e-9) / (cost + 1e-9)
+        zero = max(worst, 0.0)  # A rate to maximise has a negative cost, and scores its fraction of the best rate.
+        return (zero - cost) / (zero - best)
+
+    return {point: math.nan if cost is None else score(cost) for point, cost in times.items()}
 
 
 def _ranked(scores: Mapping[Point, float]) -> list[Point]:

@@ -1,0 +1,127 @@
+"""Run one of the user's commands, and leave none of its processes behind."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+Command = str | Sequence[str | os.PathLike[str]]  # A line for the shell, or a program and its arguments.
+
+KEPT_BYTES = 8 << 20
+
+_GRACE_SECONDS = 1.0
+_LINES_SHOWN, _LONGEST_LINE = 12, 300
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGKILL)
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# It reads a group's number. Its input ends only when this process dies, by whatever means.
+_WATCHDOG = 'read group || exit; read _; kill -s TERM -- "-$group"; sleep 1; kill -s KILL -- "-$group"'
+
+
+@dataclass(frozen=True)
+class Ending:
+    code: int | None  # None: it ran out of time.
+    seconds: float
+    output: str  # The end of stdout and stderr together.
+
+    @property
+    def killed_by(self) -> str | None:
+        if self.code is not None and self.code < 0:
+            return signal.strsignal(-self.code)
+        # A shell reports the death of its child as 128 plus the signal.
+        return next((signal.strsignal(number) for number in _CRASHES if self.code == 128 + number), None)
+
+    @property
+    def last_lines(self) -> list[str]:
+        return [line[:_LONGEST_LINE] for line in self.output.rstrip().splitlines()[-_LINES_SHOWN:]]
+
+
+def execute(command: Command, folder: str, timeout: float, check_signals: Callable[[], None]) -> Ending:
+    """It gets a session of its own: so it has no terminal to prompt on, and its group can be killed as one."""
+    check_signals()
+    with _watchdog() as watch:
+        started = time.perf_counter()
+        try:
+            process = subprocess.Popen(
+                command,
+                shell=isinstance(command, str),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except (FileNotFoundError, PermissionError) as problem:
+            return Ending(127, 0.0, str(problem))
+        assert process.stdout is not None
+        with process, contextlib.closing(_Tail(process.stdout)) as tail:
+            try:
+                watch(process.pid)
+                while process.poll() is None and time.perf_counter() - started < timeout:
+                    check_signals()
+                    tail.read()
+                code, seconds = process.returncode, time.perf_counter() - started
+            finally:
+                _end_group(process, tail)
+    return Ending(code, seconds, tail.text())
+
+
+class _Tail:
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe, self._kept, self.is_open = pipe, bytearray(), True
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(pipe, selectors.EVENT_READ)
+
+    def read(self) -> None:
+        """Take what comes in the next moment."""
+        if not self.is_open:
+            time.sleep(0.0002)  # The exit is at hand, and waiting for it counts in the wall time.
+        elif self._selector.select(0.01):
+            chunk = os.read(self._pipe.fileno(), 1 << 16)
+            self.is_open = bool(chunk)
+            self._kept += chunk
+            del self._kept[:-KEPT_BYTES]
+
+    def text(self) -> str:
+        return _TERMINAL_CODES.sub("", re.sub(r"\r\n?", "\n", self._kept.decode(errors="replace")))
+
+    def close(self) -> None:
+        self._selector.close()
+
+
+def _end_group(process: subprocess.Popen[bytes], tail: _Tail) -> None:
+    """SIGTERM comes first, so that `make` can delete a half-written target, which it would later trust."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    try:
+        _signal_group(process.pid, signal.SIGTERM)
+        while (tail.is_open or process.poll() is None) and time.monotonic() < deadline:
+            tail.read()
+    finally:
+        _signal_group(process.pid, signal.SIGKILL)
+
+
+def _signal_group(group: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # All gone; or what is left is another user's.
+        os.killpg(group, number)
+
+
+@contextlib.contextmanager
+def _watchdog() -> Iterator[Callable[[int], object]]:
+    """Gives a function that names the group to kill if this process dies."""
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        _WATCHDOG, shell=True, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as watchdog:
+        pipe = watchdog.stdin
+        assert pipe is not None
+        try:
+            yield lambda group: pipe.write(b"%d\n" % group)
+        finally:
+            watchdog.kill()

@@ -1,0 +1,107 @@
+"""How to build, check and measure whatever the file now holds."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from autotune import log
+from autotune.results import Status
+from autotune.source.commands import Command, Ending, execute
+
+_IDLE_BUILD = re.compile(
+    r"(?:g?make(?:\[\d+\])?|ninja): (?:.* is up to date|Nothing to be done for .*|no work to do)\."
+)
+_CHANGE_OF_FOLDER = re.compile(r"\S+: (?:Entering|Leaving) directory .*")
+
+
+class StepFailed(Exception):
+    def __init__(self, status: Status, headline: str, ending: Ending) -> None:
+        super().__init__("\n".join([headline, *ending.last_lines]))
+        self.status = status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    build_command: Command
+    check_command: Command | None
+    run_command: Command
+    metric: re.Pattern[str] | None
+    maximize: bool
+    timeout: float
+    folder: str
+    check_signals: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        _require_command("build", self.build_command)
+        _require_command("run", self.run_command)
+        if self.check_command is not None:
+            _require_command("check", self.check_command)
+        if self.maximize and self.metric is None:
+            raise ValueError("maximize needs a metric; without one, the shortest wall time wins")
+        if not (isinstance(self.timeout, numbers.Real) and self.timeout > 0):
+            raise ValueError(f"timeout is a number of seconds, more than 0; got {self.timeout!r}")
+
+    @property
+    def terms(self) -> str:
+        """All of it that a measurement depends on."""
+        commands = self.build_command, self.check_command, self.run_command
+        return repr([*commands, self.metric and self.metric.pattern, self.folder])
+
+    def build(self) -> None:
+        output = self._execute("build", self.build_command).output
+        lines = [line for line in output.splitlines() if not _CHANGE_OF_FOLDER.fullmatch(line)]
+        if lines and all(map(_IDLE_BUILD.fullmatch, lines)):
+            log.warn(
+                f'the file changed, but the build said "{lines[-1]}" Unless the target depends on that file, '
+                "every candidate runs the same program.",
+                once=self.terms,
+            )
+
+    def check(self) -> None:
+        if self.check_command is not None:
+            self._execute("check", self.check_command, failure="wrong")
+
+    def run(self) -> float:
+        """The metric, or else the wall time in microseconds."""
+        ending = self._execute("run", self.run_command)
+        if self.metric is None:
+            return ending.seconds * 1e6
+        if not (matches := list(self.metric.finditer(ending.output))):
+            raise StepFailed("error", "the run printed nothing that matches the metric", ending)
+        captured = matches[-1][min(self.metric.groups, 1)] or ""
+        try:
+            if math.isfinite(number := float(captured)):
+                return number
+        except ValueError:
+            pass
+        raise StepFailed("error", f"the metric captured {captured[:40]!r}, which is not a finite number", ending)
+
+    def _execute(self, step: str, command: Command, failure: Status | None = None) -> Ending:
+        ending = execute(command, self.folder, self.timeout, self.check_signals)
+        if ending.code == 0:
+            return ending
+        self.check_signals()  # A scheduler signals every process of a job, which is no fault of this candidate.
+        if ending.code is None:
+            raise StepFailed("timeout", f"the {step} was stopped after {self.timeout:g} s", ending)
+        if ending.killed_by:
+            raise StepFailed(failure or "fault", f"the {step} crashed: {ending.killed_by}", ending)
+        raise StepFailed(failure or "error", f"the {step} exited with status {ending.code}", ending)
+
+
+def compile_metric(pattern: str | None) -> re.Pattern[str] | None:
+    try:
+        return None if pattern is None else re.compile(pattern, re.MULTILINE)
+    except re.error as problem:
+        raise ValueError(f"the metric {pattern!r} is not a regular expression: {problem}") from None
+
+
+def _require_command(name: str, command: object) -> None:
+    if not isinstance(command, Sequence) or not all(isinstance(part, (str, os.PathLike)) for part in command):
+        raise TypeError(f"{name} is a line for the shell, or a list of a program and its arguments; got {command!r}")
+    if not (command.strip() if isinstance(command, str) else command):
+        raise ValueError(f"the {name} command is empty")

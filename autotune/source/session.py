@@ -1,0 +1,196 @@
+"""One tuning of one file: puts the guard, the search and the runner together, and decides how the file ends."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import numbers
+import os
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune import log, settings
+from autotune.cache.entry import Record
+from autotune.call import Call
+from autotune.candidates import Allowed, Candidates
+from autotune.config import config_id
+from autotune.fingerprint import digest
+from autotune.journal import Journal
+from autotune.names import require_known
+from autotune.results import Report, Trial, TuningError, fastest, reasons
+from autotune.search import Search
+from autotune.search.exhaustive import Exhaustive
+from autotune.search.limited import Limited
+from autotune.source.commands import Command
+from autotune.source.guard import Guard
+from autotune.source.header import Header
+from autotune.source.recipe import Recipe, StepFailed, compile_metric
+from autotune.source.runner import SourceRunner, describe
+from autotune.source.signals import HeldSignals, Interrupted
+from autotune.space import Space
+from autotune.tuning import tune
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceReport(Report):
+    diff: str = ""  # From the original to the winner. Empty if they are the same.
+
+
+def tune_source(
+    file: str | os.PathLike[str],
+    params: Space | Mapping[str, Iterable[Any]],
+    *,
+    build: Command,
+    run: Command,
+    check: Command | None = None,
+    metric: str | None = None,
+    maximize: bool = False,
+    timeout: float = 600.0,
+    budget: int = 100,
+    apply: bool = False,
+) -> SourceReport:
+    """Try values for the `#define`, `constexpr` and `const` definitions in a file, and report the best.
+
+    Args:
+        file: A C or C++ source file. It ends as it began, and rebuilt, unless `apply`.
+        params: The values for each `NAME` or `NAME@LINE`: numbers, or strings of source text.
+        build: A line for the shell, or a list of a program and its arguments. So are `run` and `check`.
+        run: What is measured.
+        check: Runs after each build. A candidate is `wrong` unless it exits with 0.
+        metric: A regular expression whose first group captures a number from `run`. Default: the wall time.
+        maximize: A higher metric is better.
+        timeout: Seconds allowed for each command.
+        budget: The most candidates to try. A larger space is searched with the model.
+        apply: Leave the winner in the file.
+
+    Raises:
+        ValueError: A name or a value cannot be used. Nothing has been written.
+        TuningError: Every candidate failed, or the last build did. The file holds the original.
+        FileConflict: Another run has the file, or somebody has edited it. It is left as it is.
+    """
+    space = _space_of(params)
+    allowed = _allowed_by(space)
+    if not (isinstance(budget, numbers.Integral) and budget >= 1):
+        raise ValueError(f"budget is a number of candidates, 1 or more; got {budget!r}")
+    signals = HeldSignals()
+    recipe = Recipe(
+        build_command=build,
+        check_command=check,
+        run_command=run,
+        metric=compile_metric(metric),
+        maximize=maximize,
+        timeout=timeout,
+        folder=os.getcwd(),
+        check_signals=signals.check,
+    )
+    size = sum(1 for _ in itertools.islice(allowed, budget + 1))
+    if size == 0:
+        raise ValueError("where allows none of the candidates")
+
+    with signals, Guard(Path(file)) as guard:
+        axes = [axis for product in space.products for axis in product.axes.items()]
+        header = Header(os.fspath(file), guard.original, axes)
+        try:
+            with Journal(path := _journal_path(guard, recipe), terms=path.stem) as journal:
+                if earlier := _resumed(journal, allowed, maximize):
+                    log.warn(f"resuming with {len(earlier)} measured by an earlier run; to start afresh, delete {path}")
+                runner = SourceRunner(header, guard, recipe, journal)
+                trials = _measure(runner, allowed, size, budget, journal, earlier)
+                return _conclude(trials, header, guard, recipe, journal, apply)
+        except Interrupted as interruption:
+            guard.restore()
+            log.warn(f"stopped by {interruption}. {file} is restored but not rebuilt; the same command resumes")
+            raise
+
+
+def _resumed(journal: Journal, allowed: Allowed, maximize: bool) -> list[Trial]:
+    """Failures are tried again: people interrupt a run to mend what makes it fail."""
+    return [
+        dataclasses.replace(record.trial(config), maximize=maximize)
+        for record in journal.recovered.records.values()
+        if record.status == "ok" and (config := allowed.find(record.config, record.id)) is not None
+    ]
+
+
+def _measure(
+    runner: SourceRunner, allowed: Allowed, size: int, budget: int, journal: Journal, earlier: Sequence[Trial]
+) -> list[Trial]:
+    """`size` counts the candidates, up to one more than the budget."""
+    if size > budget:
+        log.info(f"searching for the best in {budget} tries, which is the budget")
+    places = itertools.count(len(earlier) + 1)
+
+    def record(trial: Trial) -> None:
+        journal.ended(Record.of(trial))
+        log.info(f"[{next(places)}/{min(size, budget)}] {describe(trial)}")
+
+    search = _every_other(allowed, earlier) if size <= budget else _modelled(allowed, earlier)
+    return tune(Limited(search, budget - len(earlier), lambda: False), runner, record, earlier)
+
+
+def _conclude(
+    trials: Sequence[Trial], header: Header, guard: Guard, recipe: Recipe, journal: Journal, apply: bool
+) -> SourceReport:
+    report = SourceReport(best={}, trials=tuple(trials), source="tuned", checked="none")
+    problems = []
+    if winner := fastest(trials):
+        diff = header.diff(winner.config)
+        report = dataclasses.replace(report, best=dict(winner.config), checked=winner.checked, diff=diff)
+    else:
+        problems.append(f"every candidate failed:\n{reasons(trials)}")
+    if winner and apply:
+        guard.write(header.content(winner.config))
+        try:
+            recipe.build()
+        except StepFailed as failure:
+            problems.append(f"the winner, {winner.config}, is not applied: {failure}")
+        else:
+            guard.require_unedited()
+            guard.keep()
+    if problems or not apply:
+        guard.restore()
+        try:
+            recipe.build()
+        except StepFailed as failure:
+            problems.append(f"the original does not build: {failure}")
+    journal.discard()
+    if problems:
+        raise TuningError("\n".join([*problems, f"{guard.path} is as it was before tuning."]), report)
+    return report
+
+
+def _every_other(allowed: Allowed, earlier: Sequence[Trial]) -> Search:
+    tried = {trial.config.id for trial in earlier}
+    return Exhaustive(allowed, lambda config: config.id not in tried, eager=False)
+
+
+def _modelled(allowed: Allowed, earlier: Sequence[Trial]) -> Search:
+    from autotune.search.domain import Domain  # These import NumPy, which would double the start-up time.
+    from autotune.search.model import Model
+
+    domain = Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
+    return Model(domain, seed=0, known=[(trial.config.encoded, trial.cost) for trial in earlier])
+
+
+def _space_of(params: object) -> Space:
+    if isinstance(params, Space):
+        return params
+    if not isinstance(params, Mapping):
+        raise TypeError(f'params is a Space, or a dict such as {{"TILE": [16, 32]}}; got {params!r}')
+    return Space(**params)
+
+
+def _allowed_by(space: Space) -> Allowed:
+    for product in space.products:
+        for where in product.filters:
+            require_known(where.required, product.axes, "where", "a parameter")
+    return Candidates(space, {}).allowed(Call((), {}, {}))
+
+
+def _journal_path(guard: Guard, recipe: Recipe) -> Path:
+    terms = digest(repr([guard.path, hashlib.sha256(guard.original).hexdigest(), recipe.terms, platform.node()]))
+    return settings.cache_dir() / "source" / f"{terms}.journal"
