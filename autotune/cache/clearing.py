@@ -137,7 +137,7 @@ def _is_ours(path: Path) -> bool:
     if path.suffix == ".lock":
         return not start
     if _is_journal(path):
-        return b'{"'.startswith(start[:2])
+        return b'{"'.startswith(start.lstrip(b"\n\0")[:2])
     start = re.sub(rb"\d+", b"0", re.sub(rb"[\s\0]|^\xef\xbb\xbf", b"", start))
     return _ENTRY_START.startswith(start[: len(_ENTRY_START)]) or _is_readable(path)
 

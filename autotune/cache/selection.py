@@ -7,13 +7,13 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune import settings
-from autotune.cache.entry import Entry, Key, Record
-from autotune.cache.listing import entries
+from autotune.cache.entry import DamagedEntry, Entry, Key, NewerFormat, Record
+from autotune.cache.listing import children, entries, is_named_as_entry, kernel_folders, read_in_place
 from autotune.fingerprint import Json
 from autotune.names import suggestion
 
@@ -75,6 +75,17 @@ def survey(root: Path) -> list[Stored]:
     return sorted(stored, key=lambda each: (_version(each.entry.key), _in_order(each.entry.key.signature)))
 
 
+def unreadable(root: Path, found: Sequence[Stored]) -> Iterator[str]:
+    """What is wrong with each file that has an entry's name, and was not found to be one."""
+    known = {each.path for each in found}
+    for path in itertools.chain.from_iterable(map(children, kernel_folders(root))):
+        if is_named_as_entry(path) and path not in known:
+            try:
+                read_in_place(path)
+            except (DamagedEntry, NewerFormat, OSError) as problem:
+                yield f"{path}: {problem}"
+
+
 def by_version(found: Iterable[Stored]) -> list[list[Stored]]:
     """Surveyed entries, in groups that differ only in their signatures."""
     return [list(group) for _, group in itertools.groupby(found, lambda each: _version(each.entry.key))]
@@ -84,7 +95,7 @@ def why_none(root: Path, found: Sequence[Stored], wanted: Filter) -> str:
     """For a filter that admits none of the entries found."""
     keys = [each.entry.key for each in found]
     if not keys:
-        return f"the cache in {root} has no entries ({settings.CACHE_DIR} moves it)"
+        return f"the cache in {root} has no usable entries ({settings.CACHE_DIR} moves it)"
     if wanted.kernel is not None and wanted.kernel not in (kernels := sorted({key.kernel for key in keys})):
         return f"the cache has no kernel {wanted.kernel!r}. {suggestion(wanted.kernel, kernels)}"
     for part, words in ("device", wanted.device), ("compiler", wanted.compiler):

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from autotune import settings
-from autotune.cache.selection import Filter, Stored, survey, why_none
+from autotune.cache.selection import Filter, Stored, survey, unreadable, why_none
 from autotune.report import terminal
 from autotune.report.words import count, printable
 
@@ -49,6 +49,9 @@ def select(arguments: argparse.Namespace) -> list[Stored]:
     root, wanted = settings.cache_dir(), filter_from(arguments)
     found = survey(root)
     chosen = [each for each in found if wanted.admits(each.entry.key)]
+    if problems := list(unreadable(root, found)):
+        more = f"; and {count(len(problems) - 1, 'more file')}" if problems[1:] else ""
+        _complain(f"left out {problems[0]}{more}")
     if not chosen:
         _complain(why_none(root, found, wanted))
     elif getattr(arguments, "stale", False) and not (chosen := [each for each in chosen if each.stale]):

@@ -27,4 +27,4 @@ def joined(*children: str | Iterable[str]) -> Markup:
 
 
 def _escaped(text: str) -> str:
-    return text if isinstance(text, Markup) else html.escape(printable(text, keep="\n"))
+    return text if isinstance(text, Markup) else html.escape(printable(text, keep="\n\t"))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from autotune.report.markup import Markup, tag
-from autotune.report.words import clipped, duration, factor, names_in
+from autotune.report.words import bounded, clipped, duration, factor, headline, names_in
 
 
 class Tried(Protocol):
@@ -46,7 +46,7 @@ def cells(trials: Sequence[Tried], best: Mapping[str, object] | None) -> list[li
     has_time = not has_metric or any(trial.us is not None for trial in trials)
     rows = [["", *names, *["metric"] * has_metric, *["time", "spread", "vs best"] * has_time, "status", ""]]
     for trial in trials:
-        behind = factor(trial.us / lead.us) if lead and lead.us and trial.us and trial.status == "ok" else "-"
+        behind = factor(bounded(trial.us) / bounded(lead.us)) if lead and lead.us and trial.us else "-"
         rows.append(
             [
                 "*" if trial is lead else "",
@@ -73,7 +73,6 @@ def trial_table(trials: Sequence[Tried], best: Mapping[str, object] | None, capt
 
 def _row(row: Sequence[str]) -> Markup:
     *values, message = row
-    headline = clipped(message.strip().partition("\n")[0], 80)
-    note = tag("td", headline, title=clipped(message, 2000), style="text-align:left") if message else tag("td")
+    note = tag("td", headline(message), title=clipped(message, 2000), style="text-align:left") if message else tag("td")
     style = "font-weight:bold" if values[0] else None
     return tag("tr", (tag("td", clipped(value, 40)) for value in values), note, style=style)

@@ -16,8 +16,17 @@ def clipped(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
+def headline(message: str) -> str:
+    return clipped(message.strip().partition("\n")[0], 80)
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def bounded(us: float | None) -> float:
+    """A time that can be divided by, and has a logarithm: a user's timer may give anything from 0 up."""
+    return min(us, 1e15) if us is not None and us > 1e-3 else 1e-3
 
 
 def duration(us: float | None) -> str:
@@ -50,10 +59,11 @@ def varying(mappings: Sequence[Mapping[str, object]]) -> list[str]:
 
 def telling_apart(signatures: Sequence[Mapping[str, object]]) -> list[str]:
     """The names that label each of these signatures. A shape or dtype that follows from the rest is left out."""
-    names = varying(signatures) or names_in(signatures)
+    if not (names := varying(signatures)):
+        return names_in(signatures)
     chosen = [name for name in names if "." not in name]
     for name in names:
-        if not chosen or _variety(signatures, [*chosen, name]) > _variety(signatures, chosen):
+        if _variety(signatures, [*chosen, name]) > _variety(signatures, chosen):
             chosen.append(name)
     return chosen
 

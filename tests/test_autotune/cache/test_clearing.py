@@ -24,7 +24,8 @@ def crash(root, kernel="add", **where):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".lock").touch()
     path.with_suffix(".0123456789abcdef.tmp").write_text('{\n "form')
-    path.with_suffix(".journal").write_text('{"stage": "timing"}\n')
+    with FileStore(root).journal(key(kernel, **where), "terms") as journal:
+        journal.beat()
     return path.with_suffix(".journal")
 
 
@@ -102,8 +103,7 @@ def test_a_dry_run_foretells_the_result_and_changes_nothing(cache):
 @pytest.mark.parametrize("dry_run", [False, True])
 def test_a_signature_that_is_being_tuned_is_left_alone(cache, dry_run):
     busy, idle = store(cache), store(cache, signature={"n": 16})
-    with FileStore(cache).lease(key()):
-        FileStore(cache).journal(key(), {"stage": "timing"})
+    with FileStore(cache).lease(key()), FileStore(cache).journal(key(), "terms"):
         result = cleared(cache, dry_run=dry_run)
         assert all(busy.with_suffix(suffix).exists() for suffix in (".json", ".lock", ".journal"))
     assert (result.entries, result.kept) == ([idle], {busy: "it is being tuned"})

@@ -72,8 +72,15 @@ def test_what_clear_stale_will_take_can_be_seen_beforehand(run, cache):
     assert (old.exists(), new.exists()) == (False, True)
 
 
+def test_an_entry_that_cannot_be_read_is_named_with_the_cause(run, cache):
+    (path := store(cache)).write_text("{")
+    store(cache, "mul")
+    listed = run("list")
+    assert f"left out {path}: it is not JSON" in listed.err and listed.out.endswith("1 entry\n")
+
+
 def test_no_match_is_explained(run, cache):
-    assert "has no entries" in run("list").err
+    assert "has no usable entries" in run("list").err
     assert json.loads(run("list", "--json").out) == []
     assert "Removed 0 entries" in run("clear").out and not cache.exists()
     store(cache, "matmul")
