@@ -51,7 +51,7 @@ def cells(trials: Sequence[Tried], best: Mapping[str, object] | None) -> list[li
             [
                 "*" if trial is lead else "",
                 *(str(trial.config.get(name, "-")) for name in names),
-                *["-" if trial.metric is None else f"{trial.metric:.6g}"] * has_metric,
+                *["-" if trial.metric is None else f"{trial.metric:.10g}"] * has_metric,
                 *[duration(trial.us), duration(trial.spread_us), behind] * has_time,
                 trial.status,
                 trial.message,
