@@ -111,7 +111,7 @@ def _decode(name: str, content: bytes) -> tuple[str, str]:
             return content.decode(encoding, "surrogatepass"), encoding
         except UnicodeDecodeError:
             continue
-    raise ValueError(f"{name} is not a text file")
+    raise ValueError(f"{name} is not a text file: it has NUL bytes, and is not UTF-16 or UTF-32")
 
 
 def _comments_in(value: str) -> str:

@@ -196,6 +196,13 @@ def test_recovery_in_doubt_touches_neither_file(tmp_path, name, old, new, error)
     assert all((tree / name).read_bytes() == before[name] for name in ("a.h", "a.h.autotune-backup"))
 
 
+def test_a_backup_that_is_gone_is_told_of(tmp_path, logged):
+    tree = shutil.copytree(Path(__file__).with_name("samples"), tmp_path / "tree")
+    (tree / "a.h.autotune-backup").unlink()
+    with Guard(tree / "a.h"):
+        assert contents(tree) == {"a.h": CANDIDATE} and "its backup is gone" in logged()[0]
+
+
 def test_a_checkout_during_a_run_leaves_nothing(file):
     with pytest.raises(FileConflict, match="was changed"), Guard(file) as guard:
         guard.write(CANDIDATE)

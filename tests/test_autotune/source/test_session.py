@@ -143,7 +143,8 @@ def test_it_imports_neither_torch_nor_triton_and_numpy_only_to_search(python):
     assert re.findall("imported:(.*)", python(script)) == ["", " numpy"]
 
 
-def test_the_manuals_examples_run(tmp_path, python):
+def test_the_manuals_examples_run(tmp_path, python, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O1")  # Quicker to compile.
     manual = (ROOT / "docs" / "source.md").read_text()
     shell, script = (re.search(f"```{language}\n(.*?)```", manual, re.DOTALL)[1] for language in ("sh", "python"))
     example = shutil.copytree(ROOT / "examples" / "header_gemm", tmp_path / "examples" / "header_gemm")
