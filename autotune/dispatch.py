@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autotune.bounded import remember
+from autotune.untraced import untraced
 
 SCALARS = (int, float, str, type(None))
 _VARIED_AFTER = 16
@@ -124,6 +125,7 @@ class Dispatcher:
             return
         self.entry = form.entry
 
+    @untraced
     def _route(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a call that is not of the latest form, or that is new."""
         try:
@@ -145,7 +147,7 @@ class Dispatcher:
         table, route = source.constant(self.table), source.constant(self._route)
         lookup = [*lines, f"hit = {table}[{key}] if {' and '.join(fits)} else {route}"]
         body = ["try:", *(f" {line}" for line in lookup), "except Exception:", f" hit = {route}"]
-        entry = source.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"])
+        entry = untraced(source.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"]))
         return _Form(entry, key_of, terms, misses)
 
 

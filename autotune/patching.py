@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from autotune import log
 from autotune.decorator import autotune
+from autotune.importing import when_imported
 
 
 class Patch:
@@ -20,11 +19,10 @@ class Patch:
 
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
-        self._is_wanted = True
+        self._undoing.callback(when_imported("triton", self._apply))
 
     def undo(self) -> None:
         """Put back what was there. Kernels that were decorated meanwhile stay ours."""
-        self._is_wanted = False
         self._undoing.close()
 
     def __enter__(self) -> Patch:
@@ -35,7 +33,7 @@ class Patch:
 
     def _apply(self, triton: ModuleType) -> None:
         # Not `triton.runtime.autotuner`: torch calls that one for the wrappers that it makes itself.
-        for module in (triton, triton.runtime) if self._is_wanted else ():
+        for module in triton, triton.runtime:
             self._undoing.callback(setattr, module, "autotune", module.autotune)
             vars(module)["autotune"] = _autotune_or_tritons
 
@@ -45,14 +43,7 @@ def patch_triton() -> Patch:
 
     It does not import Triton, which reads variables such as `TRITON_INTERPRET` as it is imported.
     """
-    patch = Patch()
-    if triton := sys.modules.get("triton"):
-        patch._apply(triton)
-    else:
-        finder = _AfterImport("triton", patch._apply)
-        sys.meta_path.insert(0, finder)
-        patch._undoing.callback(sys.meta_path.remove, finder)
-    return patch
+    return Patch()
 
 
 @functools.wraps(autotune)  # Libraries look in the signature for the parameters that they may pass.
@@ -71,35 +62,3 @@ def _autotune_or_tritons(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
             return kernel
 
     return decorate
-
-
-class _AfterImport:
-    """An entry of `sys.meta_path` that lets the others find a module, and acts once it has run."""
-
-    def __init__(self, name: str, act: Callable[[ModuleType], None]) -> None:
-        self._name, self._act = name, act
-        self._is_asking = False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name or self._is_asking:
-            return None
-        self._is_asking = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_asking = False
-        if spec is not None and spec.loader is not None:
-            spec.loader = _ActingLoader(spec.loader, self._act)  # type: ignore[assignment]
-        return spec
-
-
-class _ActingLoader:
-    def __init__(self, loader: Any, act: Callable[[ModuleType], None]) -> None:
-        self._loader, self._act = loader, act
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        self._act(module)

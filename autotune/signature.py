@@ -65,6 +65,11 @@ class Signer:
         unbucketed = [_summary(value, _Counts.VALUES) for name, value in named if self.prunes and name in self.buckets]
         return repr(signature), *watched, *unbucketed
 
+    def depends_on_size_of(self, name: str, *, is_tensor: bool) -> bool:
+        """Whether the value of this integer, or the shape of this tensor, can change the config."""
+        counts = self._counts(name) >= (_Counts.SHAPES if is_tensor else _Counts.SIZES)
+        return self.has_choice and (counts or self.watches(name))
+
     def terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
         """Expressions that are equal for two calls only if their situations are."""
         for name, variable, value in slots if self.has_choice else ():

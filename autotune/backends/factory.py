@@ -20,6 +20,7 @@ from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
 from autotune.signature import hashable
 from autotune.tuner import Choice
+from autotune.untraced import untraced
 from profiler.device import Gpu
 
 
@@ -90,9 +91,11 @@ class TunedCallable:
         self.best_config: Any = None
         self.kernel: Callable[..., Any] | None = None  # What the factory built for the latest winner.
 
+    @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.entry(None, args, kwargs)
 
+    @untraced
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
         call = self._call(args, kwargs)

@@ -21,6 +21,7 @@ from autotune.options import Options
 from autotune.results import Report
 from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
+from autotune.untraced import untraced
 from autotune.validation import validate
 from profiler.device import Device, device_of
 from profiler.tensors import arrays_in
@@ -66,6 +67,7 @@ class PythonKernel(TunedKernel):
 
     _is_factory = False
 
+    @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.entry(None, args, kwargs)
 
@@ -118,6 +120,7 @@ class TunedFunction(PythonKernel):
     def __init__(self, backend: FunctionBackend, configs: object, options: Options, original: Any) -> None:
         self._set_up(backend, self._wrap(original), configs, options, self._terms, self._call_cold)
 
+    @untraced
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
         call = self._call(args, kwargs)

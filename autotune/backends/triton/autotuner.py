@@ -17,10 +17,12 @@ from triton.runtime.jit import MockTensor
 
 from autotune.backends.triton import direct
 from autotune.backends.triton.backend import TritonBackend, TritonCandidate, load
+from autotune.backends.triton.compiling import torch_hooks
 from autotune.call import Call, Parameters
 from autotune.candidates import TRITON_OPTIONS, Candidates
 from autotune.config import Config
 from autotune.dispatch import Dispatcher, Handler, Slot, Source
+from autotune.importing import when_imported
 from autotune.kernel import TunedKernel
 from autotune.options import Options
 from autotune.results import Report, TuningError
@@ -28,6 +30,7 @@ from autotune.runners import quiet
 from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
 from autotune.tuner import Choice
+from autotune.untraced import untraced
 from autotune.validation import validate
 
 
@@ -66,10 +69,12 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         self.num_warmups, self.num_reps, self.use_cuda_graph = options.warmup, options.rep, options.use_cuda_graph
         self.cache_results = options.cache_results
 
+    @untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         entry = self._dispatcher.entry
         return lambda *args, **kwargs: entry(grid, args, kwargs)
 
+    @untraced
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if not warmup:
             return self._dispatcher.entry(grid, args, kwargs)
@@ -194,6 +199,9 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
             listener(fn=self._backend.jit, key=self._cache_key(call), best_config=shown, cache_hit=cached,
                      configs_timings=self.configs_timings, duration=None if cached else self.bench_time)  # fmt: skip
         return shown
+
+
+when_imported(torch_hooks.MODULE, functools.partial(torch_hooks.install, TritonAutotuner))
 
 
 def _kernel_of(candidate: object) -> Any:

@@ -1,0 +1,53 @@
+"""When torch may compile the winner into its own code, and launch it itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
+
+from autotune import log, modes
+from autotune.backends.triton.compiling.samples import is_symbolic
+from autotune.call import Call, is_descriptor
+
+_DROPPED_BY_INDUCTOR = {"num_ctas": 1, "maxnreg": None, "ir_override": None}
+
+
+def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
+    """A `triton.Config`, if one is known for every call of this graph and torch would launch it as we do."""
+    if not all(_is_settled(kernel, name, value) for name, value in traced.named.items()):
+        return None
+    try:
+        choice, built = kernel._tuner.resolve(sample, may_measure=False)
+        # What "cached" and "off" make do with would outlive the mode.
+        is_final = choice.lasting and (choice.report.source != "fallback" or modes.current().measures)
+        if is_final and _is_plain(built) and _torch_sees_its_writes(built, sample):
+            return kernel._announce(choice, built, sample)
+    except Exception as error:  # If the real arguments are at fault too, the launch will raise it.
+        log.logger.debug("%s: no winner while tracing: %s", kernel.base_fn.__name__, error)
+    return None
+
+
+def _is_settled(kernel: Any, name: str, value: Any) -> bool:
+    """Whether all that the choice needs of this argument is the same in every call of the graph."""
+    signer, is_tensor = kernel._tuner.signer, isinstance(value, torch.Tensor)
+    if is_descriptor(value) or (is_tensor and signer.watches(name)):  # No guard holds its alignment.
+        return False
+    # torch needs a heuristic's value to be a constant.
+    matters = kernel._backend.heuristics or signer.depends_on_size_of(name, is_tensor=is_tensor)
+    return not (matters and is_symbolic(value))
+
+
+def _is_plain(built: Any) -> bool:
+    has_usual_options = all(built.config.get(name, usual) == usual for name, usual in _DROPPED_BY_INDUCTOR.items())
+    return has_usual_options and not built.config.pre_hook and built.backend.target is built.backend.jit
+
+
+def _torch_sees_its_writes(built: Any, sample: Call) -> bool:
+    """Its analysis misses some, such as an atomic through a descriptor, and the graph then loses them."""
+    jit, table = built.backend.jit, kernel_side_table
+    keywords = built.backend.complete(sample.grid, sample.args, {**sample.kwargs, **built.config})
+    arguments = {name: value for name, value in {**sample.named, **keywords}.items() if name in jit.arg_names}
+    seen = get_mutated_tensors(table.add_kernel(jit), table.add_constant_args({}), arguments, {})
+    return built.writes is not None and built.writes <= set(seen)

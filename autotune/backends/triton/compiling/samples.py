@@ -1,0 +1,42 @@
+"""Concrete stand-ins for the values that torch traces with, for a lookup and for the compiler."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from autotune.call import is_descriptor
+
+_GUESSED_SIZE = 1024  # For one that depends on data.
+
+
+class _Sample(torch.Tensor):
+    """A meta tensor that tells a pruning function where the real one will be."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    place: torch.device
+    device = property(lambda self: self.place)
+    is_cuda = property(lambda self: self.place.type == "cuda")
+
+
+def is_symbolic(value: Any) -> bool:
+    tensor = value.base if is_descriptor(value) else value
+    sizes = (*tensor.shape, *tensor.stride()) if isinstance(tensor, torch.Tensor) else (value,)
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def sample_of(value: Any) -> Any:
+    """As in the call that is being traced, with no data. Reading it adds no guard to the graph."""
+    if isinstance(value, torch.SymInt):
+        return _GUESSED_SIZE if value.node.hint is None else int(value.node.hint)
+    if isinstance(value, torch.Tensor):
+        shape, strides = [sample_of(size) for size in value.shape], [sample_of(step) for step in value.stride()]
+        sample = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta").as_subclass(_Sample)
+        sample.place = value.device
+        return sample
+    if is_descriptor(value):
+        value, base = copy.copy(value), sample_of(value.base)
+        value.base, value.shape, value.strides = base, base.shape, base.stride()
+    return value
