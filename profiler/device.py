@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,8 @@ class Host:
 
     @property
     def name(self) -> str:
-        return _cpu_name()
+        """As for a GPU: the model, then the architecture and the number of compute units."""
+        return f"{_cpu_name()} ({platform.machine()}, {os.cpu_count() or 1} CUs)"
 
     def synchronize(self) -> None:
         pass
@@ -45,9 +47,30 @@ class Gpu:
 
     @property
     def name(self) -> str:
-        """The model, and its multiprocessor count, which tells one partition of a card from another."""
-        name: str = self.api.get_device_name(self.index)
-        return f"{name} ({self._properties.multi_processor_count} SMs)" if self._backed_by_torch else name
+        """The model, the architecture, and the compute units, which tell one partition of a card from another."""
+        return f"{self.api.get_device_name(self.index)} ({self.arch}, {self.num_cu} CUs)"
+
+    @property
+    def arch(self) -> str:
+        """As the compiler names it, with its features: `sm_90a`, or `gfx942:sramecc+:xnack-`."""
+        if not self._backed_by_torch:
+            arch = _triton_driver().get_current_target().arch
+        elif torch.version.hip:
+            arch = self._properties.gcnArchName
+        else:
+            arch = self._properties.major * 10 + self._properties.minor
+        return arch if isinstance(arch, str) else f"sm_{arch}{'a' if arch >= 90 else ''}"
+
+    @property
+    def num_cu(self) -> int:
+        if self._backed_by_torch:
+            return int(self._properties.multi_processor_count)
+        return int(_triton_driver().utils.get_device_properties(self.index)["multiprocessor_count"])
+
+    @property
+    def uuid(self) -> str:
+        """The same in every process, however each of them numbers its devices."""
+        return str(self._properties.uuid if self._backed_by_torch else self.index)
 
     @property
     def l2_bytes(self) -> int:
@@ -113,9 +136,7 @@ Device = Host | Gpu
 
 def triton_device() -> Gpu:
     """The device that a Triton launch from this thread goes to."""
-    from triton.runtime import driver
-
-    active = driver.active
+    active = _triton_driver()
     return Gpu(active.get_current_device(), active.get_active_torch_device(), active.get_device_interface())
 
 
@@ -136,6 +157,12 @@ def device_of(data: Iterable[object]) -> Device:
     places = [getattr(item, "device", "cpu") if isinstance(item, torch.Tensor) else "cpu" for item in data]
     devices = [device_at(place) for place in places] or [current_device()]
     return next((device for device in devices if isinstance(device, Gpu)), Host())
+
+
+def _triton_driver() -> Any:
+    from triton.runtime import driver
+
+    return driver.active
 
 
 def _torch_gpu(index: int) -> Gpu:
