@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 CACHE_DIR = "AUTOTUNE_CACHE_DIR"
+CONFIGS = "AUTOTUNE_CONFIGS"
 MODE = "AUTOTUNE_MODE"
 ISOLATE = "AUTOTUNE_ISOLATE"
 
@@ -21,6 +22,11 @@ def cache_dir() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("autotune")
+
+
+def tuned_files() -> list[Path]:
+    names = (name.strip() for name in os.environ.get(CONFIGS, "").split(os.pathsep))
+    return [Path(os.path.abspath(os.path.expanduser(name))) for name in dict.fromkeys(names) if name]
 
 
 def mode() -> str:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from autotune import Space, autotune
+from autotune.batch import Column, Op
 
-from .operands import DTYPES, require_alike
+from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike
 
 Pair = tuple[int, int]
 
@@ -76,9 +79,7 @@ def conv2d(
         raise ValueError(f"x is (N, C, H, W) and weight (F, C, R, S); got {tuple(x.shape)} and {tuple(weight.shape)}")
     steps = _pair("stride", stride, 1), _pair("padding", padding, 0), _pair("dilation", dilation, 1)
     (images, channels, *size), (filters, _, *taps) = x.shape, weight.shape
-    out_size = [
-        (n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in zip(size, taps, *steps, strict=True)
-    ]
+    out_size = list(map(_out_size, size, taps, *steps))
     if min(out_size) < 1:
         raise ValueError(f"the dilated filter {tuple(taps)} is larger than the padded image {tuple(size)}")
 
@@ -95,6 +96,10 @@ def conv2d(
     return out
 
 
+def _out_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
+    return (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+
+
 def _pair(name: str, value: int | Pair, least: int) -> Pair:
     pair = (value, value) if isinstance(value, int) else tuple(value)
     if len(pair) != 2 or not all(isinstance(part, int) and part >= least for part in pair):
@@ -104,3 +109,44 @@ def _pair(name: str, value: int | Pair, least: int) -> Pair:
 
 def _extent(tensor: torch.Tensor) -> int:
     return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+class Conv2d(Op):
+    """N images of C channels and H by W pixels, and K filters of R by S taps."""
+
+    name = "conv2d"
+    columns = (
+        *(Column("N", aliases=("batch",)), Column("C", aliases=("in_channels",)), "H", "W"),
+        *(Column("K", aliases=("out_channels",)), "R", "S"),
+        Column("stride", default=1),
+        Column("padding", default=0, least=0, aliases=("pad",)),
+        Column("dilation", default=1),
+        DTYPE,
+        Column("layout", default="nhwc", choices=("nhwc", "nchw")),
+    )
+    order = ("C", "K", "R", "S", "H", "W", "N")
+    kernels = (conv2d_kernel,)
+    devices = TRITON_DEVICES
+
+    def validate(self, shape: Any) -> None:
+        if not self._pixels(shape):
+            raise ValueError("the dilated filter is larger than the padded image")
+
+    def run(self, shape: Any, device: str) -> None:
+        layout = torch.channels_last if shape.layout == "nhwc" else torch.contiguous_format
+        x, weight = (
+            randn(*sizes, dtype=shape.dtype, device=device).contiguous(memory_format=layout)
+            for sizes in [(shape.N, shape.C, shape.H, shape.W), (shape.K, shape.C, shape.R, shape.S)]
+        )
+        conv2d(x, weight, shape.stride, shape.padding, shape.dilation)
+
+    def flops(self, shape: Any, launch: Any) -> Any:
+        return 2 * self._pixels(shape) * shape.K * shape.C * shape.R * shape.S
+
+    def bytes(self, shape: Any, launch: Any) -> Any:
+        inputs = shape.C * (shape.N * shape.H * shape.W + shape.K * shape.R * shape.S)
+        return itemsize(shape.dtype) * (inputs + self._pixels(shape) * shape.K)
+
+    def _pixels(self, shape: Any) -> Any:
+        steps = shape.stride, shape.padding, shape.dilation
+        return shape.N * max(0, _out_size(shape.H, shape.R, *steps)) * max(0, _out_size(shape.W, shape.S, *steps))

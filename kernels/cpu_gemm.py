@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from autotune import Space, autotune
+from autotune.batch import Column, Op
 
 from .operands import require_matrices
 
@@ -73,3 +74,22 @@ def _build(**config: int) -> Any:
         gemm = ctypes.CDLL(library).gemm
     gemm.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 3
     return gemm
+
+
+class CpuGemm(Op):
+    name = "cpu_gemm"
+    columns = ("M", "N", "K", Column("dtype", default="float32", choices=("float32",)))
+    order = ("N", "M", "K")
+    kernels = (cpu_gemm,)
+    devices = ("cpu",)
+
+    def run(self, shape: Any, device: str) -> None:
+        require_compiler()
+        M, N, K = shape.M, shape.N, shape.K
+        cpu_gemm(M, N, K)(torch.randn(M, K), torch.randn(K, N), torch.empty(M, N))
+
+    def flops(self, shape: Any, launch: Any) -> Any:
+        return 2 * shape.M * shape.N * shape.K
+
+    def bytes(self, shape: Any, launch: Any) -> Any:
+        return 4 * (shape.M * shape.K + shape.K * shape.N + shape.M * shape.N)

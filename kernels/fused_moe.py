@@ -6,6 +6,7 @@ tile from the counts. So no layout depends on the config, and nothing waits for 
 
 from __future__ import annotations
 
+import bisect
 from typing import Any
 
 import torch
@@ -13,13 +14,22 @@ import triton
 import triton.language as tl
 
 from autotune import Space, autotune
+from autotune.batch import Column, Op
 
-from .operands import DTYPES, require_alike
+from . import vllm
+from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike
+
+# Powers of two, and the other batch sizes that vLLM tunes for.
+_BATCHES = sorted([*(1 << power for power in range(32)), 24, 48, 96, 1536, 3072])
 
 
-def _tile_suits(BLOCK_M: int, BLOCK_N: int, slots: int, EXPERTS: int, N: int) -> bool:
-    """Judged by the mean number of slots that an expert gets."""
-    return max(16, 4 * slots / EXPERTS) >= BLOCK_M and max(32, 2 * N - 1) >= BLOCK_N
+def _batch(tokens: int) -> int:
+    return _BATCHES[bisect.bisect_left(_BATCHES, tokens)]
+
+
+def _tile_suits(BLOCK_M: int, BLOCK_N: int, tokens: int, TOP_K: int, EXPERTS: int, N: int) -> bool:
+    """Judged by the mean number of slots that an expert gets. It is the same for all of a bucket."""
+    return max(16, 4 * _batch(tokens) * TOP_K / EXPERTS) >= BLOCK_M and max(32, 2 * N - 1) >= BLOCK_N
 
 
 SPACE = (
@@ -35,24 +45,27 @@ def _silu_gate(both: torch.Tensor) -> torch.Tensor:
 
 def grouped_gemm_reference(
     x: torch.Tensor, w: torch.Tensor, order: torch.Tensor, ends: torch.Tensor, scale: torch.Tensor | None,
-    SLOTS_A_ROW: int, N: int,
+    TOP_K: int, N: int,
 ) -> torch.Tensor:  # fmt: skip
     out = torch.zeros(len(order), N, device=x.device)
     for expert, slots in enumerate(order.tensor_split(ends[:-1].tolist())):
-        product = x[slots // SLOTS_A_ROW].float() @ w[expert].float().T
+        product = x[slots // TOP_K if scale is None else slots].float() @ w[expert].float().T
         out[slots] = _silu_gate(product) if scale is None else product * scale[slots, None]
     return out
 
 
-@autotune(SPACE, key=["slots", "N", "K", "EXPERTS"], buckets={"slots": "pow2"}, reference=grouped_gemm_reference)
+@autotune(
+    SPACE, key=["tokens", "N", "K", "EXPERTS", "TOP_K"], buckets={"tokens": _batch}, reference=grouped_gemm_reference
+)
 @triton.jit
 def grouped_gemm_kernel(
     x: tl.tensor, w: tl.tensor, out: tl.tensor, order: tl.tensor, ends: tl.tensor, scale: tl.tensor,
-    slots: tl.tensor, N: tl.tensor, K: tl.tensor,
-    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, SLOTS_A_ROW: tl.constexpr,
+    tokens: tl.tensor, N: tl.tensor, K: tl.tensor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `scale`, out = (x w^T) * scale. Without, w holds gate then up rows, and out = silu(gate) * up."""
+    """With `scale`, x has a row for each slot, and out = (x w^T) * scale. Without, x has a row for each token,
+    w holds gate then up rows, and out = silu(gate) * up. `tokens` is an argument only to be in the key."""
     tile, column_tile = tl.program_id(0) // tl.cdiv(N, BLOCK_N), tl.program_id(0) % tl.cdiv(N, BLOCK_N)
     experts = tl.arange(0, PADDED_EXPERTS)
     stops = tl.load(ends + experts, experts < EXPERTS, 0)
@@ -68,7 +81,7 @@ def grouped_gemm_kernel(
     slot = tl.load(order + places[:, None], filled, 0)
 
     columns, depths = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, BLOCK_K)
-    x += slot // SLOTS_A_ROW * K + depths[None, :]
+    x += (slot // TOP_K if scale is None else slot) * K + depths[None, :]
     w += (expert.to(tl.int64) * N * (2 if scale is None else 1) + columns) * K + depths[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -124,17 +137,59 @@ def fused_moe(
     by_expert, order = chosen.flatten().sort()
     ends = torch.searchsorted(by_expert, torch.arange(experts, device=x.device), right=True, out_int32=True)
     activations = _grouped_gemm(x, w1, order, ends, None, inner, top_k)
-    outputs = _grouped_gemm(activations, w2, order, ends, weights.flatten(), hidden, 1)
+    outputs = _grouped_gemm(activations, w2, order, ends, weights.flatten(), hidden, top_k)
     return outputs.view(tokens, top_k, hidden).sum(1)
 
 
 def _grouped_gemm(
     x: torch.Tensor, w: torch.Tensor, order: torch.Tensor, ends: torch.Tensor, scale: torch.Tensor | None,
-    N: int, slots_a_row: int,
+    N: int, top_k: int,
 ) -> torch.Tensor:  # fmt: skip
     slots, experts, out = len(order), len(w), x.new_empty(len(order), N)
     # Each expert that has any slot may end in a partial tile.
     grid = lambda meta: ((slots // meta["BLOCK_M"] + min(experts, slots)) * -(-N // meta["BLOCK_N"]),)
-    sizes = slots, N, x.shape[1], experts, 1 << (experts - 1).bit_length(), slots_a_row
+    sizes = slots // top_k, N, x.shape[1], experts, top_k, 1 << (experts - 1).bit_length()
     grouped_gemm_kernel[grid](x.contiguous(), w.contiguous(), out, order, ends, scale, *sizes)
     return out
+
+
+class FusedMoe(Op):
+    """A shape gives two rows, one for each grouped GEMM. Tokens are routed at random."""
+
+    name = "fused_moe"
+    columns = (
+        Column("tokens", aliases=("token", "num_tokens")),
+        Column("hidden", aliases=("hidden_size", "model_dim")),
+        Column("inner", aliases=("intermediate_size", "inter_dim")),
+        Column("experts", aliases=("expert", "num_experts")),
+        "top_k",
+        DTYPE,
+    )
+    order = ("experts", "inner", "hidden", "top_k", "tokens")
+    kernels = (grouped_gemm_kernel,)
+    devices = TRITON_DEVICES
+    layouts = {"vllm": vllm.export}  # noqa: RUF012
+
+    def validate(self, shape: Any) -> None:
+        if shape.top_k > shape.experts:
+            raise ValueError("top_k is more than the number of experts")
+
+    def run(self, shape: Any, device: str) -> None:
+        like = {"dtype": shape.dtype, "device": device}
+        x, logits = randn(shape.tokens, shape.hidden, **like), randn(shape.tokens, shape.experts, **like)
+        # Scaled as a model's weights are. Otherwise the gate's product overflows float16.
+        w1 = randn(shape.experts, 2 * shape.inner, shape.hidden, **like).mul_(shape.hidden**-0.5)
+        w2 = randn(shape.experts, shape.hidden, shape.inner, **like).mul_(shape.inner**-0.5)
+        fused_moe(x, w1, w2, logits, shape.top_k)
+
+    def flops(self, shape: Any, launch: Any) -> Any:
+        return 2 * shape.tokens * shape.top_k * self._expert_size(shape, launch)
+
+    def bytes(self, shape: Any, launch: Any) -> Any:
+        slots = shape.tokens * shape.top_k
+        visited = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** shape.tokens)  # On average.
+        activations = slots * shape.inner + (shape.tokens if vllm.is_gate(launch) else slots) * shape.hidden
+        return itemsize(shape.dtype) * (visited * self._expert_size(shape, launch) + activations)
+
+    def _expert_size(self, shape: Any, launch: Any) -> Any:
+        return shape.hidden * shape.inner * (2 if vllm.is_gate(launch) else 1)

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 
 from autotune import Space, autotune
+from autotune.batch import Column, Op
 
-from .operands import DTYPES, require_matrices
+from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_matrices
 
 
 def _tile_suits(BLOCK_M: int, BLOCK_N: int, M: int, N: int) -> bool:
@@ -87,3 +88,26 @@ def gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> t
     grid, arguments = launch_arguments(a, b, out)
     gemm_kernel[grid](*arguments)
     return out
+
+
+class Gemm(Op):
+    """`layout` says whether `a` and `b` are row-major (n) or transposed (t). A linear layer's weight is transposed."""
+
+    name = "gemm"
+    columns = ("M", "N", "K", DTYPE, Column("layout", default="nn", choices=("nn", "nt", "tn", "tt")))
+    order = ("N", "M", "K")
+    kernels = (gemm_kernel,)
+    devices = TRITON_DEVICES
+
+    def run(self, shape: Any, device: str) -> None:
+        def matrix(rows: int, columns: int, layout: str) -> torch.Tensor:
+            values = randn(rows * columns, dtype=shape.dtype, device=device)
+            return values.view(rows, columns) if layout == "n" else values.view(columns, rows).T
+
+        gemm(matrix(shape.M, shape.K, shape.layout[0]), matrix(shape.K, shape.N, shape.layout[1]))
+
+    def flops(self, shape: Any, launch: Any) -> Any:
+        return 2 * shape.M * shape.N * shape.K
+
+    def bytes(self, shape: Any, launch: Any) -> Any:
+        return itemsize(shape.dtype) * (shape.M * shape.K + shape.K * shape.N + shape.M * shape.N)

@@ -1,12 +1,26 @@
-"""Checks on operands, which a kernel working on raw pointers cannot make itself."""
+"""Operands: the checks that a kernel working on raw pointers cannot make itself, and random ones to tune on."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import torch
 
+from autotune.batch import Column
+
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+DTYPE = Column("dtype", default="float16", choices=("float16", "bfloat16", "float32"), aliases=("data_type",))
+# Read from the environment, so that cpu_gemm need not import Triton.
+TRITON_DEVICES = ("cpu",) if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
+
+
+def randn(*sizes: int, dtype: str, device: str) -> torch.Tensor:
+    return torch.randn(sizes, dtype=getattr(torch, dtype), device=device)
+
+
+def itemsize(dtype: str) -> int:
+    return int(getattr(torch, dtype).itemsize)
 
 
 def require_alike(dtypes: Sequence[torch.dtype], **tensors: torch.Tensor) -> None:

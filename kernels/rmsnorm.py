@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from autotune import Space, autotune
+from autotune.batch import Column, Op
 
-from .operands import DTYPES, require_alike
+from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike
 
 
 def _block_suits(ROWS: int, BLOCK: int, num_warps: int, N: int) -> bool:
@@ -63,3 +66,21 @@ def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6) -> torch.T
         grid = lambda meta: (-(-M // meta["ROWS"]),)
         rmsnorm_kernel[grid](rows, weight.contiguous(), out.view(M, N), M, N, rows.stride(0), float(eps))
     return out
+
+
+class RmsNorm(Op):
+    name = "rmsnorm"
+    columns = (Column("M", aliases=("rows", "tokens")), Column("N", aliases=("hidden", "hidden_size")), DTYPE)
+    order = ("N", "M")
+    kernels = (rmsnorm_kernel,)
+    devices = TRITON_DEVICES
+
+    def run(self, shape: Any, device: str) -> None:
+        like = {"dtype": shape.dtype, "device": device}
+        rmsnorm(randn(shape.M, shape.N, **like), randn(shape.N, **like))
+
+    def flops(self, shape: Any, launch: Any) -> Any:
+        return 4 * shape.M * shape.N
+
+    def bytes(self, shape: Any, launch: Any) -> Any:
+        return itemsize(shape.dtype) * (2 * shape.M + 1) * shape.N

@@ -1,0 +1,86 @@
+"""An op: all that batch tuning needs to know of one operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from types import SimpleNamespace
+from typing import Any
+
+Shape = tuple[Any, ...]  # A value for each of an op's columns.
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of a shape file: whole numbers from `least` up, or one of `choices`. With no default it is required."""
+
+    name: str
+    _: KW_ONLY
+    default: Any = None
+    choices: Sequence[str | bool | float] = ()
+    least: int = 1
+    aliases: Sequence[str] = ()
+
+
+class Op:
+    """A subclass sets `columns` and `kernels`, and defines `run`. A `shape` has an attribute for each column."""
+
+    name: str  # In the tuned file. The class's name, unless it is set.
+    columns: Sequence[Column | str] = ()  # A string is a required size.
+    kernels: Sequence[Any] = ()  # The decorated kernels that `run` calls.
+    order: Sequence[str] = ()  # The columns that rows are sorted by first. The others follow as declared.
+    devices: Sequence[str] = ("cuda", "cpu")  # The first that a machine has is used.
+    layouts: Mapping[str, Callable[..., Any]] = {}  # For `autotune export --format`.
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def run(self, shape: Any, device: str) -> None:
+        """Make inputs on `device`, and call the kernels once."""
+        raise NotImplementedError
+
+    def validate(self, shape: Any) -> None:
+        """Raise ValueError if the values do not go together."""
+
+    def flops(self, shape: Any, launch: Any) -> float | None:
+        """Of one launch. `launch.kernel` and `launch.signature` say which, if `run` makes several."""
+        return None
+
+    def bytes(self, shape: Any, launch: Any) -> float | None:
+        """The least that one launch must read and write."""
+        return None
+
+
+def columns_of(op: Op) -> list[Column]:
+    return [Column(column) if isinstance(column, str) else column for column in op.columns]
+
+
+def names_of(op: Op) -> list[str]:
+    return [column if isinstance(column, str) else column.name for column in op.columns]
+
+
+def named(op: Op, shape: Shape) -> SimpleNamespace:
+    return SimpleNamespace(**dict(zip(names_of(op), shape, strict=True)))
+
+
+def show(op: Op, shape: Shape) -> str:
+    return ", ".join(f"{name}={value}" for name, value in zip(names_of(op), shape, strict=True))
+
+
+def sort_key(op: Op) -> Callable[[Shape], Shape]:
+    names = names_of(op)
+    places = [names.index(name) for name in dict.fromkeys([*op.order, *names])]
+    return lambda shape: tuple([shape[place] for place in places])
+
+
+def kernels_of(op: Op) -> list[Any]:
+    """The decorated kernels themselves, from under any `@triton.heuristics`."""
+    found = []
+    for kernel in op.kernels:
+        inner = kernel
+        while not hasattr(inner, "_tuner") and hasattr(inner, "fn"):
+            inner = inner.fn
+        if not hasattr(inner, "_tuner"):
+            raise TypeError(f"kernels holds {kernel!r:.80}, which is not decorated with @autotune")
+        found.append(inner)
+    return found

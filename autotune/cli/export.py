@@ -1,0 +1,53 @@
+"""`autotune export`: write the cache's winners as a file to deploy."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from autotune import settings
+
+
+def add_to(commands: Any) -> None:
+    summary = "write the cache's winners as a tuned file, for AUTOTUNE_CONFIGS"
+    parser = commands.add_parser("export", help=summary, description=summary)
+    parser.add_argument("out", metavar="OUT", type=Path, help="a .csv, .tsv or .json file")
+    parser.add_argument("--kernel", metavar="NAME", help="only this kernel")
+    parser.add_argument("--append", action="store_true", help="merge with the rows that OUT already has")
+    parser.add_argument("--format", metavar="vllm", help="fused_moe's results as vLLM's files; OUT may be a folder")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from autotune.tuned_files.tables import BadInput
+
+    try:
+        return _in_layout(arguments) if arguments.format else _as_tuned_file(arguments)
+    except BadInput as error:
+        print(f"autotune export: {error}", file=sys.stderr)
+        return 2
+
+
+def _as_tuned_file(arguments: argparse.Namespace) -> int:
+    from autotune.tuned_files import exporting, formats
+
+    formats.require_suffix(arguments.out)
+    entries = exporting.winners(arguments.kernel)
+    if not entries:
+        print(f"autotune export: the cache in {settings.cache_dir()} has no winners", file=sys.stderr)
+    # An empty cache is more often the wrong folder than a wish to empty the file.
+    rows = exporting.export(arguments.out, entries, append=arguments.append or not entries)
+    print(f"Exported {len(entries)} winners. {arguments.out} has {rows} rows.")
+    return 0
+
+
+def _in_layout(arguments: argparse.Namespace) -> int:
+    from autotune.batch import loading
+    from autotune.tuned_files import exporting
+
+    write = loading.layout(arguments.format)
+    for path in write(arguments.out, exporting.winners(arguments.kernel), arguments.append):
+        print(f"Wrote {path}")
+    return 0

@@ -1,0 +1,135 @@
+"""`autotune run`: tune a file of shapes, on this machine's GPUs or on a cluster."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import csv
+import math
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autotune.batch.driver import Summary
+    from autotune.batch.jobs import Plan, Pool
+
+_MOST_LOAD = 64
+
+
+def add_to(commands: Any) -> None:
+    summary = "tune every shape in a file, and keep the winners in a tuned file"
+    parser = commands.add_parser("run", help=summary, description=summary)
+    add = parser.add_argument
+    add("op", metavar="OP", help="gemm, conv2d, fused_moe, rmsnorm, cpu_gemm, module:Class or file.py:Class")
+    add("-i", "--input", type=Path, required=True, metavar="SHAPES", help="a table of shapes, or a tuned file")
+    add("-o", "--output", type=Path, metavar="TUNED", help="a .csv, .tsv or .json file; what it has is not tuned again")
+    add("--profile-file", type=Path, metavar="F", help="append every trial to this .csv or .tsv file")
+    add("--retune", action="store_true", help="measure again, whatever the output and the cache have")
+    add("--budget", type=_whole(1), metavar="N", help="the most configs to try for each shape")
+    add("--dry-run", action="store_true", help="print the shapes as they were read, and stop")
+    add("--timeout", type=_positive(1e9), metavar="S", help="the seconds allowed for each config (default: 60)")
+    add("--warmup", type=_whole(0), metavar="N", help="a fixed number of warm-up runs, in place of the race")
+    add("--iters", type=_whole(1), metavar="N", help="a fixed number of timed runs, in place of the race")
+    add("--gpus", type=_gpus, metavar="0,1", help="which of the visible GPUs to use (default: all)")
+    add("--load-factor", type=_positive(_MOST_LOAD), default=1.0, metavar="X", help="workers for each GPU (default: 1)")
+    add("--scheduler", metavar="ADDRESS", help="tune on this Dask cluster")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from autotune.tuned_files.tables import BadInput
+
+    try:
+        return _run(arguments)
+    except BadInput as error:
+        print(f"autotune run: {error}", file=sys.stderr)
+        return 2
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from autotune.batch import driver, jobs, loading, output, profile_file, shapes
+    from autotune.batch.op import names_of
+    from autotune.tuned_files.cells import to_cell
+
+    _check_files(arguments)
+    source = loading.find(arguments.op)
+    op = source.load()
+    listed = shapes.read_shapes(arguments.input, op)
+    if arguments.dry_run:
+        csv.writer(sys.stdout, lineterminator="\n").writerows(map(to_cell, row) for row in [names_of(op), *listed])
+        return 0
+
+    tuned = output.Output(arguments.output, op)
+    profile = profile_file.ProfileFile(arguments.profile_file) if arguments.profile_file else None
+    asked = {"budget": "budget", "timeout": "timeout", "warmup_iters": "warmup", "iters": "iters"}
+    plan = jobs.Plan(
+        source=source,
+        devices=tuple(op.devices),
+        changes={option: value for option, flag in asked.items() if (value := getattr(arguments, flag)) is not None},
+        retune=arguments.retune,
+        gpus=arguments.gpus,
+        load_factor=arguments.load_factor,
+        wants_trials=profile is not None,
+        wants_entries=arguments.scheduler is not None,
+    )
+    started, work = time.monotonic(), driver.Driver(op, listed, tuned, profile, retune=arguments.retune)
+    if listed:
+        with contextlib.closing(_pool(plan, arguments.scheduler)) as pool:
+            work.run(pool)
+    else:
+        tuned.save()
+    _print(work.summary, time.monotonic() - started)
+    print(f"{arguments.output} has {len(tuned)} rows. To use it, set AUTOTUNE_CONFIGS={arguments.output.resolve()}")
+    return int(bool(work.summary.failures or work.summary.faults))
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
+    from autotune.tuned_files.tables import BadInput
+
+    if arguments.output is None and not arguments.dry_run:
+        raise BadInput("name the tuned file with -o, or pass --dry-run")
+    if arguments.profile_file and arguments.output and arguments.profile_file.resolve() == arguments.output.resolve():
+        raise BadInput("--profile-file and -o name the same file")
+
+
+def _pool(plan: Plan, scheduler: str | None) -> Pool:
+    from autotune.batch import cluster, processes
+
+    return processes.LocalPool(plan) if scheduler is None else cluster.ClusterPool(plan, scheduler)
+
+
+def _print(summary: Summary, seconds: float) -> None:
+    for title, items in ("Configs that crashed or hung", summary.faults), ("Shapes that failed", summary.failures):
+        if items:
+            print(f"{title}:", *(textwrap.indent(item, "  ") for item in items), "", sep="\n")
+    counts = f"{summary.tuned} tuned, {summary.already_done} done before, {len(summary.failures)} failed"
+    print(f"Shapes: {counts}, in {seconds:.1f} s.")
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more; got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _positive(most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        number = math.nan
+        with contextlib.suppress(ValueError):
+            number = float(text)
+        if not 0 < number <= most:
+            raise argparse.ArgumentTypeError(f"must be a number above 0, and at most {most:g}; got {text!r}")
+        return number
+
+    return parse
+
+
+def _gpus(text: str) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(map(_whole(0), text.split(","))))

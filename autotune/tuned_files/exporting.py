@@ -1,0 +1,82 @@
+"""The cache's winners as a tuned file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from autotune import settings
+from autotune.cache import listing
+from autotune.cache.entry import Entry
+from autotune.fingerprint import Json
+from autotune.names import suggestion
+from autotune.tuned_files import formats, updating
+from autotune.tuned_files.rows import BUILD, Row, row_for, slot, texts, value_of
+from autotune.tuned_files.tables import BadInput
+
+
+def winners(kernel: str | None) -> list[Entry]:
+    """The entries that have a winner, oldest first."""
+    dated = []
+    for path, entry in listing.entries(settings.cache_dir()):
+        with contextlib.suppress(OSError):  # Cleared meanwhile.
+            dated += [(path.stat().st_mtime_ns, entry)] * (entry.winner is not None)
+    names = sorted({entry.key.kernel for _, entry in dated})
+    if kernel is not None and kernel not in names:
+        raise BadInput(f"the cache in {settings.cache_dir()} has no winner for {kernel!r}. {suggestion(kernel, names)}")
+    return [entry for _, entry in sorted(dated, key=lambda pair: pair[0]) if kernel in (None, entry.key.kernel)]
+
+
+def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
+    """Returns how many rows the file has."""
+    updating.require_writable(path)
+    fresh = [_row(entry) for entry in entries]
+    with updating.locked(path):
+        contents = updating.to_update(path, updating.present_bytes(path) if append else b"")
+        # Only a running program knows which code is current, and two kernels may share a name. So all builds stay.
+        rows = {_identity(row): row for _, row in contents.rows}
+        for row in fresh:
+            rows[_identity(row)] = _merged(rows.get(_identity(row)), row)
+        ordered = sorted(rows.values(), key=_order)
+        columns = formats.widened(contents.columns, ordered)
+        lines = (formats.render_row(path, columns, row) for row in ordered)
+        updating.replace(path, formats.render(path, columns, lines, contents.comments))
+    return len(rows)
+
+
+def _row(entry: Entry) -> Row:
+    record = next(record for record in entry.records if record.id == entry.winner)
+    return row_for(entry.key, record, _shape(entry.key.signature))
+
+
+def _shape(signature: Mapping[str, Json]) -> dict[str, Json]:
+    """The cache knows no op. The nearest thing to a shape is the signature's plain arguments, and its first dtype."""
+    dtypes = [value for path, value in signature.items() if path.endswith(".dtype")]
+    return {path: value for path, value in signature.items() if "." not in path} | (
+        {"dtype": dtypes[0]} if dtypes and "dtype" not in signature else {}
+    )
+
+
+def _identity(row: Row) -> tuple[str, ...]:
+    return *slot(row), *texts(row, *BUILD)
+
+
+def _merged(old: Row | None, new: Row) -> Row:
+    """A row that already tells of this measurement stays: one from `run` also has the exact shape and the rates."""
+    if old is None or texts(old, "us", "check") != texts(new, "us", "check"):
+        return new
+    is_same = all(value_of(old, name, "config") == value_of(new, name, "config") for name in new["parameters"])
+    return old if is_same else new
+
+
+def _order(row: Row) -> tuple[object, ...]:
+    if row.get("op") is not None:  # The sort is stable, so these stay in their op's order.
+        return (str(row["op"]),)
+    return "", *texts(row, "kernel", "device"), _sortable(list(row["signature"].values()))
+
+
+def _sortable(value: Json) -> tuple[object, ...]:
+    if isinstance(value, list):
+        return 0, [_sortable(item) for item in value]
+    return (1, value) if isinstance(value, (int, float)) else (2, str(value))

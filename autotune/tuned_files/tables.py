@@ -1,0 +1,139 @@
+"""Tables of text as people keep them: any usual encoding and separator, with titles, comments and blank lines."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+MOST_ROWS = 1_000_000
+_MOST_BYTES = 1 << 30
+_HEADER_WITHIN_LINES = 1000
+_SEPARATORS = ",\t;| "
+_END = "\ud800"  # No decoded text holds it.
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_RULE = re.compile(r"[-=:+|\s]+|```\w*")  # As Markdown and database shells draw around a table.
+
+Lacks = Callable[[Sequence[str]], Sequence[str]]  # The required columns that are not among these names.
+
+
+class BadInput(ValueError):
+    """A file or an option that cannot be used. The message says where and why."""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    lines: list[str]
+    header_line: int  # Counted from 1, like every line number.
+    header: list[str]
+    separator: str
+
+    @property
+    def comments(self) -> list[str]:
+        """The remarks among the rows, and all that stands above the header."""
+        above = [line for line in self.lines[: self.header_line - 1] if not line.lower().startswith("sep=")]
+        remarks = filter(_is_comment, self.lines[self.header_line :])
+        return [line.strip() for line in (*above, *remarks) if line.strip(self.separator + " ")]
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """The number of each row's first line, and its cells. Empty cells at its end are left out."""
+        below = ("\n" if _is_aside(line) else f"{line}\n" for line in self.lines[self.header_line :])
+        reader = csv.reader(itertools.chain(below, [_END]), delimiter=self.separator, skipinitialspace=True)
+        line = self.header_line + 1
+        try:
+            for raw in reader:
+                if raw and raw[-1].endswith(_END):
+                    if raw != [_END]:
+                        raise csv.Error("a quotation mark is never closed")
+                elif (cells := _trimmed(raw)) and not _is_comment(cells[0]):
+                    yield line, cells
+                line = self.header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise BadInput(f"{self.path}, line {line}: {error}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > _MOST_BYTES
+            if too_large or len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+                raise BadInput(f"{path} is larger than 1 GiB; split it")
+            return content
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode(path: Path, content: bytes) -> str:
+    """The text, with every line ending in a plain newline."""
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise BadInput(f"{path} is a workbook or an archive; save it as CSV")
+    encoding = next((name for mark, name in _ENCODINGS.items() if content.startswith(mark)), "utf-8")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:  # A Windows code page. Names and numbers are ASCII in all of them.
+        text = content.decode("cp1252", errors="replace")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadInput(f"{path}, line {line}: a NUL byte, so this is damaged or is not text; save it as UTF-8")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def find_table(path: Path, text: str, lacks: Lacks) -> Table:
+    """The header is the first line that has the required columns. It decides the separator."""
+    lines = text.split("\n", 3 * MOST_ROWS)
+    if len(lines) > MOST_ROWS:
+        _refuse_too_long(path, lines)
+    top = [(number, line) for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], 1) if line.strip()]
+    if not top:
+        raise BadInput(f"{path} is empty; it needs a header with {', '.join(lacks([]))}")
+    if (longest := max(map(len, lines))) > csv.field_size_limit():
+        csv.field_size_limit(longest)
+    plain = [(number, line) for number, line in top if not _is_comment(line)]
+    commented = [(number, line.lstrip()[1:]) for number, line in reversed(top) if _is_comment(line)]  # As in NumPy.
+    nearest, least = 0, lacks([])
+    for candidates, separator in itertools.product((plain, commented), _SEPARATORS):
+        for number, line in candidates:
+            names = _split(line, separator)
+            if not (missing := lacks(names)):
+                return Table(path, lines, number, names, separator)
+            if len(missing) < len(least):
+                nearest, least = number, missing
+    if nearest:
+        raise BadInput(f"{path}, line {nearest}: the header has no column {', '.join(least)}")
+    raise BadInput(f"{path} has no header; put a line with {', '.join(least)} above the rows")
+
+
+def _refuse_too_long(path: Path, lines: list[str]) -> None:
+    rows = sum(1 for line in lines if line.strip() and not _is_comment(line)) - 1
+    if rows > MOST_ROWS or "\n" in lines[-1]:
+        raise BadInput(f"{path} has more than {MOST_ROWS:,} rows, the limit; split it")
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+
+
+def _trimmed(raw: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in raw]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")
+
+
+def _is_aside(line: str) -> bool:
+    return _is_comment(line) or _RULE.fullmatch(line) is not None

@@ -1,0 +1,99 @@
+"""The results of `fused_moe` in the layout of vLLM's config files: one file for each layer, keyed by batch size."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from autotune import log
+from autotune.cache.entry import Entry, Key
+from autotune.tuned_files import updating
+from autotune.tuned_files.rows import model_of
+from autotune.tuned_files.tables import BadInput
+
+Configs = dict[str, dict[str, int]]
+
+
+class _Layer(NamedTuple):
+    file_name: str
+    hidden: int
+    top_k: int
+    dtype: str
+
+
+def is_gate(launch: Key) -> bool:
+    """Whether this is the first of the two grouped GEMMs."""
+    return "scale.dtype" not in launch.signature
+
+
+def export(out: Path, entries: Iterable[Entry], append: bool) -> list[Path]:
+    """`out` is one file, or a folder for them all. `entries` come oldest first."""
+    files = _files(entries)
+    if not files:
+        raise BadInput("the cache has no results for fused_moe; tune some with `autotune run fused_moe`")
+    if out.suffix.lower() != ".json":
+        paths = {out / name: configs for name, configs in files.items()}
+    elif out.name in files or (len(files) == 1 and not out.name.startswith("E=")):
+        paths = {out: files.get(out.name) or next(iter(files.values()))}
+    else:
+        raise BadInput(f"vLLM takes a file for each layer. Name a folder, or one of these: {' '.join(files)}")
+    for path, configs in paths.items():
+        updating.require_writable(path)
+        with updating.locked(path):
+            merged = (_read(path) if append else {}) | configs
+            order = sorted(merged, key=lambda name: int(name) if name.isdecimal() else -1)
+            updating.replace(path, json.dumps({name: merged[name] for name in order}, indent=4).encode() + b"\n")
+    return list(paths)
+
+
+def _files(entries: Iterable[Entry]) -> dict[str, Configs]:
+    layers: dict[_Layer, Configs] = {}
+    for layer, tokens, gate, down in _pairs(entries):
+        if config := _best_for_both(gate, down):
+            layers[layer] = layers.pop(layer, {}) | {str(tokens): config}
+        else:
+            log.warn(f"{layer.file_name}: no config passed in both GEMMs at {tokens} tokens, which is left out")
+    newest = {layer.file_name: layer for layer in layers}
+    for layer in layers.keys() - newest.values():
+        log.warn(f"{layer} is left out: vLLM has one name for it and for {newest[layer.file_name]}, which is newer")
+    return {name: layers[layer] for name, layer in newest.items()}
+
+
+def _pairs(entries: Iterable[Entry]) -> Iterator[tuple[_Layer, int, Entry, Entry]]:
+    halves: dict[tuple[Any, ...], dict[bool, Entry]] = {}
+    for entry in entries:
+        key, sizes = entry.key, entry.key.signature
+        if key.kernel != "grouped_gemm_kernel" or not {"tokens", "N", "K", "EXPERTS", "TOP_K"} <= sizes.keys():
+            continue
+        inner, hidden = (sizes["N"], sizes["K"]) if is_gate(key) else (sizes["K"], sizes["N"])
+        device, dtype = model_of(key).replace(" ", "_").replace("/", "_"), sizes["x.dtype"]
+        name = f"E={sizes['EXPERTS']},N={inner},device_name={device}{',dtype=float32' * (dtype == 'float32')}.json"
+        layer = _Layer(name, hidden, sizes["TOP_K"], dtype)
+        pair = halves.setdefault((layer, sizes["tokens"], key.code, key.device, key.compiler), {})
+        pair[is_gate(key)] = entry
+        if len(pair) == 2:
+            yield layer, sizes["tokens"], pair[True], pair[False]
+
+
+def _best_for_both(gate: Entry, down: Entry) -> dict[str, int] | None:
+    """vLLM launches both GEMMs with one config."""
+    second = {record.id: record.us for record in down.records if record.status == "ok"}
+    both = [record for record in gate.records if record.status == "ok" and record.id in second]
+    if not both:
+        return None
+    best = min(both, key=lambda record: (record.us or 0) + (second[record.id] or 0)).config
+    tile = {f"BLOCK_SIZE_{axis}": best[f"BLOCK_{axis}"] for axis in "MNK"}
+    # Our kernel goes along each row of tiles, which is a group size of 1.
+    return {**tile, "GROUP_SIZE_M": 1, "num_warps": best["num_warps"], "num_stages": best["num_stages"]}
+
+
+def _read(path: Path) -> Configs:
+    try:
+        present = json.loads(updating.present_bytes(path) or b"{}")
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"cannot append to {path}: it is not JSON ({error})") from None
+    if not isinstance(present, dict):
+        raise BadInput(f"cannot append to {path}: it is not one of vLLM's config files")
+    return present

@@ -1,0 +1,53 @@
+"""A real Dask cluster, all of it on 127.0.0.1: on a wildcard address or inproc://, Dask looks up a public one."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from autotune.cache import listing
+from tests.test_autotune.batch.running import OPS, ROOT, begun, column, is_dead, start, wait_for, write_shapes
+
+distributed = pytest.importorskip("distributed")
+
+
+@pytest.fixture
+def cluster(folder, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    with distributed.LocalCluster(
+        n_workers=0,
+        threads_per_worker=1,
+        processes=True,
+        host="127.0.0.1",
+        protocol="tcp://",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        worker_dashboard_address=None,
+        local_directory=str(folder / "dask"),
+        env={"AUTOTUNE_CACHE_DIR": str(folder / "cache of the nodes")},
+    ) as cluster:
+        yield cluster
+
+
+def test_a_killed_workers_shape_is_tuned_elsewhere_and_no_row_is_lost_or_doubled(folder, cluster, cache):
+    write_shapes(folder, range(1, 9))
+    (folder / "hold-8").touch()
+    shutil.copy(OPS, folder / "mine.py")
+    process = start(folder, "--scheduler", cluster.scheduler_address, op="mine.py:Double")
+    try:
+        assert "waiting for workers" in process.stdout.readline()
+        (folder / "mine.py").unlink()  # The nodes share no file system with the driver.
+        cluster.scale(2)
+        _, tuner, node = wait_for(lambda: next((shape for shape in begun(folder) if shape[0] == 8), None))
+        os.kill(node, signal.SIGKILL)
+        wait_for(lambda: is_dead(tuner))
+        (folder / "hold-8").unlink()
+        output, _ = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0 and "8 tuned" in output, output
+    assert column("tuned.csv", "M") == list(range(1, 9))
+    assert sorted(size for size, *_ in begun(folder)) == [*range(1, 9), 8]
+    assert len(list(listing.entries(cache))) == 8
+    wait_for(lambda: all(is_dead(pid) for _, pid, _ in begun(folder)))

@@ -1,0 +1,222 @@
+"""The driver and its files, over real tuning in this process. `test_processes.py` has the processes."""
+
+import dataclasses
+import json
+import threading
+
+import pytest
+
+from autotune.batch import driver
+from autotune.batch.jobs import Lost, Plan
+from autotune.batch.loading import OpSource
+from autotune.batch.output import Output
+from autotune.batch.profile_file import ProfileFile
+from autotune.batch.shape_tuner import ShapeTuner
+from autotune.batch.shapes import read_shapes
+from autotune.supervision import supervising
+from autotune.tuned_files.tables import BadInput
+from profiler import device
+from tests.test_autotune.batch import ops
+from tests.test_autotune.batch.running import begun, column, rows_in
+
+
+class HerePool:
+    """`models` names the CPU of each worker. `loses(worker, M)` says when one is lost."""
+
+    can_grow = is_starting = False
+
+    def __init__(self, plan, monkeypatch, models, loses):
+        self._plan, self._monkeypatch, self._models, self._loses = plan, monkeypatch, models, loses
+        self._replies = [(worker, self._tuner(worker).site) for worker in range(len(models))]
+
+    def _tuner(self, worker):
+        self._monkeypatch.setattr(device, "_cpu_name", lambda: self._models[worker])
+        return ShapeTuner(self._plan, "cpu", 1)
+
+    def send(self, worker, shape):
+        tuner = self._tuner(worker)
+        with supervising(retune=self._plan.retune, **tuner.changes) as resolutions:
+            lost = self._loses(worker, shape[0])
+            self._replies.append((worker, Lost("unplugged") if lost else tuner.tune(shape, resolutions)))
+
+    def replies(self, timeout):
+        replies, self._replies = self._replies, []
+        return replies
+
+
+@pytest.fixture
+def run(folder, monkeypatch):
+    def run(sizes, op="Double", out="tuned.csv", models="A", loses=lambda *_: False, retune=False, **changes):
+        source, profile = OpSource(ops.__name__, op), ProfileFile(folder / "profile.csv")
+        plan = Plan(source=source, devices=["cpu"], changes={"isolate": False, **changes}, wants_trials=True)
+        shapes = [(*size, "float32") if isinstance(size, tuple) else (size, 8, "float32") for size in sizes]
+        work = driver.Driver(source.load(), shapes, Output(folder / out, source.load()), profile, retune=retune)
+        (folder / "shapes").unlink(missing_ok=True)
+        work.run(HerePool(dataclasses.replace(plan, retune=retune), monkeypatch, models, loses))
+        return work.summary
+
+    return run
+
+
+def sizes_begun(folder):
+    return sorted(size for size, _, _ in begun(folder))
+
+
+def test_a_row_has_the_device_the_shape_the_winner_and_its_rates(run):
+    run([6])
+    [row] = rows_in("tuned.csv")
+    expected = {"format": "1", "kernel": "double", "device": "A", "M": "6", "N": "8", "dtype": "float32"}
+    expected |= {"config_id": "1", "BLOCK": "2", "us": "2.0", "tflops": "3.0", "gbps": "4.0", "checked": "reference"}
+    assert row | expected == row
+    assert json.loads(row["signature"]) == {"x.dtype": "float32", "M": 6, "N": 8}
+    assert row["arch"] and int(row["num_cu"]) and float(row["error"]) == 0 and row["compiler"].startswith("torch")
+
+
+def test_rows_are_in_the_ops_order_and_the_header_stays_however_often_it_is_updated(run, folder):
+    run([(100, 9), (20, 9)])
+    header = (folder / "tuned.csv").read_text().partition("\n")[0]
+    run([(3, 10), (100, 9), (500, 8)])
+    run([(3, 10)], retune=True)
+    assert column("tuned.csv", "M") == [500, 20, 100, 3]
+    assert (folder / "tuned.csv").read_text().partition("\n")[0] == header
+
+
+def test_a_job_of_300_shapes_that_was_cut_off_at_200_does_the_last_100(run, folder, monkeypatch):
+    def power_cut(worker, size):
+        if size == 100:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(range(1, 301), loses=power_cut, budget=1, strategy="exhaustive")
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(folder / "another cache"))
+    summary = run(range(1, 301), budget=1, strategy="exhaustive")
+    assert (summary.already_done, sizes_begun(folder)) == (200, list(range(1, 101)))
+    assert column("tuned.csv", "M") == list(range(1, 301))
+
+
+def test_a_shape_that_fails_does_not_stop_the_rest_and_is_tried_again(run, folder):
+    summary = run([1, ops.RAISES, ops.ALL_WRONG, 999])
+    assert column("tuned.csv", "M") == [1, 999]
+    assert (
+        "no working config" in summary.failures[0]
+    assert "M=902, N=8, dtype=float32: MemoryError" in summary.failures[1]
+    )
+    run([1, ops.RAISES, 999])
+    assert sizes_begun(folder) == [ops.RAISES]
+
+
+def test_an_op_that_calls_no_kernel_fails(run):
+    assert "called none of its kernels" in run([1], op="Idle").failures[0]
+
+
+@pytest.mark.parametrize("out", ["tuned.csv", "tuned.tsv", "tuned.json"])
+def test_shapes_in_one_bucket_share_a_row_and_all_count_as_done(run, folder, out):
+    run([5, 7, 9], op="Bucketed", out=out)
+    run([6], op="Bucketed", out=out)
+    assert len(Output(folder / out, ops.Bucketed())) == 2
+    assert [size for size, *_ in read_shapes(folder / out, ops.Bucketed())] == [7, 5, 6, 9]
+    assert run([5, 6, 7, 9], op="Bucketed", out=out).already_done == 4
+
+
+def test_a_cached_time_that_may_be_another_shapes_gives_no_rate(run):
+    run([7], op="Bucketed")
+    run([5], op="Bucketed", out="second.csv")
+    run([8], out="third.csv")
+    assert [column(name, "tflops", str) for name in ("tuned.csv", "second.csv", "third.csv")] == [
+        ["3.5"],
+        [""],
+        ["4.0"],
+    ]
+
+
+@pytest.mark.parametrize("cell", ["code", "revision", "terms"])
+def test_a_stale_row_is_replaced(run, folder, cell):
+    run([1, 2])
+    text, old = (folder / "tuned.csv").read_text(), rows_in("tuned.csv")[0][cell]
+    (folder / "tuned.csv").write_text(text.replace(f",{old}", ",stale", 1))
+    run([1, 2])
+    assert sizes_begun(folder) == [1] and (folder / "tuned.csv").read_text() == text
+
+
+def test_a_larger_budget_resumes_tuning(run):
+    run([1], budget=1, strategy="exhaustive")
+    assert column("tuned.csv", "BLOCK") == [1]
+    run([1], budget=2, strategy="exhaustive")
+    assert column("tuned.csv", "BLOCK") == [2]
+
+
+def test_other_devices_other_ops_and_the_users_notes_are_kept(run, folder):
+    run([1], models="B")
+    run([1], op="Bucketed")
+    header, *lines = (folder / "tuned.csv").read_text().splitlines()
+    (folder / "tuned.csv").write_text("\n".join(["# reviewed", f"{header},owner", *(f"{line},ml" for line in lines)]))
+    run([1])
+    kept = [(row["op"], row["device"], row["owner"]) for row in rows_in("tuned.csv")]
+    assert kept == [("Bucketed", "A", "ml"), ("Double", "A", ""), ("Double", "B", "ml")]
+    assert (folder / "tuned.csv").read_text().startswith("# reviewed\n")
+
+
+def test_a_file_with_rows_of_a_newer_format_is_left_alone(run, folder):
+    run([1])
+    (folder / "tuned.csv").write_text(newer := (folder / "tuned.csv").read_text().replace("\n1,", "\n2,"))
+    with pytest.raises(BadInput, match="line 2: it has format 2"):
+        run([2])
+    assert (folder / "tuned.csv").read_text() == newer
+
+
+def test_every_model_of_device_gets_every_shape_once(run, folder):
+    assert run([1, 2, 3], models="ABA").tuned == 6
+    assert [row["M"] + row["device"] for row in rows_in("tuned.csv")] == ["1A", "1B", "2A", "2B", "3A", "3B"]
+    assert sizes_begun(folder) == [1, 1, 2, 2, 3, 3]
+
+
+def test_a_shape_that_keeps_losing_workers_is_given_up(run):
+    summary = run([1, 2], models="AAAA", loses=lambda worker, size: size == 2)
+    assert column("tuned.csv", "M") == [1] and "3 workers were lost" in summary.failures[0]
+
+
+def test_shapes_fail_when_the_last_worker_of_their_model_is_lost(run):
+    summary = run([1, 2], models="AB", loses=lambda worker, size: worker == 1)
+    assert column("tuned.csv", "device", str) == ["A", "A"]
+    assert len(summary.failures) == 2 and "no worker with B" in summary.failures[0]
+
+
+def test_writers_of_one_file_lose_nothing(folder):
+    plan = Plan(source=OpSource(ops.__name__, "Double"), devices=["cpu"], changes={"isolate": False})
+    tuner = ShapeTuner(plan, "cpu", 1)
+    with supervising(**tuner.changes) as resolutions:
+        found = {size: tuner.tune((size, 8, "float32"), resolutions).findings for size in range(1, 41)}
+
+    def write(output, sizes):
+        for size in sizes:
+            output.add(tuner.site, (size, 8, "float32"), found[size])
+            output.save()
+
+    jobs = [(Output(folder / "tuned.csv", ops.Double()), range(first, 41, 4)) for first in range(1, 5)]
+    threads = [threading.Thread(target=write, args=job) for job in jobs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert column("tuned.csv", "M") == list(range(1, 41))
+    assert not list(folder.glob(".*"))
+
+
+def test_the_profile_gets_every_trial_once_under_one_header(run, folder):
+    run([5, 7], op="Bucketed")
+    with open("profile.csv", "a") as file:
+        file.write('1,Double,double,"cut sh')
+    run([ops.ALL_WRONG])
+    trials = sorted((row["M"], row["BLOCK"], row["us"], row["status"]) for row in rows_in("profile.csv"))
+    assert trials[:4] == [
+        ("7", "1", "3.0", "ok"),
+        ("7", "2", "2.0", "ok"),
+        ("7", "3", "-1", "wrong"),
+        ("7", "4", "4.0", "ok"),
+    ]
+    assert trials[4:] == [("903", str(block), "-1", "wrong") for block in range(1, 5)]
+
+
+def test_progress_has_the_time_left(run, capsys):
+    run([1, 2, 3])
+    assert "1/3 shapes, about 0:" in capsys.readouterr().err

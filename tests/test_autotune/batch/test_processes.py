@@ -1,0 +1,53 @@
+import pytest
+
+from autotune.batch import processes
+from autotune.batch.jobs import Plan
+from tests.test_autotune.batch.running import begun, column, is_dead, rows_in, start, wait_for, write_shapes
+
+
+def test_after_kill_9_the_workers_are_gone_and_the_same_command_does_what_is_left(folder, monkeypatch):
+    write_shapes(folder, range(1, 10))
+    (folder / "hold-3").touch()
+    first = start(folder)
+    try:
+        wait_for(lambda: (folder / "tuned.csv").exists() and len(rows_in(folder / "tuned.csv")) == 6)
+        wait_for(lambda: len(begun(folder)) == 7)
+    finally:
+        first.kill()
+    wait_for(lambda: is_dead(begun(folder)[-1][1]))
+    first.communicate(timeout=120)  # Which ends when every process that has its output is gone.
+
+    (folder / "hold-3").unlink()
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(folder / "another cache"))
+    second = start(folder)
+    assert "3 tuned, 6 done before, 0 failed" in second.communicate(timeout=240)[0] and second.returncode == 0
+    assert [size for size, *_ in begun(folder)[7:]] == [3, 2, 1]
+    assert column("tuned.csv", "M") == list(range(1, 10))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "load_factor", "expected"),
+    [
+        (None, 1, [0, 1, 2, 3]),
+        ([3, 1], 2, [3, 1, 3, 1]),
+        (None, 0.5, [0, 1]),
+        (None, 0.01, [0]),
+        ([0, 2], 1.5, [0, 2, 0]),
+    ],
+)
+def test_the_load_factor_shares_out_the_chosen_gpus(monkeypatch, gpus, load_factor, expected):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    plan = Plan(source=None, devices=["cuda"], changes={}, gpus=gpus, load_factor=load_factor)
+    assert list(map(str, processes.workers_for(plan))) == [f"GPU {gpu}" for gpu in expected]
+
+
+@pytest.mark.parametrize(
+    ("variable", "visible", "expected"),
+    [("CUDA_VISIBLE_DEVICES", "4, 6", "6"), ("HIP_VISIBLE_DEVICES", "2,0", "0"), ("UNRELATED", "7,7", "1")],
+)
+def test_a_worker_sees_only_its_own_among_the_visible_gpus(monkeypatch, variable, visible, expected):
+    for name in "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, visible)
+    environment = processes._environment(1)
+    assert {environment["CUDA_VISIBLE_DEVICES"], environment.get("HIP_VISIBLE_DEVICES", expected)} == {expected}

@@ -1,0 +1,146 @@
+import pytest
+
+from autotune.batch import Column, Op
+from autotune.batch.shapes import read_shapes
+from autotune.cli import main
+from autotune.tuned_files.tables import MOST_ROWS, BadInput
+from tests.test_autotune.batch.running import OPS
+
+
+class Mm(Op):
+    columns = (
+        Column("M", aliases=("tokens",)),
+        "N",
+        Column("dtype", default="float16", choices=("float16", "bfloat16")),
+    )
+
+
+EXPECTED = [(1, 2048, "float16"), (64, 8, "bfloat16")]
+CLEAN = "M,N,dtype\n1,2048,float16\n64,8,bfloat16\n"
+
+
+@pytest.fixture
+def read(folder):
+    def read(content):
+        (folder / "s.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_shapes(folder / "s.csv", Mm())
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.rstrip(),
+        *(CLEAN.replace(",", separator) for separator in (", ", " , ", "\t", ";", "|", "   ")),
+        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", " \n", "\n\n", ",\n", "\n,,\n")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
+        f"Größen, für Q3\n\n{CLEAN}".encode("cp1252"),
+        f"sep=;\n{CLEAN.replace(',', ';')}",
+        f"# {CLEAN}",
+        CLEAN + "1,2048,float16\n",
+        "DType,n,Tokens\nFP16,2048,1\ntorch.bfloat16,8,64\n",
+        '# from, "the log\nM,N,dtype # sizes\n1,2048 # decode, twice\n  # 5,5\n64,8,bf16  # prefill\n',
+        '"M","N","dtype"\n"1.0","2,048",""\n"６４","8","bf16"\n',  # noqa: RUF001
+        "M;N;dtype\n1,0;2\u00a0048;\n64;8;bf16\n",
+        "M,N\n1,2048\ndtype,N,M\nbf16,8,64\n",
+        "| M | N | dtype |\n|---|---|---|\n| 1 | 2048 | half |\n| 64 | 8 | bf16 |\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, content, logged):
+    assert read(content) == EXPECTED
+    assert not logged()
+
+
+def test_a_header_and_nothing_else_is_no_shapes(read):
+    assert read("M,N") == []
+
+
+def test_unknown_columns_are_named_in_one_warning_with_the_defaults_taken(read, logged):
+    assert read('#,M,bias,N,note\n1,4,False,8,"two\nlines"\n') == [(4, 8, "float16")]
+    [warning] = logged()
+    assert "bias, note" in warning and "dtype=float16" in warning
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "title\n\nM,N,dtype\n1,2,torch.int8",
+            r"s.csv, line 4, column dtype: 'torch.int8' is not supported; use float16",
+        ),
+        ("m,n\n1,2\n\n3,x", "line 4, column n: 'x' is not a whole number"),
+        ("M,N\n1,2.5", "line 2, column N: '2.5' is not a whole"),
+        ("M,N\n1,1.23E+04", "not a whole"),
+        ("M,N\n1,2²", "not a whole"),
+        ("M,N\nTotal,2", "column M: 'Total'"),
+        ("M,N\n0,2", "column M: 0 is less than 1"),
+        ("M,N\n1,-2", "less than 1"),
+        (f"M,N\n1,{2**63}", "too large"),
+        ("M,N\n1", "column N: the cell is empty"),
+        ("M,N\n1,1.000", "ambiguous"),
+        ("M;N\n1;1,024", "ambiguous"),
+        ("M,N\n1,8,192", "line 2, column 3: the row has 3 cells"),
+        ("M,N,tokens\n1,2,3", r"1 \(M\) and 3 \(tokens\) would both be M"),
+        ('M,N,note\n1,2,"open\n3,4,', "line 2: a quotation mark is never closed"),
+        ("1,2\nM,N\n3,4", "line 1: a row above the header"),
+        ("1,2\n3,4", "no header; put a line with M, N"),
+        ("M,K\n1,2", "line 1: the header has no column N"),
+        ("\n", "is empty"),
+        (b"PK\x03\x04", "workbook"),
+        ("M,N\n1,\0", "line 2: a NUL byte"),
+        ('{"1": {}}', "not a tuned file"),
+    ],
+)
+def test_what_is_not_a_shape_is_an_error_that_names_the_cause(read, content, message):
+    with pytest.raises(BadInput, match=message):
+        read(content)
+
+
+def test_more_than_a_million_rows_are_refused(read):
+    with pytest.raises(BadInput, match="more than 1,000,000 rows"):
+        read("M,N\n" + "x,x\n" * (MOST_ROWS + 1))
+    with pytest.raises(BadInput, match="line 2"):  # Exactly the limit gets as far as its cells.
+        read("M,N\n" + "x,x\n" * MOST_ROWS)
+
+
+def test_a_dry_run_prints_the_shapes_and_writes_nothing(folder, capsys):
+    (folder / "s.csv").write_text("k;n;m;dtype\n3;2;1;torch.bfloat16\n")
+    assert main(["run", "gemm", "-i", "s.csv", "-o", "tuned.csv", "--dry-run"]) == 0
+    assert capsys.readouterr().out == "M,N,K,dtype,layout\n1,2,3,bfloat16,nn\n"
+    assert not (folder / "tuned.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("gem -i s.csv -o t.csv", "Did you mean 'gemm'?"),
+        ("cpu_gemm -i absent.csv -o t.csv", "cannot read absent.csv"),
+        ("cpu_gemm -i s.csv", "-o"),
+        ("cpu_gemm -i s.csv -o t.txt", "must end in .csv"),
+        ("cpu_gemm -i s.csv -o s.csv", "cannot be updated as a tuned file"),
+        ("cpu_gemm -i s.csv -o t.csv --profile-file s.csv", "cannot be updated"),
+        ("cpu_gemm -i s.csv -o t.csv --profile-file t.csv", "the same file"),
+        ("cpu_gemm -i s.csv -o t.csv --gpus 0", "runs on the CPU"),
+        ("gemm -i s.csv -o t.csv --gpus 99", "names GPU 99"),
+        ("cpu_gemm -i s.csv -o t.csv --scheduler=", "takes an address"),
+        ("absent:Op -i s.csv -o t.csv", "cannot import absent"),
+        ("broken.py:Op -i s.csv -o t.csv", "broken.py, line 1"),
+        ("partial.py:Partial -i s.csv -o t.csv", "needs columns, kernels and run"),
+        (f"{OPS}:Duble -i s.csv -o t.csv", "Did you mean 'Double'?"),
+    ],
+)
+def test_bad_usage_exits_with_2_before_any_work(folder, capsys, arguments, message):
+    (folder / "s.csv").write_text("M,N,K\n1,2,3\n")
+    (folder / "broken.py").write_text("1 / 0")
+    (folder / "partial.py").write_text("from autotune.batch import Op\nclass Partial(Op): columns = ['M']")
+    assert main(["run", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert (folder / "s.csv").read_text() == "M,N,K\n1,2,3\n" and not list(folder.glob("t.*"))
+
+
+@pytest.mark.parametrize("option", ["--iters=0", "--warmup=-1", "--timeout=nan", "--load-factor=0", "--gpus=a"])
+def test_an_option_out_of_range_is_bad_usage(option):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "cpu_gemm", "-i", "s.csv", "-o", "t.csv", option])

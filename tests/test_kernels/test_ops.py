@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from autotune.batch import loading
+from autotune.batch.jobs import Plan
+from autotune.batch.shape_tuner import ShapeTuner
+from autotune.batch.shapes import read_shapes
+from autotune.cache.entry import Entry, Key, Record
+from autotune.cache.files import FileStore
+from autotune.cli import main
+from autotune.supervision import supervising
+from autotune.tuned_files.tables import BadInput
+
+# The shape file, then the FLOPs and bytes of each launch.
+TRITON_OPS = {
+    "gemm": ("M,N,K,layout\n3,5,7,nt", [(210, 142)]),
+    "rmsnorm": ("tokens,hidden,dtype\n3,10,fp32", [(120, 280)]),
+    "conv2d": ("N,C,H,W,K,R,S,stride,pad\n1,2,5,5,3,3,3,2,1", [(972, 262)]),
+    "fused_moe": ("token,model_dim,inter_dim,expert,topk\n3,8,4,2,2", [(768, 352), (384, 272)]),
+}
+
+
+def tuned(name, text, tmp_path):
+    """Each launch takes one microsecond."""
+    source = loading.find(name)
+    (tmp_path / "shapes.csv").write_text(text)
+    [shape] = read_shapes(tmp_path / "shapes.csv", source.load())
+    changes = {"isolate": False, "budget": 2, "do_bench": lambda *_, **__: 1e-3}
+    tuner = ShapeTuner(Plan(source=source, devices=["cpu"], changes=changes), "cpu", 1)
+    with supervising(**tuner.changes) as resolutions:
+        outcome = tuner.tune(shape, resolutions)
+    assert outcome.failure is None and {finding.row["checked"] for finding in outcome.findings} == {"reference"}
+    return [(round(finding.row["tflops"] * 1e6), round(finding.row["gbps"] * 1e3)) for finding in outcome.findings]
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("name", TRITON_OPS)
+def test_a_triton_op_tunes_and_counts_its_work(name, tmp_path):
+    text, work = TRITON_OPS[name]
+    assert tuned(name, text, tmp_path) == work
+
+
+def test_cpu_gemm_tunes_and_counts_its_work(tmp_path):
+    assert tuned("cpu_gemm", "M,N,K\n3,5,7", tmp_path) == [(210, 284)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("conv2d", "N,C,H,W,K,R,S\n1,1,2,2,1,4,4", "line 2: the dilated filter is larger"),
+        ("fused_moe", "tokens,hidden,inner,experts,top_k\n1,8,8,2,3", "line 2: top_k is more"),
+        ("cpu_gemm", "M,N,K,dtype\n1,1,1,torch.bfloat16", "line 2, column dtype"),
+    ],
+)
+def test_a_shape_that_an_op_cannot_take_is_refused_as_it_is_read(tmp_path, name, text, message):
+    (tmp_path / "shapes.csv").write_text(text)
+    with pytest.raises(BadInput, match=message):
+        read_shapes(tmp_path / "shapes.csv", loading.find(name).load())
+
+
+@pytest.mark.interpreter
+def test_a_tuned_moe_layer_is_exported_for_vllm(tmp_path):
+    tuned("fused_moe", TRITON_OPS["fused_moe"][0], tmp_path)
+    assert main(["export", str(tmp_path / "vllm"), "--format", "vllm"]) == 0
+    [path] = (tmp_path / "vllm").iterdir()
+    assert path.name.startswith("E=2,N=4,device_name=interpreter") and list(json.loads(path.read_text())) == ["4"]
+
+
+def store_layer(cache, tokens, experts=8):
+    """BLOCK_M=32 wins neither GEMM, and is the best for both."""
+    halves = [({"N": 384, "K": 1024}, [1, 2, 9]), ({"N": 1024, "K": 384, "scale.dtype": "float32"}, [9, 2, 1])]
+    for sizes, times in halves:
+        signature = {"x.dtype": "bfloat16", "tokens": tokens, "EXPERTS": experts, "TOP_K": 2, **sizes}
+        where = {"device": "NVIDIA H100 80GB HBM3 (sm_90a, 132 CUs) [cuda 90]", "compiler": "triton 3.9.0+0"}
+        key = Key(kernel="grouped_gemm_kernel", code="0" * 16, signature=signature, **where)
+        rest = {"BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
+        trial = {"status": "ok", "spread_us": None, "metric": None, "message": "", "check": "", "checked": "reference"}
+        records = [Record(config={"BLOCK_M": 16 << i, **rest}, us=us, **trial) for i, us in enumerate(times)]
+        spent = {"timer": "race", "space": "", "declared_count": 3, "declared": "", "seconds": 1.0, "revision": None}
+        FileStore(cache).commit(key, Entry(key=key, winner=records[times.index(1)].id, records=records, **spent))
+
+
+def test_vllm_gets_for_each_batch_size_the_config_that_is_best_for_both_gemms(cache, tmp_path):
+    for tokens in 128, 24:
+        store_layer(cache, tokens)
+    (path := tmp_path / "moe.json").write_text('{"64": {"BLOCK_SIZE_M": 1}}')
+    assert main(["export", str(path), "--format", "vllm", "--append"]) == 0
+    tile = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128}
+    config = {**tile, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3}
+    assert path.read_text() == json.dumps({"24": config, "64": {"BLOCK_SIZE_M": 1}, "128": config}, indent=4) + "\n"
+
+
+def test_several_layers_need_a_folder_or_one_of_vllms_names(cache, tmp_path):
+    for experts in 8, 72:
+        store_layer(cache, 1, experts)
+    names = [f"E={experts},N=384,device_name=NVIDIA_H100_80GB_HBM3.json" for experts in (72, 8)]
+    statuses = [main(["export", str(tmp_path / out), "--format", "vllm"]) for out in ("moe.json", "all", names[0])]
+    assert statuses == [2, 0, 0]
+    assert sorted(path.name for path in (tmp_path / "all").iterdir()) == names
+    assert list(tmp_path.glob("*.json")) == [tmp_path / names[0]]
