@@ -97,10 +97,8 @@ def test_a_job_of_300_shapes_that_was_cut_off_at_200_does_the_last_100(run, fold
 def test_a_shape_that_fails_does_not_stop_the_rest_and_is_tried_again(run, folder):
     summary = run([1, ops.RAISES, ops.ALL_WRONG, 999])
     assert column("tuned.csv", "M") == [1, 999]
-    assert (
-        "no working config" in summary.failures[0]
+    assert "no working config" in summary.failures[0]
     assert "M=902, N=8, dtype=float32: MemoryError" in summary.failures[1]
-    )
     run([1, ops.RAISES, 999])
     assert sizes_begun(folder) == [ops.RAISES]
 
