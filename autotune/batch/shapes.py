@@ -6,6 +6,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from autotune.tuned_files.tables import BadInput, Table
 _LARGEST_SIZE = 2**63 - 1
 _WHOLE = re.compile(r"[-+]?(\d{1,30}|\d{1,3}([ _']\d{3}){1,9})([.,]0+)?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3}){0,8}", re.ASCII)
+_POWER = re.compile(r"\d(?:\.(\d{1,30}))?[eE]\+?(\d\d?)", re.ASCII)
 _SYNONYMS = {
     "fp16": "float16",
     "f16": "float16",
@@ -169,6 +171,9 @@ def _size(cell: str, least: int, separator: str) -> int:
         size = int(text.replace(grouped[1], ""))
     elif whole := _WHOLE.fullmatch(text):
         size = int(re.sub("[ _']", "", text.removesuffix(whole[3] or "")))
+    elif (power := _POWER.fullmatch(text)) and Decimal(text) == (size := int(Decimal(text))):
+        if 0 < len(power[1] or "") < int(power[2]):  # A spreadsheet saves 12288 as 1.23E+04 if it shows it so.
+            raise ValueError(f"{cell!r} may have been rounded; if it means {size}, write that")
     else:
         raise ValueError(f"{cell!r:.60} is not a whole number")
     if not least <= size <= _LARGEST_SIZE:

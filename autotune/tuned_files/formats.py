@@ -17,6 +17,7 @@ from autotune.tuned_files.rows import COLUMNS, FORMAT, OWN_COLUMNS, REQUIRED, Ro
 from autotune.tuned_files.tables import MOST_ROWS, BadInput
 
 _JSON_START = re.compile(r'\s*(\[\s*[{\]]|\{\s*["}])')
+_NUMERIC = ("format", "num_cu", "config_id", "us", "tflops", "gbps", "error", "metric")
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -28,6 +29,12 @@ class Contents:
     comments: list[str] = field(default_factory=list)
 
     def add(self, line: int, row: Row) -> None:
+        for column in _NUMERIC:  # As text, perhaps with a decimal comma.
+            if isinstance(text := row.get(column), str) and type(n := from_cell(text.replace(",", "."))) in (
+                int,
+                float,
+            ):
+                row[column] = n
         version = row.get("format")
         if type(version) in (int, float) and version > FORMAT:  # type: ignore[operator]
             self.unreadable.append((line, f"it has format {version}, and this release reads up to {FORMAT}"))
@@ -149,4 +156,5 @@ def _as_list(value: object) -> list[object]:
 
 
 def _column(name: str) -> str:
-    return name.lower() if name.lower() in OWN_COLUMNS else name
+    plain = name.lower().replace(" ", "_")
+    return plain if plain in OWN_COLUMNS else name

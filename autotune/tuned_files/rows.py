@@ -27,6 +27,7 @@ OWN_COLUMNS = frozenset({*COLUMNS, "metric", "status", "message", "terms", "shar
 
 # As `profiler.device` names a device. A backend may add its target, in brackets.
 _DEVICE = re.compile(r"(?P<model>.*?)( \((?P<arch>\S+), (?P<num_cu>\d+) CUs\))?(?P<target>( \[[^]]*\])?)", re.DOTALL)
+_POINT_ZERO = re.compile(r"(?<=\d)\.0(?=[]},])")
 
 
 def origin(key: Key) -> Row:
@@ -101,7 +102,8 @@ def texts(row: Row, *columns: str) -> tuple[str, ...]:
 
 
 def canonical(value: Json) -> str:
-    return json.dumps(value, sort_keys=True)
+    """The same for 8 and 8.0, which tools that rewrite JSON do not keep apart."""
+    return _POINT_ZERO.sub("", json.dumps(value, sort_keys=True))
 
 
 def rounded(number: float | None) -> float | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -38,14 +38,19 @@ class _Offer:
 
 def serve(case: Case) -> Iterator[tuple[Config, Report]]:
     """The configs that the files give for this call and that it may use, fastest first."""
-    usable = []
+    offers: list[_Offer] = []
     for by_signature in _offers_for(case.subject.name):
-        for offer in by_signature.get(canonical(case.signature), ()):
-            if offer.key.device == case.key.device and offer.row.get("status") in (None, "ok"):
-                try:
-                    usable.append((offer, *_accept(offer, case)))
-                except _Unusable as reason:
-                    _skip(offer.place, str(reason))
+        offers += by_signature.get(canonical(case.signature), ())
+    here = [offer for offer in offers if offer.key.device == case.key.device]
+    if offers and not here:  # Beside a row for this device, those for others are as they should be.
+        reason = f"it is for {offers[0].key.device}, and this is {case.key.device}"
+        _skip(offers[0].place, reason, once=(case.key.kernel, reason))
+    usable = []
+    for offer in here:
+        try:
+            usable.append((offer, *_accept(offer, case)))
+        except _Unusable as problem:
+            _skip(offer.place, str(problem))
     for offer, config, record in sorted(usable, key=lambda item: math.inf if item[2].us is None else item[2].us):
         key = case.key
         log.info(f"{key.kernel}: loaded {config} for {key.shown_signature} from {offer.place} ({settings.CONFIGS})")
@@ -56,7 +61,7 @@ def winners_of(kernel: str) -> Iterator[tuple[Key, Mapping[str, Json]]]:
     """The key and encoded config of every row for a kernel of this name, whatever its code, device or signature."""
     for by_signature in _offers_for(kernel):
         for offers in by_signature.values():
-            working = [offer for offer in offers if _has_time(offer.row) and offer.row.get("status") in (None, "ok")]
+            working = [offer for offer in offers if _worked(offer.row)]
             for offer in sorted(working, key=lambda offer: offer.row.get("us") or math.inf):
                 yield offer.key, {name: value_of(offer.row, name, "config") for name in _listed(offer.row)}
 
@@ -67,8 +72,9 @@ def _accept(offer: _Offer, case: Case) -> tuple[Config, Record]:
         raise _Unusable(f"it is stale: the code of {case.key.kernel} has changed")
     if offer.key.compiler != case.key.compiler:
         raise _Unusable(f"it is stale: it was tuned with {offer.key.compiler}, and this is {case.key.compiler}")
-    if not _has_time(row):
-        raise _Unusable(f"its time is {row['us']!r:.40}, which is not that of a config that worked")
+    if not _worked(row):
+        outcome = f"us is {row.get('us')!r:.40}" + (f", status {row['status']!r:.40}" if row.get("status") else "")
+        raise _Unusable(f"it is not that of a config that worked ({outcome})")
     config = _config(row, case)
     check, checked = texts(row, "check", "checked")
     record = Record(
@@ -127,9 +133,10 @@ def _numbered(number: Json, case: Case) -> Config:
     raise _Unusable(f"config_id {number} is out of range: there are {count} configs, numbered from 0")
 
 
-def _has_time(row: Row) -> bool:
-    """A row that was written by hand may give none. It then ranks last."""
-    return (us := row.get("us")) is None or (type(us) in (int, float) and 0 <= us < math.inf)
+def _worked(row: Row) -> bool:
+    """A row that was written by hand may give no time. It then ranks last."""
+    us = row.get("us")
+    return row.get("status") in (None, "ok") and (us is None or (type(us) in (int, float) and 0 <= us < math.inf))
 
 
 def _listed(row: Row) -> list[str]:
@@ -169,5 +176,5 @@ def _read(path: Path, version: object) -> dict[str, dict[str, list[_Offer]]]:
     return offers
 
 
-def _skip(place: str, reason: str) -> None:
-    log.warn(f"{place} is skipped: {reason} ({settings.CONFIGS})", once=(place, reason))
+def _skip(place: str, reason: str, once: Hashable = None) -> None:
+    log.warn(f"{place} is skipped: {reason} ({settings.CONFIGS})", once=once or (place, reason))

@@ -22,6 +22,7 @@ _ENCODINGS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_COMMENT = re.compile(r"\s*#(?!N/A\b|NAME\?|DIV/0!|[A-Z]+!)")  # Not a spreadsheet's error, such as #REF!.
 _RULE = re.compile(r"[-=:+|\s]+|```\w*")  # As Markdown and database shells draw around a table.
 
 Lacks = Callable[[Sequence[str]], Sequence[str]]  # The required columns that are not among these names.
@@ -132,7 +133,7 @@ def _trimmed(raw: list[str]) -> list[str]:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#")
+    return _COMMENT.match(line) is not None
 
 
 def _is_aside(line: str) -> bool:

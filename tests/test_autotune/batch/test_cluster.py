@@ -1,5 +1,3 @@
-"""A real Dask cluster, all of it on 127.0.0.1: on a wildcard address or inproc://, Dask looks up a public one."""
-
 import os
 import shutil
 import signal
@@ -7,26 +5,16 @@ import signal
 import pytest
 
 from autotune.cache import listing
+from tests.local_cluster import local_cluster
 from tests.test_autotune.batch.running import OPS, ROOT, begun, column, is_dead, start, wait_for, write_shapes
 
-distributed = pytest.importorskip("distributed")
+pytest.importorskip("distributed")
 
 
 @pytest.fixture
 def cluster(folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    with distributed.LocalCluster(
-        n_workers=0,
-        threads_per_worker=1,
-        processes=True,
-        host="127.0.0.1",
-        protocol="tcp://",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-        worker_dashboard_address=None,
-        local_directory=str(folder / "dask"),
-        env={"AUTOTUNE_CACHE_DIR": str(folder / "cache of the nodes")},
-    ) as cluster:
+    with local_cluster(0, folder) as cluster:
         yield cluster
 
 

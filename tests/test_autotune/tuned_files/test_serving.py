@@ -67,6 +67,7 @@ def test_each_format_is_served_with_no_measuring_and_no_writing(ship, name, cach
         ({"BLOCK": "", "config_id": "0"}, 1),
         ({"BLOCK": "", "config_id": "2"}, 4),
         ({"BLOCK": "1", "us": ""}, 1),
+        ({"us": "12,5", "signature": '{"n": 8.0, "x.dtype": "float32"}'}, 2),
     ],
 )
 def test_parameters_decide_and_config_id_stands_in_for_them(ship, cells, expected):
@@ -89,6 +90,10 @@ def test_parameters_decide_and_config_id_stands_in_for_them(ship, cells, expecte
         ({"compiler": "torch 1.0"}, "it was tuned with torch 1.0"),
         ({"checked": "none"}, "not checked as the decorator now asks"),
         ({"check": "consensus", "checked": "consensus"}, "not checked as the decorator now asks"),
+        ({"status": "wrong"}, "not that of a config that worked"),
+        ({"device": "another"}, "it is for another"),
+        ({"num_cu": "999"}, "999 CUs), and this is"),
+        ({"arch": "sm_90a"}, "sm_90a"),
         ({"format": "2"}, "it has format 2"),
         ({"signature": "{"}, "its signature is not a JSON object"),
     ],
@@ -100,10 +105,10 @@ def test_an_unusable_row_is_skipped_with_its_file_line_and_reason(ship, logged, 
     assert warning.startswith(f"{path}, line 2 is skipped") and reason in warning
 
 
-@pytest.mark.parametrize("cells", [{"device": "another"}, {"num_cu": "999"}, {"arch": "sm_90a"}])
-def test_a_row_for_another_device_is_passed_over_in_silence(ship, logged, cells):
-    ship(**cells)
-    assert chosen() is None and not logged()
+def test_rows_for_other_devices_are_passed_over_in_silence_beside_one_for_this(ship, logged, monkeypatch):
+    paths = ship("other.csv", device="another", BLOCK=4, us=1), ship()
+    monkeypatch.setenv("AUTOTUNE_CONFIGS", ":".join(map(str, paths)))
+    assert chosen() == 2 and not logged()
 
 
 def test_a_winner_that_where_forbids_is_not_served(ship, logged):
