@@ -241,8 +241,8 @@ def test_a_winner_whose_writes_torch_would_miss_is_not_given_to_it():
             tl.store(first, tl.load(first) + 1)
             first, second = second, first
 
-    def count(first):
-        second = torch.zeros(1)
+    def count(start):
+        first, second = start + 0, start + 0
         kernel[(1,)](first, second, 4)
         return second
 
