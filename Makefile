@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest -q
 OLDEST_TRITON := build/triton-3.6.0
 LIBRARIES := build/libraries
 
-.PHONY: demo test test-compiled test-interpreted test-oldest-triton test-tilelang test-libraries test-packaging lint bench gpu-check compiler
+.PHONY: demo test test-compiled test-interpreted test-oldest-triton test-tilelang test-libraries test-examples test-packaging lint bench gpu-check compiler
 
 demo: compiler .venv/installed
 	$(BIN)/autotune demo
@@ -15,7 +15,7 @@ test: compiler .venv/installed
 	@$(MAKE) --no-print-directory -j2 test-compiled test-interpreted
 
 test-compiled: compiler .venv/installed
-	$(PYTEST) -m "not interpreter and not tilelang"
+	$(PYTEST) -m "not interpreter and not tilelang and not examples"
 
 test-interpreted: .venv/installed
 	TRITON_INTERPRET=1 $(PYTEST) -m "interpreter and not libraries" -p no:cacheprovider
@@ -32,6 +32,10 @@ test-tilelang: compiler .venv/installed
 test-libraries: $(LIBRARIES)/installed
 	PYTHONPATH=$(CURDIR)/$(LIBRARIES) $(BIN)/python -c "import fla, liger_kernel"
 	PYTHONPATH=$(CURDIR)/$(LIBRARIES) TRITON_INTERPRET=1 $(PYTEST) -m libraries
+
+# The TileLang example is run by test-tilelang.
+test-examples: .venv/installed
+	$(PYTEST) -m "examples and not tilelang"
 
 test-packaging: compiler .venv/installed
 	bash .ci/packaging $(BIN)/python

@@ -393,13 +393,14 @@ def test_inductors_code_has_only_the_winner(inductor):
     assert "configs=[{'BLOCK': 64, 'num_warps': 4, 'num_stages': 3}]" in code
 
 
-def test_torchs_caches_do_not_skip_the_tracing_of_a_triton_op(inductor, monkeypatch):
-    product = product_op(tuned(kernel=multiply))
-    for hits in 0, 2:
+def test_torchs_caches_serve_a_triton_op_until_its_configs_change(inductor):
+    product = product_op(kernel := tuned(kernel=multiply))
+    for sizes, hits in ((16, 32), 0), ((16, 32), 2), ((16, 64), 0):
         torch.compiler.reset()
         counters.clear()
-        monkeypatch.setattr("autotune.backends.triton.compiling.operator._sites", {})  # As in a new process.
+        kernel.configs = blocks(*sizes)
         x, y = torch.randn(100, requires_grad=True), torch.randn(100, requires_grad=True)
         torch.compile(lambda x, y: product(x, y), fullgraph=True, dynamic=True)(x, y).backward(torch.ones(100))
         assert torch.equal(x.grad, y)
+        assert statuses(kernel.report) == dict.fromkeys(sizes, "ok")
         assert counters["inductor"]["fxgraph_cache_hit"] == hits
