@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,6 @@ from autotune.batch.shapes import read_shapes
 from autotune.supervision import supervising
 from benchmarks.harness import Result, in_new_process
 from tests.local_cluster import local_cluster
-from tests.support import peak_mib
 
 _SHAPES = [(M, N, 256) for N in (128, 256, 384, 512) for M in (16, 32, 64, 128, 192, 256, 384, 512)]
 
@@ -54,7 +54,10 @@ def throughput() -> Iterator[Result]:
 
 def driver_cost() -> Iterator[Result]:
     """With a worker that answers at once. Slower shapes are each saved on their own, so one save is timed too."""
-    small, large = (in_new_process(drive, count) for count in (1_000, 10_000))
+    small, large = (
+        in_new_process(drive, count, False) | {"mib": in_new_process(drive, count, True)["mib"]}
+        for count in (1_000, 10_000)
+    )
     for count, cost in (1_000, small), (10_000, large):
         detail = f"{cost['seconds']:.1f} s, {cost['mib']:.1f} MiB"
         yield Result(f"driver, ms a shape at {count:,} shapes", cost["seconds"] / count * 1e3, detail, 20)
@@ -64,17 +67,19 @@ def driver_cost() -> Iterator[Result]:
         yield Result(f"driver, {name} a shape at 10,000 to 1,000", large[figure] / small[figure] / 10, "", 1.25, 1.0)
 
 
-def drive(count: int) -> dict[str, float]:
-    source = loading.find("cpu_gemm")
-    op, pool = source.load(), _InstantPool(Plan(source=source, devices=["cpu"], changes={}, wants_trials=True))
+def drive(count: int, traced: bool) -> dict[str, float]:
+    """Memory is traced, since a small run fits in pages already resident. Tracing is slow: one trial will do."""
+    source, changes = loading.find("cpu_gemm"), {"isolate": False, "budget": 1 if traced else None}
+    op, pool = source.load(), _InstantPool(Plan(source=source, devices=["cpu"], changes=changes, wants_trials=True))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _write_shapes(folder / "shapes.csv", [(1 + index % 100, 1 + index // 100, 64) for index in range(count)])
-        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-        before, started = peak_mib(), time.perf_counter()
+        if traced:
+            tracemalloc.start()
+        started = time.perf_counter()
         output = Output(folder / "tuned.csv", op)
         Driver(op, read_shapes(folder / "shapes.csv", op), output, ProfileFile(folder / "profile.csv")).run(pool)
-        cost = {"seconds": time.perf_counter() - started, "mib": peak_mib() - before}
+        cost = {"seconds": time.perf_counter() - started, "mib": tracemalloc.get_traced_memory()[1] / 2**20}
         assert len(output) == count
         saves = []
         for size in range(1, 10):
@@ -91,7 +96,7 @@ class _InstantPool:
     can_grow = is_starting = False
 
     def __init__(self, plan: Plan) -> None:
-        tuner = ShapeTuner(dataclasses.replace(plan, changes={"isolate": False}), "cpu", 2)
+        tuner = ShapeTuner(plan, "cpu", 2)
         with supervising(**tuner.changes) as resolutions:
             [self._finding] = tuner.tune((8, 8, 8, "float32"), resolutions).findings
         self.site = tuner.site

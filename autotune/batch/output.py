@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import operator
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +18,7 @@ from autotune.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
 
 # A save rewrites the file. So that saving stays a small part of any run, the next waits for this many times as long.
 _REST = 9
+_order = operator.attrgetter("order")
 
 
 @dataclass(eq=False)
@@ -23,15 +27,19 @@ class _Item:
 
     row: Row
     shapes: dict[Shape, None]  # The one that it was measured on is first. Empty if the row is not this op's.
-    place: Stamp
+    slot: Stamp
     stamp: Stamp
     order: tuple[Any, ...]
-    text: str | None = None
+    text: str = ""
+
+    def is_at(self, site: Site) -> bool:
+        return texts(self.row, *PLACE) in site.places
 
 
 class Output:
     def __init__(self, path: Path, op: Op) -> None:
-        self._path, self._op, self._names, self._sort_key = path, op, names_of(op), sort_key(op)
+        self._path, self._op = path, op
+        self._sizes, self._names, self._sort_key = columns_of(op), names_of(op), sort_key(op)
         self._unsaved: list[tuple[Site, Shape, Sequence[Finding]]] = []
         self._content, self._rested_at = b"", 0.0
         formats.require_suffix(path)
@@ -39,22 +47,22 @@ class Output:
         self._load(updating.present_bytes(path))
 
     def __len__(self) -> int:
-        return sum(map(len, self._slots.values()))
+        return len(self._items)
 
     def done_at(self, site: Site) -> set[Shape]:
         """The shapes that have rows for this device, none of them stale."""
         current: set[Shape] = set()
         stale: set[Shape] = set()
-        for item in self._items():
-            if item.place in site.places:
+        for item in self._items:
+            if item.is_at(site):
                 (current if item.stamp in site.stamps else stale).update(item.shapes)
         return current - stale
 
+    def has(self, signature: Stamp) -> bool:
+        return bool(self._by_slot.get(signature))
+
     def add(self, site: Site, shape: Shape, findings: Sequence[Finding]) -> None:
         self._unsaved.append((site, shape, findings))
-
-    def has(self, signature: Stamp) -> bool:
-        return bool(self._slots.get(signature))
 
     def save_if_due(self) -> None:
         if self._unsaved and time.monotonic() >= self._rested_at:
@@ -65,10 +73,13 @@ class Output:
             started = time.monotonic()
             if (content := updating.present_bytes(self._path)) != self._content:  # Another run has saved.
                 self._load(content)
-            for _, shape, findings in self._unsaved:
+            for site, shape, findings in self._unsaved:
                 for finding in findings:
-                    self._put(shape, finding)
-            self._drop_stale()
+                    if finding.row is not None:
+                        self._put(site, shape, finding.row, finding.measured)
+                for item in self._as_loaded.get(shape, ()):  # Of a kernel or signature that it no longer has.
+                    if item.stamp not in site.stamps and item.is_at(site):
+                        self._remove(item)
             if (content := self._render()) != self._content:
                 updating.replace(self._path, content)
             self._content, self._unsaved = content, []
@@ -77,62 +88,60 @@ class Output:
     def _load(self, content: bytes) -> None:
         contents = updating.to_update(self._path, content)
         self._content, self._columns, self._comments = content, contents.columns, contents.comments
-        self._slots: dict[Stamp, list[_Item]] = {}
-        for line, row in contents.rows:
-            self._slots.setdefault(slot(row), []).append(self._item(row, line))
+        self._items = sorted((self._item(row, line) for line, row in contents.rows), key=_order)
+        self._changed = dict.fromkeys(self._items)
+        self._by_slot: dict[Stamp, list[_Item]] = defaultdict(list)
+        self._as_loaded: dict[Shape, list[_Item]] = defaultdict(list)
+        for item in self._items:
+            self._by_slot[item.slot].append(item)
+            for shape in item.shapes:
+                self._as_loaded[shape].append(item)
 
     def _item(self, row: Row, line: int = 0) -> _Item:
         shapes = shapes_of(row, self._names) if row.get("op") == self._op.name else []
-        shapes = shapes if all(map(self._is_shape, shapes)) else []
-        # The rows of other ops stay in the order that they have.
-        order = (0, self._sort_key(shapes[0]), slot(row)) if shapes else (1, line)
-        return _Item(row, dict.fromkeys(shapes), texts(row, *PLACE), stamp_of(row), (*texts(row, "op"), *order))
+        shapes, where = shapes if all(map(self._is_shape, shapes)) else [], slot(row)
+        order = (0, self._sort_key(shapes[0]), where) if shapes else (1, line)  # Other ops' rows keep their order.
+        return _Item(row, dict.fromkeys(shapes), where, stamp_of(row), (*texts(row, "op"), *order))
 
     def _is_shape(self, shape: Shape) -> bool:
-        pairs = zip(columns_of(self._op), shape, strict=True)
+        pairs = zip(self._sizes, shape, strict=True)
         return all(value in c.choices if c.choices else isinstance(value, (int, float)) for c, value in pairs)
 
-    def _put(self, shape: Shape, finding: Finding) -> None:
-        if (row := finding.row) is None:
-            return
-        new, rivals = self._item(row), self._slots.setdefault(slot(row), [])
-        build = texts(row, *BUILD)
-        old = next((item for item in rivals if item.shapes and texts(item.row, *BUILD) == build), None)
-        if old and not finding.measured and (old.stamp == new.stamp or texts(old.row, "us") == texts(row, "us")):
-            old.shapes[shape], old.row["terms"], old.stamp, old.text = None, row["terms"], new.stamp, None
-            return
-        new.shapes |= old.shapes if old else {}
-        # An exported row gives way to this one. That of another op does not, and this op's own are for `_drop_stale`.
-        rivals[:] = [new, *(item for item in rivals if item is not old and item.row.get("op") is not None)]
+    def _put(self, site: Site, shape: Shape, row: Row, measured: bool) -> None:
+        new = self._item(row)
+        for old in list(self._by_slot[new.slot]):
+            if old.shapes and texts(old.row, *BUILD) == texts(row, *BUILD):
+                if not measured and (old.stamp == new.stamp or texts(old.row, "us") == texts(row, "us")):
+                    # The old row has the shape that was timed, and so the rates.
+                    old.shapes[shape], old.row["terms"], old.stamp = None, row["terms"], new.stamp
+                    self._changed[old] = None
+                    return
+                new.shapes |= old.shapes
+            is_namesake = old.shapes and old.stamp in site.stamps and old.stamp != new.stamp
+            if old.row.get("op") in (None, self._op.name) and not is_namesake:
+                self._remove(old)
+        bisect.insort(self._items, new, key=_order)
+        self._by_slot[new.slot].append(new)
+        self._changed[new] = None
 
-    def _drop_stale(self) -> None:
-        tuned: dict[Site, set[Shape]] = {}
-        for site, shape, _ in self._unsaved:
-            tuned.setdefault(site, set()).add(shape)
-        for site, shapes in tuned.items():
-            for rivals in self._slots.values():
-                for item in [i for i in rivals if i.stamp not in site.stamps and i.row.get("op") == self._op.name]:
-                    is_replaced = any(other.stamp in site.stamps and other.shapes for other in rivals)
-                    if item.place in site.places and (is_replaced or not shapes.isdisjoint(item.shapes)):
-                        rivals.remove(item)
+    def _remove(self, item: _Item) -> None:
+        if item in self._by_slot[item.slot]:
+            self._by_slot[item.slot].remove(item)
+            del self._items[self._items.index(item, bisect.bisect_left(self._items, item.order, key=_order))]
+            self._changed.pop(item, None)
 
     def _render(self) -> bytes:
-        items = sorted(self._items(), key=lambda item: item.order)
-        changed = [item for item in items if item.text is None]
-        for item in changed:
+        for item in self._changed:
             if len(item.shapes) > 1:
                 item.row["shared_with"] = self._differences(*item.shapes)
-        if (columns := formats.widened(self._columns, (item.row for item in changed))) != self._columns:
-            self._columns, changed = columns, items
-        for item in changed:
+        columns = formats.widened(self._columns, (item.row for item in self._changed))
+        for item in self._changed if columns == self._columns else self._items:
             item.text = formats.render_row(self._path, columns, item.row)
-        return formats.render(self._path, columns, (item.text or "" for item in items), self._comments)
+        self._columns, self._changed = columns, {}
+        return formats.render(self._path, columns, [item.text for item in self._items], self._comments)
 
     def _differences(self, own: Shape, *others: Shape) -> list[dict[str, Any]]:
         return [
             {name: theirs for name, ours, theirs in zip(self._names, own, other, strict=True) if theirs != ours}
             for other in sorted(others, key=self._sort_key)
         ]
-
-    def _items(self) -> list[_Item]:
-        return [item for rivals in self._slots.values() for item in rivals]

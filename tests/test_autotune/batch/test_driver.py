@@ -13,6 +13,7 @@ from autotune.batch.output import Output
 from autotune.batch.profile_file import ProfileFile
 from autotune.batch.shape_tuner import ShapeTuner
 from autotune.batch.shapes import read_shapes
+from autotune.cli import main
 from autotune.supervision import supervising
 from autotune.tuned_files.tables import BadInput
 from profiler import device
@@ -134,6 +135,22 @@ def test_a_stale_row_is_replaced(run, folder, cell):
     (folder / "tuned.csv").write_text(text.replace(f",{old}", ",stale", 1))
     run([1, 2])
     assert sizes_begun(folder) == [1] and (folder / "tuned.csv").read_text() == text
+
+
+def test_a_stale_row_of_a_kernel_that_the_op_no_longer_calls_goes(run, folder):
+    run([1])
+    text = (folder / "tuned.csv").read_text()
+    (folder / "tuned.csv").write_text(text.replace(",double,", ",renamed,"))
+    run([1])
+    assert (folder / "tuned.csv").read_text() == text
+
+
+def test_a_row_from_run_replaces_an_exported_one_and_outlasts_another_export(run, folder):
+    run([1], out="first.csv")
+    main(["export", "tuned.csv"])
+    run([1])
+    main(["export", "tuned.csv", "--append"])
+    assert [(row["op"], row["tflops"]) for row in rows_in("tuned.csv")] == [("Double", "0.5")]
 
 
 def test_a_larger_budget_resumes_tuning(run):
