@@ -115,10 +115,10 @@ def autotune(
         timeout=timeout,
         workers=workers,
     )
-    return lambda fn: _wrap(fn, declared, options, factory)
+    return lambda fn: wrap(fn, declared, options, factory)
 
 
-def _wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
+def wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
     """Each backend is imported here, when a kernel of its kind is met, and not with the package."""
     require_own_profiler()
     bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(fn).__mro__}

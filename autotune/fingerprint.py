@@ -227,7 +227,7 @@ class _Walk:
         return text if text and " at 0x" not in text else kind.__qualname__
 
     def _is_library(self, module: str | None) -> bool:
-        return bool(module) and _package(module or "") != self._home and _is_installed(module or "")
+        return bool(module) and _package(module or "") != self._home and is_installed(module or "")
 
 
 def _home_of(root: Any) -> str:
@@ -250,7 +250,7 @@ def _package(module: str) -> str:
 
 
 @functools.cache
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     return _is_installed_at(module, getattr(sys.modules.get(module), "__file__", None) or "")
 
 

@@ -63,6 +63,10 @@ class Journal:
                     os.close(self._file)
             self._file = None
 
+    @property
+    def is_kept(self) -> bool:
+        return self._file is not None
+
     def started(self, config: Config) -> None:
         """It is about to be compiled or run."""
         self._write({"started": config.encoded})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,7 @@ Checked = Literal["reference", "manual", "consensus", "none"]
 
 _ROWS_SHOWN = 64
 _REASONS_SHOWN = 8
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can(no|')t allocate memory", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +91,10 @@ class TuningError(RuntimeError):
 
 def fastest(trials: Iterable[Trial]) -> Trial | None:
     return min((trial for trial in trials if trial.status == "ok"), key=lambda trial: trial.cost or 0, default=None)
+
+
+def ran_out_of_memory(message: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(message.partition("\n")[0]))
 
 
 def reasons(trials: Iterable[Trial]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,10 +10,9 @@ from autotune.cache.entry import Entry, Key, Record
 from autotune.candidates import Allowed, Candidates
 from autotune.config import Config
 from autotune.options import DEFAULT_TIMEOUT
-from autotune.results import Report, Source, Trial, fastest
+from autotune.results import Report, Source, Trial, fastest, ran_out_of_memory
 
 UNCHECKED, CONSENSUS = "off", "consensus"
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can(no|.)t allocate memory", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class Prior:
         self._records = {record.id: record for record in records}
         self._winner = entry.winner if entry and same_timer else None
         self._resumed: dict[str, Record] = {}
+        self.pardoned: list[Record] = []  # Faults and timeouts that are to be tried again.
         ranked = sorted(
             (record for record in records if record.status == "ok"),
             key=lambda record: (record.id != self._winner, record.us or 0),
@@ -140,6 +139,7 @@ class Prior:
         """For tuning from scratch: the same entry to replace, with nothing taken from it."""
         blank = copy.copy(self)
         blank.best, blank._records = None, {}
+        blank.pardoned = [record for record in self._records.values() if record.is_dangerous]
         return blank
 
     def resuming(self, records: Iterable[Record]) -> tuple[Prior, list[Trial]]:
@@ -202,7 +202,7 @@ class Prior:
         """Whether it failed for want of time or memory, of which there may now be more."""
         if record.status == "timeout":
             return (self._terms.timeout or 0) > (record.timeout or 0)
-        return record.status == "error" and not self.own and bool(_OUT_OF_MEMORY.search(record.message.split("\n")[0]))
+        return record.status == "error" and not self.own and ran_out_of_memory(record.message)
 
     def _is_in_doubt(self, record: Record) -> bool:
         asked = self._terms.check

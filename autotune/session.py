@@ -1,8 +1,7 @@
-"""One tuning of one signature: puts a search, a runner and a check together, and runs the loop."""
+"""One tuning of one signature: puts a search, a runner and the journal together, and runs the loop."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import time
 from dataclasses import dataclass
@@ -10,19 +9,17 @@ from dataclasses import dataclass
 from autotune import log
 from autotune.backends import Candidate
 from autotune.cache.entry import Entry
-from autotune.checks import Check
-from autotune.checks.consensus import ConsensusCheck
-from autotune.checks.explicit import ExplicitCheck
 from autotune.config import Config
 from autotune.journal import Journal
 from autotune.planning import hints_for, plan, strategy_for
 from autotune.progress import ProgressBar
+from autotune.recovery import examine_suspects, runner_for
 from autotune.results import Trial, fastest
 from autotune.reuse import Prior
-from autotune.runners.in_process import InProcessRunner
-from autotune.runners.workbench import Workbench
+from autotune.runners.assignment import Assignment
+from autotune.runners.watcher import Stage
 from autotune.search.exhaustive import Exhaustive
-from autotune.subject import Case, Subject
+from autotune.subject import Case
 from autotune.tuning import tune
 
 
@@ -34,45 +31,58 @@ class Outcome:
     seconds: float
 
 
+class _Scribe:
+    """Keeps the journal and the progress bar up to date."""
+
+    def __init__(self, name: str, prior: Prior, journal: Journal, bar: ProgressBar) -> None:
+        self._name, self._prior, self._journal, self._bar = name, prior, journal, bar
+        self._counted: set[tuple[str, Stage]] = set()
+
+    def started(self, config: Config, stage: Stage) -> None:
+        self._journal.started(config)
+        if stage != "compiling" and (config.id, stage) not in self._counted:
+            self._counted.add((config.id, stage))
+            self._bar.step("compiling" if stage == "running" else stage)
+
+    def paused(self, config: Config) -> None:
+        self._journal.paused(config)
+
+    def beat(self) -> None:
+        self._journal.beat()
+
+    def ended(self, trial: Trial) -> None:
+        self._journal.ended(self._prior.record(trial))
+        log.logger.debug("%s: %s: %s %s", self._name, trial.config, trial.status, trial.us or trial.message)
+
+
 def measure(case: Case, prior: Prior, journal: Journal) -> Outcome:
-    """Make the trials that `prior` lacks."""
-    subject, call, allowed, store, key = case.subject, case.call, case.allowed, case.store, case.key
-
-    def on_step(stage: str, config: Config) -> None:
-        journal.beat()
-        bar.step(stage)
-
-    def record(trial: Trial) -> None:
-        journal.beat()
-        log.logger.debug("%s: %s: %s %s", subject.name, trial.config, trial.status, trial.us or trial.message)
+    """Make the trials that `prior` and the journal lack."""
 
     def count_configs() -> int:
         new = itertools.islice(filter(prior.is_untried, allowed), int(min(max(prior.budget_left, 0), 1e9)))
         return sum(1 for _ in new) + sum(map(prior.needs_trial, prior.tried()))
 
+    subject, allowed, key = case.subject, case.allowed, case.key
     started, options = time.perf_counter(), subject.options
     strategy = strategy_for(options, allowed, subject.terms.budget)
-    search = plan(strategy, options, allowed, prior, lambda: hints_for(key, store.neighbours(key)))
-    make_check = functools.partial(_check_for, subject, prior)
-    with (
-        ProgressBar(subject.name, count_configs) as bar,
-        InProcessRunner(subject.backend, call, options, make_check, on_step, screens=strategy == "model") as runner,
-    ):
-        trials = tune(search, runner, record)
-        passed = {trial.config.id for trial in trials if trial.status == "ok"}
-        if prior.best is not None and (prior.best.id not in passed or runner.is_split):
-            # The stored winner has failed, or cannot speak for those that it once beat. They get another chance.
-            tried = {trial.config.id for trial in trials}
-            rest = Exhaustive(prior.tried(), lambda config: config.id not in tried and prior.deserves_retrial(config))
-            trials = tune(rest, runner, record, trials)
-        built = runner.candidate(winner.config) if (winner := fastest(trials)) else None
+    assignment = Assignment(
+        subject.name, subject.backend, case.call, options, subject.code.names, prior.seniority, strategy == "model"
+    )
+    with ProgressBar(subject.name, count_configs) as bar:
+        scribe = _Scribe(subject.name, prior, journal, bar)
+        convicted, timeout = examine_suspects(case, assignment, prior, journal.recovered, scribe)
+        for trial in convicted:
+            scribe.ended(trial)
+        prior, trials = prior.resuming([*journal.recovered.records.values(), *map(prior.record, convicted)])
+        search = plan(strategy, options, allowed, prior, lambda: hints_for(key, case.store.neighbours(key)))
+        with runner_for(subject, assignment, timeout, scribe) as runner:
+            trials = tune(search, runner, scribe.ended, trials)
+            passed = {trial.config.id for trial in trials if trial.status == "ok"}
+            if prior.best is not None and (prior.best.id not in passed or runner.is_split):
+                # The stored winner has failed, or cannot speak for those that it once beat. They get another chance.
+                tried = {trial.config.id for trial in trials}
+                rest = Exhaustive(prior.tried(), lambda c: c.id not in tried and prior.deserves_retrial(c))
+                trials = tune(rest, runner, scribe.ended, trials)
+            built = runner.candidate(winner.config) if (winner := fastest(trials)) else None
     seconds = time.perf_counter() - started
     return Outcome(trials, prior.updated(key, trials, seconds=seconds, is_complete=search.is_exhausted), built, seconds)
-
-
-def _check_for(subject: Subject, prior: Prior, bench: Workbench) -> Check:
-    if not subject.options.check:
-        return Check()
-    if subject.options.checks_explicitly:
-        return ExplicitCheck(subject.name, bench, subject.options)
-    return ConsensusCheck(subject.name, bench, subject.options, subject.code.names, prior.seniority)

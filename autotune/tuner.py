@@ -21,11 +21,13 @@ from autotune.candidates import Candidates
 from autotune.config import Config
 from autotune.dispatch import Dispatcher
 from autotune.fingerprint import Json
+from autotune.isolation import WorkerError
 from autotune.modes import Mode
 from autotune.results import Report, Trial, TuningError, fastest, reasons
 from autotune.reuse import Prior
 from autotune.runners import quiet
 from autotune.runners.claims import claiming
+from autotune.runners.faults import Poisoned
 from autotune.session import measure
 from autotune.signature import Signer
 from autotune.subject import Case, Subject
@@ -187,7 +189,18 @@ class Tuner:
     def _tune(self, case: Case, prior: Prior) -> _Chosen:
         key, store, terms = case.key, case.store, case.subject.terms
         with store.journal(key, f"{terms.timer} {terms.check}") as journal:
-            outcome = measure(case, prior, journal)
+            try:
+                outcome = measure(case, prior, journal)
+            except Poisoned as fault:
+                journal.accuse(fault.config)
+                advice = (
+                    "The next run will get past it" if journal.is_kept else "With isolate=True, tuning gets past it"
+                )
+                problem = f"lost the device to the config {fault.config}, so this process has to end. {advice}."
+                trial = Trial(config=fault.config, status="fault", message=str(fault))
+                raise self.failure(f"{problem}\n{fault}", [trial]) from fault.__cause__
+            except WorkerError as obstacle:
+                raise self.failure(f"cannot be tuned in a worker process: {obstacle}") from obstacle.__cause__
         trials, entry, winner, self.seconds = outcome.trials, outcome.entry, fastest(outcome.trials), outcome.seconds
         if winner is None:
             if prior.is_refuted_by(trials) or any(record.is_dangerous for record in entry.records):

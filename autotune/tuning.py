@@ -15,8 +15,11 @@ def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlie
     trials = list(earlier)
     while configs := search.ask(runner.width):
         leader = fastest(trials)
+        batch = {}
         for trial in runner.evaluate(configs, cutoff=leader.us if leader and leader.us else math.inf):
-            search.tell(trial)
             record(trial)
-            trials.append(trial)
+            batch[trial.config.id] = trial
+        for config in configs:  # In the order asked, so that a search does not depend on which ended first.
+            search.tell(batch[config.id])
+            trials.append(batch[config.id])
     return runner.settle(trials)

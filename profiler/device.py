@@ -25,6 +25,9 @@ class Host:
     def synchronize(self) -> None:
         pass
 
+    def release_cached_memory(self) -> None:
+        pass
+
     def capturing(self) -> bool:
         return False
 
@@ -78,6 +81,10 @@ class Gpu:
 
     def synchronize(self) -> None:
         self.api.synchronize(self.index)
+
+    def release_cached_memory(self) -> None:
+        if self._backed_by_torch:
+            self.api.empty_cache()
 
     def capturing(self) -> bool:
         return bool(self.api.is_current_stream_capturing())

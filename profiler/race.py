@@ -19,7 +19,7 @@ _SLOW_START = (4.5, 3.0, 1.8, 1.35, 1.25)
 # Hiccup: a single run proves nothing if a scheduler's time slice could explain it.
 _HICCUP_US = 4000.0
 # Steady: two runs this close show that the slow start is over. Losing both by the margin is then enough.
-_STEADY, _STEADY_MARGIN = 1.02, 1.2
+_STEADY, STEADY_MARGIN = 1.02, 1.2
 # Sweep: in the final, it is enough to lose this many rounds in a row, each by more than the device wanders.
 _SWEEP = 3
 # Tie: a difference this small is not worth more device time.
@@ -57,12 +57,12 @@ class Lane:
     @property
     def margin(self) -> float:
         """How many times slower than another it has to be to have clearly lost."""
-        return _STEADY_MARGIN if self.warm else _SLOW_START[len(self.turns) - 1]
+        return STEADY_MARGIN if self.warm else _SLOW_START[len(self.turns) - 1]
 
     @property
     def wander(self) -> float:
         """How far its times have moved since its first run. A card whose clocks move can reverse a narrow lead."""
-        return min(max(self.turns[1:]) / min(self.turns[1:]), _STEADY_MARGIN)
+        return min(max(self.turns[1:]) / min(self.turns[1:]), STEADY_MARGIN)
 
     def clearly_behind(self, rival: Sequence[float]) -> bool:
         """Against a rival's times in the latest rounds. A burst cannot hit both its runs and miss the rival's."""
@@ -135,7 +135,7 @@ def _ratios(turns: Sequence[float], others: Sequence[float]) -> list[float]:
 def _write_times(lanes: Sequence[Lane], leader: Lane, handicap: dict[Lane, float]) -> None:
     """Each lane's median, leaving out its slow start and bursts, and never ahead of a lane that beat it."""
     for lane in lanes:
-        calm = Timing(tuple(us for us in lane.turns if us <= _STEADY_MARGIN * min(lane.turns)))
+        calm = Timing(tuple(us for us in lane.turns if us <= STEADY_MARGIN * min(lane.turns)))
         lane.us, lane.spread_us = calm.median_us, calm.spread_us if len(calm.samples) > 1 else None
     for lane in lanes:
         if lane is not leader and lane.us <= leader.us:

@@ -65,6 +65,11 @@ class Snapshot:
                 return True
         return False
 
+    @property
+    def regions(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The bytes that are covered, and their copies."""
+        return [(region.live, region.saved) for region in self._regions.values()]
+
     def on_host(self, value: Any) -> bool:
         """Whether some of a saved value had no room on its own device."""
         return any(self._region(tensor).saved.device != tensor.device for tensor in memory_of(value))

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from autotune import modes
 from autotune.backends import Candidate
 from autotune.backends.function import FunctionBackend, Opaque, PythonKernel
 from autotune.call import Call, Parameters
 from autotune.config import Config
 from autotune.dispatch import SCALARS, Dispatcher, Slot, Source
+from autotune.isolation import WorkerError
 from autotune.names import require_known
 from autotune.options import Options
+from autotune.recovery import isolated
 from autotune.results import Report
+from autotune.runners.assignment import Assignment
 from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
+from autotune.runners.watcher import Unwatched
 from autotune.signature import hashable
 from autotune.tuner import Choice
 from autotune.untraced import untraced
@@ -151,19 +157,36 @@ class TunedCallable:
         sees_all = candidates.pruning or any(f.takes_all for f in candidates.filters)
         if wanted <= {*self._factory.named, *candidates.names} and not sees_all:
             return ()
-        backend, error = self._kernel._backend, None
-        for config in candidates:
-            if candidates.might_allow(config, self._factory):
-                try:
-                    with backend.device(call).selected():
-                        built = backend.build(config, call)
-                except Exception as failure:
-                    error = error or failure
-                    continue
-                assert isinstance(built, Built)
-                self._kept["first built"] = built
-                return built.parameter_names
+        error = None
+        with self._name_reader(call) as read_names:
+            for config in candidates:
+                if candidates.might_allow(config, self._factory):
+                    try:
+                        return read_names(config)
+                    except Exception as failure:
+                        error = error or failure
         raise self._kernel._tuner.failure(f"has no allowed config that builds for {call.describe()}") from error
+
+    @contextlib.contextmanager
+    def _name_reader(self, call: Call) -> Iterator[Callable[[Config], tuple[str, ...]]]:
+        backend, mode, subject = self._kernel._backend, modes.current(), self._kernel._tuner.subject
+        subject = subject.changed(mode.supervisor.changes) if mode.supervisor else subject
+
+        def build_here(config: Config) -> tuple[str, ...]:
+            built = self._kept["first built"] = backend.build(config, call)
+            assert isinstance(built, Built)
+            return built.parameter_names
+
+        with backend.device(call).selected():
+            if (timeout := subject.options.time_limit) is None or not mode.measures:
+                yield build_here
+                return
+            assignment = Assignment(subject.name, backend, call, subject.options)
+            try:
+                with isolated(subject, assignment, timeout, Unwatched()) as runner:
+                    yield runner.read_names
+            except WorkerError as obstacle:
+                raise self._kernel._tuner.failure(f"cannot be tuned in a worker process: {obstacle}") from obstacle
 
 
 def _exact_terms(slots: Sequence[Slot], source: Source) -> Iterator[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tilelang
 
@@ -14,7 +15,11 @@ from autotune.backends.factory import Built, FactoryBackend, TunedFactory
 from autotune.backends.function import FunctionBackend, Opaque, TunedFunction
 from autotune.call import Call
 from autotune.config import Config
+from autotune.isolation.functions import Reduction, names_in_source
 from autotune.options import Options
+
+if TYPE_CHECKING:
+    from autotune.isolation.packing import Packer
 
 
 def tune_tilelang(jit: Any, configs: object, options: Options) -> TunedFactory | TunedFunction:
@@ -45,6 +50,23 @@ class EagerBackend(FunctionBackend):
         # The call would compile on the calling thread; after this it finds the kernel in TileLang's cache.
         compiled = jit.compile(*call.args, **call.kwargs, **config)
         return Opaque(functools.partial(jit, **config), compiled=compiled)
+
+
+def reduce_tilelang(value: Any, packer: Packer) -> Reduction | None:
+    """A worker decorates the original function again: what TileLang has made of it has no pickle."""
+    kind = type(value).__name__
+    if kind not in ("JITImpl", "Macro"):
+        return None
+    fn = value.func.orig_func if kind == "JITImpl" else value.orig_func
+    variables = packer.functions.variables(fn, sorted(names_in_source(fn)))
+    if kind == "Macro":
+        return _decorate, (tilelang.language.macro, fn, variables)
+    options = inspect.signature(tilelang.jit).parameters.keys() - {"func"}
+    return _decorate, (functools.partial(tilelang.jit, **{n: getattr(value, n) for n in options}), fn, variables)
+
+
+def _decorate(decorator: Callable[[Any], Any], fn: Any, variables: object) -> Any:
+    return decorator(fn)
 
 
 def _with_tilelang(identity: Identity) -> Identity:

@@ -15,6 +15,7 @@ _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
 class Check:
     """The steps of a check, in order. As it stands it passes everything, which is `check=False`."""
 
+    needs_all = False  # Whether `review` needs every config that has passed, and not just the likely winners.
     is_split = False  # After `review`: the entrants disagree, and more of them might settle it.
 
     def prepare(self, entrant: Entrant) -> None:

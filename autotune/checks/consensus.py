@@ -26,6 +26,8 @@ _ADVICE = "Give a reference to decide what is right, or outputs=[...] to leave o
 class ConsensusCheck(Check):
     """`mentions` are the names in the kernel's code, and `seniority` the votes of configs that have several."""
 
+    needs_all = True
+
     def __init__(
         self, kernel: str, bench: Workbench, options: Options, mentions: Collection[str], seniority: Mapping[str, int]
     ) -> None:

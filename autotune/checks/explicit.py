@@ -35,6 +35,8 @@ class ExplicitCheck(Check):
             self._expected = self._run_reference(entrant)
             self._bench.snapshot.restore()
             self._bench.expect_results_like(self._expected)
+            if not self._options.manual_check:  # That may change what it is given.
+                self._bench.protect(self._expected)
 
     def judge(self, entrant: Entrant, result: Any) -> str | None:
         self._outputs.observe(entrant, result)

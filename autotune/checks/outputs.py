@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from autotune.runners.workbench import ConfigFailed, Entrant, Workbench
+from autotune.runners.faults import ConfigFailed
+from autotune.runners.workbench import Entrant, Workbench
 from profiler.closeness import is_numeric
 from profiler.poison import Poison, can_spoil, spoil, spoiled
 from profiler.tensors import arrays_in, as_tensor, memory_of, shares_memory

@@ -15,7 +15,10 @@ class Runner(Protocol):
         """How many configs it can compile at once."""
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
-        """One trial for each config, in order. A config that cannot beat `cutoff` µs may be timed roughly."""
+        """One trial for each config, as each ends. A config that cannot beat `cutoff` µs may be timed roughly."""
 
     def settle(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The same trials, final: time the best again, recheck and vote. This may overturn an `ok`."""
+        """The same trials, final: time the best again, recheck and vote. This may overturn an `ok`.
+
+        Some may have been made by another runner, in a process that is gone.
+        """

@@ -2,60 +2,60 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from autotune.backends import Backend, Candidate
-from autotune.call import Call
-from autotune.checks import Check
+from autotune.backends import Candidate
 from autotune.config import Config
-from autotune.options import Options
-from autotune.results import Status, Trial
+from autotune.results import Status, Trial, fastest, ran_out_of_memory
 from autotune.runners import quiet
+from autotune.runners.assignment import Assignment
+from autotune.runners.audit import Audit
+from autotune.runners.faults import ConfigFailed
 from autotune.runners.pool import PinnedPool
 from autotune.runners.timers import Job, Time, Timer, timer_for
-from autotune.runners.workbench import ConfigFailed, Entrant, Workbench
+from autotune.runners.turns import turn
+from autotune.runners.watcher import BEAT_SECONDS, Watcher, step
+from autotune.runners.workbench import Entrant, Workbench
+
+# A crash loses the configs that were not yet timed, so timing comes this often. It has to stop the compilers.
+_CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS_WHILE_COMPILING = 1.0, 30.0
+_SLOWEST_HEALTHY_BUILD_SECONDS = 120.0
+_MOST_FINALISTS_RECALLED = 8
 
 
 class InProcessRunner:
     """Use it in a `with` block: the caller's data is put back on the way out, however that comes."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        call: Call,
-        options: Options,
-        make_check: Callable[[Workbench], Check],
-        on_step: Callable[[str, Config], None],
-        *,
-        screens: bool,
-    ) -> None:
-        """If it `screens`, each batch is checked in full before its trials go out, for a search that learns."""
-        self._screens = screens
-        self._backend, self._call, self._options = backend, call, options
-        self._device = backend.device(call)
-        self._make_check, self._on_step = make_check, on_step
+    def __init__(self, assignment: Assignment, watcher: Watcher, audit: Audit | None = None) -> None:
+        self._assignment, self._watcher, self._audit = assignment, watcher, audit
+        self._backend, self._call, self._options = assignment.backend, assignment.call, assignment.options
+        self._device = self._backend.device(self._call)
         self._trials: dict[str, Trial] = {}
         self._running: dict[str, Entrant] = {}  # Those that have not failed.
         self._jobs: dict[str, Job] = {}
         self._first_with: dict[Hashable, Entrant] = {}
         self._twin_of: dict[str, Config] = {}
-        self._timed: set[str] = set()
+        self._unraced: set[str] = set()  # Their times are from another process.
 
     def __enter__(self) -> InProcessRunner:
         with contextlib.ExitStack() as stack:
             stack.callback(vars(self).clear)  # Tensors and buffers go now, even if a traceback keeps the runner.
             self._pool = stack.enter_context(PinnedPool(self._device, self._options.workers))
-            self._bench = stack.enter_context(Workbench(self._device, self._call, self._options))
+            bench = Workbench(self._device, self._call, self._options, self._watcher, self._audit)
+            self._bench = stack.enter_context(bench)
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())
-            self._check = self._make_check(self._bench)
+            self._check = self._assignment.check(self._bench)
             self._stack = stack.pop_all()
         return self
 
@@ -72,46 +72,73 @@ class InProcessRunner:
         return self._check.is_split
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
-        builds = [self._pool.submit(self._backend.build, config, self._call) for config in configs]
-        for config in configs:
-            with self._costing_one_config():
-                self._enter(config, builds.pop(0))
-            self._on_step("compiling", config)
-        if self._screens and (fresh := [self._running[config.id] for config in configs if config.id in self._running]):
-            with self._costing_one_config():
-                for entrant, problem in self._check.screen(list(self._running.values()), fresh).items():
-                    self._fail(entrant.config, "wrong", problem)
-        jobs = [self._jobs[config.id] for config in configs if config.id in self._running]
-        self._time(lambda timer: timer.time(jobs, cutoff))
-        return map(self._trial, configs)
+        entered: list[Config] = []
+        since, last = time.monotonic(), configs[-1] if configs else None
+        for config, is_compiling in self._enter_each(configs):
+            if config.id in self._trials:
+                yield self._trial(config)
+            else:
+                entered.append(config)
+            patience = _CHECKPOINT_SECONDS_WHILE_COMPILING if is_compiling else _CHECKPOINT_SECONDS
+            if entered and (config is last or time.monotonic() - since > patience):
+                leader = fastest(self._trials.values())
+                yield from self._measure(entered, min(cutoff, leader.us if leader and leader.us else math.inf))
+                entered, since = [], time.monotonic()
 
     def settle(self, trials: Sequence[Trial]) -> list[Trial]:
-        reviewed = False
-        while self._running:
+        for trial in trials:
+            if trial.config.id not in self._trials and trial.config.id not in self._twin_of:
+                self._trials[trial.config.id] = trial
+                self._unraced.add(trial.config.id)
+        reviewed: set[Entrant] = set()
+        while fastest(self._trials.values()):
             with self._costing_one_config():
-                if not reviewed:
-                    for entrant, problem in self._check.review(list(self._running.values())).items():
-                        self._fail(entrant.config, "wrong", problem)
-                    reviewed = True
-                self._time(lambda timer: timer.settle([self._jobs[id] for id in self._running]))
-                if self._running and self._confirm_leader():
+                self._recall()
+                if unreviewed := [entrant for entrant in self._running.values() if entrant not in reviewed]:
+                    self._reject(lambda: self._check.review(unreviewed))
+                    reviewed.update(unreviewed)
+                finalists = [self._jobs[id] for id in self._running if id not in self._unraced]
+                deque(self._time(finalists, self._timer.settle), maxlen=0)
+                if self._confirm_leader():
                     break
         return [self._trial(trial.config) for trial in trials]
 
-    def candidate(self, config: Config) -> Candidate:
+    def candidate(self, config: Config) -> Candidate | None:
         """What was built for a config that passed, so that the winner is not built twice."""
         return self._running[self._twin_of.get(config.id, config).id].candidate
 
-    def _enter(self, config: Config, build: Future[Candidate]) -> None:
+    def _enter_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
+        """Yields each config once it has been entered or has failed, and whether others are still compiling."""
+        builds = deque(self._pool.submit(self._build, config) for config in configs)
+        for config in configs:
+            self._wait_for(builds[0])
+            with turn(self._options.turns, alone=False), self._costing_one_config():
+                self._enter(config, builds.popleft())
+            if (failure := self._trials.get(config.id)) and ran_out_of_memory(failure.message):
+                self._release(config)
+            yield config, not all(build.done() for build in reversed(builds))
+
+    def _build(self, config: Config) -> Candidate:
+        with step(self._watcher, config, "compiling"):
+            return self._backend.build(config, self._call)
+
+    def _wait_for(self, build: concurrent.futures.Future[Candidate]) -> None:
+        deadline = time.monotonic() + _SLOWEST_HEALTHY_BUILD_SECONDS
+        while concurrent.futures.wait([build], BEAT_SECONDS).not_done:
+            if time.monotonic() < deadline:
+                self._watcher.beat()
+
+    def _enter(self, config: Config, build: concurrent.futures.Future[Candidate]) -> None:
         """Load one config, and check its first run."""
         with self._bench.blaming(config):
             candidate = build.result()
             launch_key = candidate.launch_key(self._call), config.pre_hook
-        if (first := self._first_with.get(launch_key)) is not None:
+            if (first := self._first_with.get(launch_key)) is None:
+                candidate.load()
+        if first is not None:
             self._twin_of[config.id] = first.config
+            self._trials.pop(config.id, None)
             return
-        with self._bench.blaming(config):
-            candidate.load()
         entrant = self._first_with[launch_key] = self._bench.admit(config, candidate, self._call)
         self._check.prepare(entrant)
         if problem := self._check.judge(entrant, self._bench.first_run(entrant)):
@@ -119,36 +146,66 @@ class InProcessRunner:
         self._jobs[config.id] = Job(self._bench.timed_task(entrant), functools.partial(self._attempt, config))
         self._running[config.id] = entrant
 
+    def _release(self, config: Config) -> None:
+        self._first_with = {key: first for key, first in self._first_with.items() if first.config is not config}
+        self._device.release_cached_memory()
+
+    def _measure(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
+        if self._assignment.screens and (fresh := [self._running[c.id] for c in configs if c.id in self._running]):
+            with self._costing_one_config():
+                self._reject(lambda: self._check.screen(list(self._running.values()), fresh))
+        waiting = {config.id: config for config in configs}
+        jobs = [self._jobs[id] for id in waiting if id in self._running]
+        for id in self._time(jobs, lambda jobs: self._timer.time(jobs, cutoff)):
+            yield self._trial(waiting.pop(id))
+        yield from map(self._trial, waiting.values())
+
+    def _recall(self) -> None:
+        """Enter those that passed in another process, if they have a vote or a chance to win."""
+        passed = sorted((trial for trial in self._trials.values() if trial.status == "ok"), key=lambda t: t.us or 0)
+        close = [trial.config for trial in passed if (trial.us or 0) <= (passed[0].us or 0) * self._timer.margin]
+        finalists = close[:_MOST_FINALISTS_RECALLED]
+        needed = [trial.config for trial in passed] if self._check.needs_all else finalists
+        deque(self._enter_each([config for config in needed if config.id not in self._running]), maxlen=0)
+        self._unraced.difference_update(config.id for config in finalists)
+
+    def _reject(self, find_problems: Callable[[], Any]) -> None:
+        with turn(self._options.turns, alone=False):
+            problems = find_problems()
+        for entrant, problem in problems.items():
+            self._fail(entrant.config, "wrong", problem)
+
     def _confirm_leader(self) -> bool:
-        leader = min(self._running.values(), key=lambda entrant: self._trials[entrant.config.id].us or 0)
-        if problem := self._check.recheck(leader):
-            self._fail(leader.config, "wrong", problem)
+        best = fastest(self._trials.values())
+        if best is None or best.config.id in self._unraced:
             return False
-        self._bench.finish(leader)
+        leader = self._running[best.config.id]
+        with turn(self._options.turns, alone=False):
+            if problem := self._check.recheck(leader):
+                self._fail(leader.config, "wrong", problem)
+                return False
+            self._bench.finish(leader)
         return True
 
-    def _time(self, work: Callable[[Timer], Mapping[Job, Time]]) -> None:
-        if not self._running:
+    def _time(self, jobs: Sequence[Job], how: Callable[[Sequence[Job]], Iterator[tuple[Job, Time]]]) -> Iterator[str]:
+        """Yields the id of each config that gets a time."""
+        if not jobs:
             return
+        ids = {job: id for id, job in self._jobs.items()}
         self._bench.snapshot.restore()
-        with quiet.timing():
-            times = work(self._timer)
-        for id, entrant in self._running.items():
-            if time := times.get(self._jobs[id]):
-                self._trials[id] = Trial(config=entrant.config, status="ok", us=time.us, spread_us=time.spread_us)
+        with quiet.timing(), turn(self._options.turns, alone=True):
+            for job, taken in how(jobs):
+                config = self._running[ids[job]].config
+                self._trials[config.id] = Trial(config=config, status="ok", us=taken.us, spread_us=taken.spread_us)
+                yield config.id
 
     @functools.cached_property
     def _timer(self) -> Timer:
         return timer_for(self._options, self._device)
 
     def _attempt(self, config: Config, work: Callable[[], Any]) -> Any:
-        if config.id not in self._timed:
-            self._timed.add(config.id)
-            self._on_step("timing", config)
-        with self._costing_one_config(), self._bench.blaming(config):
-            result = work()
-            self._device.synchronize()
-            return result
+        with self._costing_one_config():
+            return self._bench.attempt(config, work, "timing")
         return None
 
     @contextlib.contextmanager
@@ -165,10 +222,8 @@ class InProcessRunner:
     def _trial(self, config: Config) -> Trial:
         measured = self._twin_of.get(config.id, config)
         trial = dataclasses.replace(self._trials[measured.id], config=config)
-        if trial.status != "ok":
+        if (entrant := self._running.get(measured.id)) is None:
             return trial
         note = "" if measured is config else f"same binary and launch as {measured}"
-        entrant, check = self._running[measured.id], self._check
-        return dataclasses.replace(
-            trial, checked=check.checked(entrant), deviation=check.deviation(entrant), message=note
-        )
+        checked, deviation = self._check.checked(entrant), self._check.deviation(entrant)
+        return dataclasses.replace(trial, checked=checked, deviation=deviation, message=note)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -32,11 +33,13 @@ class Job:
 
 
 class Timer(Protocol):
-    def time(self, jobs: Sequence[Job], cutoff: float) -> Mapping[Job, Time]:
-        """The times of the jobs that did not fail."""
+    margin: float  # How many times slower than the best a job may have seemed, and yet win when it settles.
 
-    def settle(self, jobs: Sequence[Job]) -> Mapping[Job, Time]:
-        """Better times, if there are any to be had, for jobs that were timed before."""
+    def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
+        """The times of the jobs that do not fail, each as soon as it is known."""
+
+    def settle(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+        """Better times, if there are any to be had, for jobs that were timed before, here or elsewhere."""
 
 
 def timer_for(options: Options, device: Device) -> Timer:
@@ -70,37 +73,46 @@ def schedule_of(options: Options) -> Schedule | None:
 
 
 class _Once:
+    margin = 1.0
+
     def __init__(self, time: Callable[[Task], Time]) -> None:
         self._time = time
 
-    def time(self, jobs: Sequence[Job], cutoff: float) -> dict[Job, Time]:
-        times = {job: job.attempt(lambda job=job: self._time(job.task)) for job in jobs}  # type: ignore[misc]
-        return {job: time for job, time in times.items() if time is not None}
+    def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
+        for job in jobs:
+            if (time := job.attempt(functools.partial(self._time, job.task))) is not None:
+                yield job, time
 
-    def settle(self, jobs: Sequence[Job]) -> dict[Job, Time]:
-        return {}
+    def settle(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+        return iter(())
 
 
 class _Race:
+    margin = race.STEADY_MARGIN
+
     def __init__(self, sample: Callable[[Task, int], list[float]]) -> None:
         self._sample = sample
         self._lanes: dict[Job, race.Lane] = {}
 
-    def time(self, jobs: Sequence[Job], cutoff: float) -> dict[Job, Time]:
-        self._lanes |= {job: self._lane(job) for job in jobs}
-        race.run_heats([self._lanes[job] for job in jobs], cutoff)
+    def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
+        self._run_heats(jobs, cutoff)
         return self._times(jobs)
 
-    def settle(self, jobs: Sequence[Job]) -> dict[Job, Time]:
+    def settle(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+        self._run_heats([job for job in jobs if job not in self._lanes], math.inf)
         race.run_final([self._lanes[job] for job in jobs])
         return self._times(jobs)
+
+    def _run_heats(self, jobs: Sequence[Job], cutoff: float) -> None:
+        self._lanes |= {job: self._lane(job) for job in jobs}
+        race.run_heats([self._lanes[job] for job in jobs], cutoff)
 
     def _lane(self, job: Job) -> race.Lane:
         sample = self._sample
         return race.Lane(lambda count: job.attempt(lambda: sample(job.task, count)) or [])
 
-    def _times(self, jobs: Sequence[Job]) -> dict[Job, Time]:
-        return {job: Time(lane.us, lane.spread_us) for job in jobs if not (lane := self._lanes[job]).failed}
+    def _times(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+        return ((job, Time(lane.us, lane.spread_us)) for job in jobs if not (lane := self._lanes[job]).failed)
 
 
 def _from_do_bench(milliseconds: Any) -> Time:

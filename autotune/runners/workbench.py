@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,13 +15,15 @@ from autotune.call import Call
 from autotune.config import Config
 from autotune.names import require_known
 from autotune.options import Options
+from autotune.runners.audit import Audit
+from autotune.runners.faults import ConfigFailed, Poisoned, describe, poisons_context
+from autotune.runners.watcher import Stage, Watcher, step
 from profiler.clocks import Task
 from profiler.device import Device
 from profiler.poison import spoiling_new_tensors
 from profiler.snapshot import Snapshot
 from profiler.tensors import memory_of, shares_memory
 
-_LONGEST_MESSAGE = 2000
 # How far outside a view writes are looked for. A kernel that means to write far away does so under every config,
 # and the first shows it. A missing mask, which only some may have, stays close.
 _FIRST_REACH, _LATER_REACH = 1 << 30, 4 << 20
@@ -39,22 +40,10 @@ class Entrant:
     written: list[str] = field(default_factory=list)  # What its IR says it writes, or what it was seen to change.
 
 
-class ConfigFailed(Exception):
-    """An error that costs one config, as opposed to one in the user's check or in the device."""
-
-    def __init__(self, config: Config, message: str) -> None:
-        super().__init__(message)
-        self.config = config
-
-
-class DeviceLost(RuntimeError):
-    """An error that lasts, such as an illegal memory access."""
-
-
 class Workbench:
-    def __init__(self, device: Device, call: Call, options: Options) -> None:
+    def __init__(self, device: Device, call: Call, options: Options, watcher: Watcher, audit: Audit | None) -> None:
         device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
-        self._device, self._options = device, options
+        self._device, self._options, self._watcher, self._audit = device, options, watcher, audit
         # As in Triton, a hook of the user's own replaces the zeroing.
         self._zeroed = () if options.pre_hook else options.reset_to_zero
         self._result_sizes: list[tuple[int, torch.device]] = []
@@ -66,20 +55,42 @@ class Workbench:
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
         # A lost device cannot be restored, and that failure would only hide which config lost it.
-        with contextlib.suppress(Exception) if error is DeviceLost else contextlib.nullcontext():
+        with contextlib.suppress(Exception) if error is Poisoned else contextlib.nullcontext():
             self.snapshot.close()
             self._device.synchronize()
 
     @contextlib.contextmanager
-    def blaming(self, config: Config) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
+    def blaming(self, config: Config, stage: Stage = "running") -> Iterator[None]:
+        with step(self._watcher, config, stage):
             try:
+                yield
+            except Exception as error:
+                if poisons_context(error):
+                    raise Poisoned(config, describe(error)) from error
+                try:
+                    self._device.synchronize()
+                except Exception as lasting:
+                    raise Poisoned(config, describe(lasting)) from lasting
+                raise ConfigFailed(config, describe(error)) from None
+
+    def attempt(self, config: Config, work: Callable[[], Any], stage: Stage = "running") -> Any:
+        """Do something that launches a config, and wait for it."""
+        if self._audit:
+            self._audit.follow(self.snapshot)
+        try:
+            with self.blaming(config, stage):
+                result = work()
                 self._device.synchronize()
-            except Exception as lasting:
-                raise DeviceLost(f"the device cannot be used after running the config {config}: {lasting}") from lasting
-            raise ConfigFailed(config, _describe(error)) from None
+        except ConfigFailed:
+            self._hold_audit(config)
+            raise
+        self._hold_audit(config)
+        return result
+
+    def protect(self, value: Any) -> None:
+        """Name memory of ours that later verdicts depend on."""
+        if self._audit:
+            self._audit.protect(value)
 
     def admit(self, config: Config, candidate: Candidate, call: Call) -> Entrant:
         """Save what this candidate may write."""
@@ -132,8 +143,7 @@ class Workbench:
             # Code under torch.compile is compiled anew outside the mode that checked runs are in.
             self.snapshot.restore()
             self._zero(entrant)
-            with self.blaming(entrant.config):
-                self._task(entrant, restore=lambda: None)()
+            self.attempt(entrant.config, self._task(entrant, restore=lambda: None))
         reads, writes, named = entrant.candidate.reads, entrant.candidate.writes or (), entrant.call.named
         read = [value for name, value in named.items() if reads is None or name in reads]
         state = [
@@ -159,19 +169,25 @@ class Workbench:
                 hook(hook_arguments(winner.config, winner.call), reset_only=True)
 
     def _run_once(self, entrant: Entrant, prepare: Callable[[], object]) -> Any:
+        def launch() -> Any:
+            spoils = self._spoils_new_tensors(entrant)
+            with spoiling_new_tensors(self._result_sizes) if spoils else contextlib.nullcontext():
+                return self._task(entrant, restore=lambda: None)()
+
         has_hooks = entrant.config.pre_hook or self._options.pre_hook or self._options.post_hook
         unsaved = [value for name, value in entrant.call.named.items() if has_hooks and name not in entrant.saved]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.snapshot.guarding(unsaved))
+        with self.snapshot.guarding(unsaved):
             self._zero(entrant)
             prepare()
-            if self._spoils_new_tensors(entrant):
-                stack.enter_context(spoiling_new_tensors(self._result_sizes))
-            with self.blaming(entrant.config):
-                result = self._task(entrant, restore=lambda: None)()
-                self._device.synchronize()
+            result = self.attempt(entrant.config, launch)
         self.expect_results_like(result)
         return result
+
+    def _hold_audit(self, config: Config) -> None:
+        if self._audit:
+            self._audit.follow(self.snapshot)  # A hook may have had more saved.
+            if breach := self._audit.breach():
+                raise Poisoned(config, breach)
 
     def _task(self, entrant: Entrant, restore: Callable[[], None]) -> Task:
         config, candidate, call = entrant.config, entrant.candidate, entrant.call
@@ -187,9 +203,8 @@ class Workbench:
 
         def launch() -> Any:
             try:
-                if (
-                    config.pre_hook and not pre_hook
-                ):  # It runs before every real launch, so it is part of the config's time.
+                # It runs before every real launch, so it is part of the config's time.
+                if config.pre_hook and not pre_hook:
                     config.pre_hook(arguments)
                 return candidate.launch(call)
             except Exception as error:
@@ -212,18 +227,3 @@ class Workbench:
     def _zero(self, entrant: Entrant) -> None:
         for tensor in self._zeroed_memory(entrant):
             tensor.zero_()
-
-
-def _describe(error: BaseException) -> str:
-    """The root cause first, since Triton wraps it in a source excerpt for each function on the way."""
-    chain = [error]
-    while chain[-1].__cause__ is not None and len(chain) < 10:
-        chain.append(chain[-1].__cause__)
-    root = chain[-1]
-    reason = getattr(root, "error_message", None) or str(root)
-    lines = [f"{type(root).__name__}: {reason}".rstrip(": ")]
-    if excerpt := next((str(link) for link in reversed(chain) if hasattr(link, "src")), None):
-        lines.append(excerpt.removesuffix(str(reason)).rstrip())
-    elif frames := traceback.extract_tb(root.__traceback__):
-        lines.append(f"in {frames[-1].name}: {frames[-1].line}")
-    return "\n".join(lines)[:_LONGEST_MESSAGE]

@@ -47,6 +47,8 @@ class StandIn:
         self.launches = (ctypes.c_long * 2).in_dll(library, "standin_launches")
         self.loads = (ctypes.c_long * 2).in_dll(library, "standin_loads")
         self._recording = ctypes.c_int.in_dll(library, "standin_recording")
+        self._is_poisoned = ctypes.c_int.in_dll(library, "standin_is_poisoned")
+        ctypes.c_int.in_dll(library, "standin_fatal_threads").value = int(os.environ.get("STANDIN_FATAL_THREADS", 0))
         self.reset(recording=False)
 
     def reset(self, recording=True):
@@ -88,6 +90,8 @@ class StandIn:
         self.note("synchronize")
         if self.pending_error:
             raise self.pending_error
+        if self._is_poisoned.value:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     def get_device_name(self, device=None):
         return "Stand-in H100"
@@ -114,24 +118,30 @@ class _Event:
         return (end.seconds - self.seconds) * 1e3
 
 
+class Driver(triton.backends.backends["nvidia"].driver):
+    """A class of its own, which is how a worker process gets the driver that its caller uses."""
+
+    def __init__(self):
+        path = _build()
+        os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)
+        self.api = api = StandIn(ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL))
+        super().__init__()
+        vars(self).update(
+            get_current_device=api.current_device,
+            set_current_device=api.set_device,
+            get_current_stream=api.raw_stream,
+            get_device_capability=lambda device=None: (9, 0),
+            get_device_interface=lambda: api,
+            get_active_torch_device=lambda: torch.device("cpu"),
+            get_empty_cache_for_benchmark=lambda: torch.empty(16),
+        )
+
+
 @functools.cache
 def install():
     """Make the stand-in Triton's active driver, for the rest of the process."""
-    path = _build()
-    os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)
-    api = StandIn(ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL))
-    driver = triton.backends.backends["nvidia"].driver()
-    vars(driver).update(
-        get_current_device=api.current_device,
-        set_current_device=api.set_device,
-        get_current_stream=api.raw_stream,
-        get_device_capability=lambda device=None: (9, 0),
-        get_device_interface=lambda: api,
-        get_active_torch_device=lambda: torch.device("cpu"),
-        get_empty_cache_for_benchmark=lambda: torch.empty(16),
-    )
-    triton.runtime.driver.set_active(driver)
-    return api
+    triton.runtime.driver.set_active(driver := Driver())
+    return driver.api
 
 
 def _build():

@@ -23,6 +23,7 @@ typedef struct {
 static __thread int current;  // As in CUDA, a new thread starts on device 0.
 atomic_long standin_launches[DEVICES], standin_loads[DEVICES], standin_unloads;
 Launch standin_last;
+int standin_fatal_threads, standin_is_poisoned;  // A launch with that many threads makes an illegal access.
 int standin_recording;  // Off for benchmarks, where a launch should cost next to nothing.
 
 void standin_select(int device) { current = device; }
@@ -61,6 +62,8 @@ CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  if (standin_is_poisoned) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  standin_is_poisoned = config->blockDimX == standin_fatal_threads;  // As on a GPU, a later call reports it.
   standin_launches[current]++;
   if (!standin_recording) return CUDA_SUCCESS;
   const Module *module = (const Module *)function;
@@ -99,7 +102,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 #define SUCCEEDS(call, ...) CUresult call { __VA_ARGS__; return CUDA_SUCCESS; }
 SUCCEEDS(cuInit(unsigned flags))
 SUCCEEDS(cuDriverGetVersion(int *version), *version = 13020)
-SUCCEEDS(cuGetErrorString(CUresult error, const char **text), *text = "stand-in error")
+SUCCEEDS(cuGetErrorString(CUresult error, const char **text),
+         *text = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "an illegal memory access was encountered" : "stand-in error")
 SUCCEEDS(cuDeviceGetCount(int *count), *count = DEVICES)
 SUCCEEDS(cuDeviceGet(CUdevice *device, int ordinal), *device = ordinal)
 SUCCEEDS(cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device), *context = (CUcontext)(device + 1L))

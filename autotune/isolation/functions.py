@@ -1,0 +1,175 @@
+"""Pickle the user's functions by value, with the parts of their modules that they use.
+
+Importing those modules in the worker would run them again, and would miss what has been changed in them since.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import importlib
+import inspect
+import linecache
+import marshal
+import sys
+import textwrap
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from autotune.bytecode import nested
+
+Reduction = tuple[Any, ...]
+
+_MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
+_FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__annotations__", "__dict__")
+
+
+class Namespace:
+    """A module's globals. Unless imported, it arrives empty, and each function brings what it uses."""
+
+    def __init__(self, variables: dict[str, Any], *, is_imported: bool) -> None:
+        self.variables, self.is_imported = variables, is_imported
+
+    def __reduce__(self) -> Reduction:
+        if self.is_imported:
+            return importlib.import_module, (self.variables["__name__"],)
+        return _make_module, ({name: self.variables[name] for name in _MODULE_ATTRIBUTES if name in self.variables},)
+
+
+class Functions:
+    """The reducers, for one stream of pickles. `goes_by_value` is asked about modules, by name."""
+
+    def __init__(self, goes_by_value: Callable[[str], bool], *, trusts_imports: bool) -> None:
+        self._goes_by_value, self._trusts_imports = goes_by_value, trusts_imports
+        self._namespaces: dict[int, Namespace] = {}
+        self._files: set[str] = set()
+        self._nowhere = Namespace({}, is_imported=False)
+
+    def reduce_module(self, module: types.ModuleType) -> Reduction:
+        return _same, (self._namespace(vars(module)),)
+
+    def reduce_function(self, fn: types.FunctionType) -> Reduction:
+        code = fn.__code__
+        source = None if code.co_filename in self._files else linecache.getlines(code.co_filename, fn.__globals__)
+        self._files.add(code.co_filename)
+        # Through marshal, since cloudpickle drops the file name, by which Triton and TileLang find the source.
+        parts = self._namespace(fn.__globals__), fn.__name__, fn.__defaults__, fn.__kwdefaults__, fn.__closure__
+        attributes = {name: getattr(fn, name) for name in _FUNCTION_ATTRIBUTES}
+        state = attributes, self.variables(fn, _global_names(code))
+        return _make_function, (marshal.dumps(code), source, *parts), state, None, None, _fill_function
+
+    def variables(self, fn: types.FunctionType, names: Iterable[str]) -> list[Variable]:
+        """These globals of a function, and the members that it may take from modules that go by value."""
+        if (own := self._namespace(fn.__globals__)).is_imported:
+            return []
+        found = [Variable(own, name) for name in names if name in fn.__globals__]
+        mentioned = {name for code in nested(fn.__code__) for name in code.co_names}
+        values = [variable.value for variable in found] + _cell_contents(fn.__closure__ or ())
+        visited = set()
+        while values:
+            if isinstance(module := values.pop(), types.ModuleType) and module not in visited:
+                visited.add(module)
+                members = mentioned & vars(module).keys()
+                if self._goes_by_value(module.__name__):
+                    found += [Variable(self._namespace(vars(module)), name) for name in sorted(members)]
+                else:  # Only importing a submodule makes it an attribute of its package.
+                    members = {name for name in members if sys.modules.get(f"{module.__name__}.{name}")}
+                    found += [Variable(self._nowhere, name, vars(module)[name]) for name in sorted(members)]
+                values += [vars(module)[name] for name in members]
+        return found
+
+    def _namespace(self, variables: dict[str, Any]) -> Namespace:
+        name = variables.get("__name__", "")
+        is_module = getattr(sys.modules.get(name), "__dict__", None) is variables
+        is_imported = self._trusts_imports and is_module and not self._goes_by_value(name)
+        return self._namespaces.setdefault(id(variables), Namespace(variables, is_imported=is_imported))
+
+
+class Variable:
+    """Sets itself in its namespace as it is unpickled."""
+
+    def __init__(self, namespace: Namespace, name: str, *value: Any) -> None:
+        self.namespace, self.name = namespace, name
+        self.value = value[0] if value else namespace.variables[name]
+
+    def __reduce__(self) -> Reduction:
+        return setattr, (self.namespace, self.name, self.value)
+
+
+def names_in_source(fn: types.FunctionType, source: str | None = None) -> set[str]:
+    """The outside names that a compiler sees in the text. Bytecode lacks those of annotations."""
+    try:
+        tree = ast.parse(textwrap.dedent(source or inspect.getsource(fn)))
+    except (OSError, SyntaxError):
+        return set()
+    tree.body[0].decorator_list = []  # type: ignore[attr-defined]
+    own = {name for code in nested(fn.__code__) for name in (*code.co_varnames, *code.co_cellvars)}
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - own
+
+
+def reduce_cell(cell: types.CellType) -> Reduction:
+    """Unlike cloudpickle's, this lets two closures go on sharing a variable."""
+    return _make_cell, (), _cell_contents([cell]), None, None, _fill_cell
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    steps = (step for inner in nested(code) for step in dis.get_instructions(inner))
+    return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+
+
+def _cell_contents(cells: Iterable[types.CellType]) -> list[Any]:
+    contents = []
+    for cell in cells:
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            contents.append(cell.cell_contents)
+    return contents
+
+
+def _make_module(attributes: dict[str, Any]) -> types.ModuleType:
+    module = types.ModuleType(name := attributes.get("__name__", ""))
+
+    def from_the_real_one(member: str) -> Any:
+        """For a name that the code computes, as with getattr."""
+        if member.startswith("__") or name in ("", "__main__"):
+            raise AttributeError(f"module {name!r} has no attribute {member!r} in the worker")
+        return getattr(importlib.import_module(name), member)
+
+    vars(module).update(attributes, __builtins__=__builtins__, __getattr__=from_the_real_one)
+    return module
+
+
+def _make_function(
+    marshalled: bytes,
+    source: list[str] | None,
+    module: types.ModuleType,
+    name: str,
+    defaults: tuple[Any, ...] | None,
+    keyword_defaults: dict[str, Any] | None,
+    closure: tuple[types.CellType, ...] | None,
+) -> types.FunctionType:
+    code = marshal.loads(marshalled)
+    if source:  # With no time of modification, the lines are never checked against a file.
+        linecache.cache[code.co_filename] = sum(map(len, source)), None, source, code.co_filename
+    fn = types.FunctionType(code, vars(module), name, defaults, closure)
+    fn.__kwdefaults__ = keyword_defaults
+    return fn
+
+
+def _fill_function(fn: types.FunctionType, state: tuple[dict[str, Any], object]) -> None:
+    for name, value in state[0].items():
+        setattr(fn, name, value)
+
+
+def _make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, contents: list[Any]) -> None:
+    for value in contents:
+        cell.cell_contents = value
+
+
+def _same(value: Any) -> Any:
+    return value

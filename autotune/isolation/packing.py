@@ -1,0 +1,198 @@
+"""What cloudpickle needs to be taught, to carry kernels and their arguments to a worker."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+import pickle
+import sys
+import threading
+import types
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from autotune.backends.factory import TunedCallable, TunedFactory
+from autotune.call import Call
+from autotune.config import Config
+from autotune.decorator import wrap
+from autotune.fingerprint import is_installed
+from autotune.isolation.functions import Functions, Reduction, Variable, reduce_cell
+from autotune.isolation.memory import Copies, Span
+from autotune.kernel import TunedKernel
+
+_LRU_CACHE = type(functools.lru_cache(int))
+_registry_lock = threading.Lock()
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """A stream of pickles, in which an object that was sent once is only referred to afterwards.
+
+    The memory of tensors and arrays stays out of it. Unless it `trusts_imports`, the user's modules go by value.
+    """
+
+    def __init__(self, *, trusts_imports: bool) -> None:
+        super().__init__(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        self._buffer, self._trusts_imports = buffer, trusts_imports
+        self._owners: dict[Span, Any] = {}
+        self._sent: set[Span] = set()
+        self.functions = Functions(self._goes_by_value, trusts_imports=trusts_imports)
+        self._variable: Variable | None = None
+
+    def pack(self, value: object) -> tuple[bytes, dict[Span, Any]]:
+        """A pickle, and the memory that has to go with it."""
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        self.dump(value)
+        owners, self._owners = {span: o for span, o in self._owners.items() if span not in self._sent}, {}
+        self._sent.update(owners)
+        return self._buffer.getvalue(), owners
+
+    def persistent_id(self, value: object) -> tuple[str, int, int] | None:
+        return (value.device, value.start, value.stop) if type(value) is _Reference else None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Variable:
+            self._variable = value
+        elif kind is types.FunctionType:
+            if not self._is_importable(value):
+                return self.functions.reduce_function(value)
+        elif kind is types.CellType:
+            return reduce_cell(value)
+        elif issubclass(kind, types.ModuleType):
+            if self._goes_by_value(value.__name__):
+                return self.functions.reduce_module(value)
+            return importlib.import_module, (value.__name__,)
+        elif issubclass(kind, type):
+            return self._reduce_class(value)
+        elif kind is Config:  # Its id must not be worked out again, from a hook that has moved.
+            return Config, (dict(value), value.pre_hook), {"id": value.id, "encoded": value.encoded}
+        elif kind is _LRU_CACHE and not self._is_importable(value):
+            return _cache_again, (value.__wrapped__, value.cache_parameters())
+        elif issubclass(kind, TunedKernel):
+            return wrap, (value.fn, value._tuner.candidates.declared, value._options, issubclass(kind, TunedFactory))
+        elif kind is TunedCallable:
+            return _call_factory, (value._kernel, value._factory)
+        else:
+            return self._reduce_memory(value) or self._reduce_compiled(value) or NotImplemented
+        return NotImplemented
+
+    def failed_variable(self) -> str | None:
+        """After `pack` has raised: the global variable that held the cause, if one did."""
+        if self._variable is None:
+            return None
+        try:
+            Packer(trusts_imports=self._trusts_imports).pack(self._variable.value)
+        except Exception:
+            return self._variable.name
+        return None
+
+    def _is_importable(self, value: Any) -> bool:
+        """Whether the worker is to find it by its name."""
+        module = getattr(value, "__module__", None) or "__main__"
+        found: Any = sys.modules.get(module)
+        for part in getattr(value, "__qualname__", value.__name__).split("."):
+            found = getattr(found, part, None)
+        return found is value and not self._goes_by_value(module)
+
+    def _goes_by_value(self, module: str) -> bool:
+        if module == "__main__" or module not in sys.modules:
+            return True
+        spec = getattr(sys.modules[module], "__spec__", None)
+        is_native = spec is not None and not str(spec.origin or ".py").endswith(".py")
+        return not (self._trusts_imports or is_native or is_installed(module))
+
+    def _reduce_class(self, cls: type) -> Any:
+        module = sys.modules.get(cls.__module__) if isinstance(cls.__module__, str) else None
+        with _registry_lock:
+            is_ours = module and self._goes_by_value(cls.__module__)
+            if not is_ours or cls.__module__ in cloudpickle.list_registry_pickle_by_value():
+                return super().reducer_override(cls)
+            cloudpickle.register_pickle_by_value(module)
+            try:
+                return super().reducer_override(cls)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
+
+    def _reduce_memory(self, value: Any) -> Reduction | None:
+        if type(value) in (np.ndarray, np.memmap) and value.size and not value.dtype.hasobject:
+            reaches = [(size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
+            below, above = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + value.itemsize
+            memory = self._refer(Span("cpu", value.ctypes.data - below, value.ctypes.data + above), value)
+            return _make_array, (memory, value.shape, value.dtype, below, value.strides, value.flags.writeable)
+        if type(value) is torch.storage.TypedStorage:
+            return _make_typed, (value._untyped_storage, value.dtype)
+        if type(value) is torch.UntypedStorage:
+            if not value.nbytes() or value.device.type == "meta":
+                return _make_empty, (value.nbytes(), value.device)
+            is_pinned = value.device.type == "cpu" and torch.cuda.is_initialized() and value.is_pinned()
+            span = Span(str(value.device), value.data_ptr(), value.data_ptr() + value.nbytes(), is_pinned)
+            return _make_untyped, (self._refer(span, value),)
+        return None
+
+    def _reduce_compiled(self, value: Any) -> Reduction | None:
+        packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+        if "triton" in packages:
+            from autotune.backends.triton.shipping import reduce_triton
+
+            return reduce_triton(value, self)
+        if "tilelang" in packages:
+            from autotune.backends.tilelang import reduce_tilelang
+
+            return reduce_tilelang(value, self)
+        return None
+
+    def _refer(self, span: Span, owner: Any) -> _Reference:
+        self._owners[span] = owner
+        return _Reference(span.device, span.start, span.stop)
+
+
+class Unpacker(pickle.Unpickler):
+    def __init__(self) -> None:
+        super().__init__(buffer := io.BytesIO())
+        self._buffer, self.copies = buffer, Copies()
+
+    def unpack(self, pickled: bytes) -> Any:
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        self._buffer.write(pickled)
+        self._buffer.seek(0)
+        return self.load()
+
+    def persistent_load(self, span: tuple[str, int, int]) -> torch.UntypedStorage:
+        return self.copies.storage(Span(*span))
+
+
+class _Reference(Span):
+    """Stands in the pickle for memory, and arrives as a storage."""
+
+
+def _make_array(storage: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:
+    memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    array: Any = np.ndarray(shape, dtype, memory, offset, strides)
+    array.flags.writeable = writeable
+    return array
+
+
+def _make_typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _make_untyped(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    return storage
+
+
+def _make_empty(size: int, device: torch.device) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size, device=device)
+
+
+def _call_factory(factory: TunedFactory, call: Call) -> Any:
+    return factory(*call.args, **call.kwargs)
+
+
+def _cache_again(fn: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(fn)
