@@ -24,7 +24,8 @@ def parse_configs(configs: object) -> Space | list[Any]:
         declared = list(configs)
     else:
         hint = "a dict of lists is written Space(**values)" if isinstance(configs, Mapping) else f"got {configs!r}"
-        hint = "write @autotune(configs), with the brackets" if callable(configs) or hasattr(configs, "fn") else hint
+        if callable(configs) or hasattr(configs, "fn"):
+            hint = "write @autotune(configs), with the brackets. Configs that depend on the call need Space.where"
         raise TypeError(f"configs is a Space, or a list of triton.Config or dicts; {hint}")
     for position, config in enumerate(declared if isinstance(declared, list) else ()):
         if not hasattr(config, "all_kwargs") and not (

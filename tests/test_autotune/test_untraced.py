@@ -77,3 +77,11 @@ def test_a_compiled_function_can_itself_be_tuned():
     tuned = autotune(blocks(2, 4), do_bench=InOrder())(torch.compile(add_one, backend=backend, dynamic=False))
     assert tuned(torch.ones(8)).tolist() == [2] * 8
     assert backend.graphs[-1].code.count(".add_(") == 2
+
+
+@pytest.mark.interpreter
+def test_where_torch_knows_triton_an_interpreted_kernel_is_in_the_graph(monkeypatch):
+    monkeypatch.setattr(torch.utils._triton, "has_triton", lambda: True)
+    tuned, call = interpreted_kernel()
+    assert torch.compile(call, backend="aot_eager", fullgraph=True)(torch.ones(8)).tolist() == [2] * 8
+    assert tuned.report.best["BLOCK"] == 4

@@ -51,7 +51,7 @@ def tabulate(
 
 
 def _key(names: Iterable[str], meta: Mapping[str, Any]) -> Hashable:
-    return tuple([hashable(meta.get(name)) for name in names])
+    return tuple([value if type(value) is int else hashable(value) for value in map(meta.get, names)])
 
 
 # What follows is traced.

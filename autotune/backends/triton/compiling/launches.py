@@ -27,7 +27,8 @@ _ANY_GRID = (1,)
 
 def trace_launch(hopifier: Any, variable: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tx: Any) -> Any:
     tracer, kernel = (Tracer if tx is None else DynamoTracer)(hopifier, variable, tx), variable.kernel
-    constexprs = {parameter.name for parameter in kernel._backend.jit.params if parameter.is_constexpr}
+    parameters = () if kernel._backend.interpreted else kernel._backend.jit.params
+    constexprs = {parameter.name for parameter in parameters if parameter.is_constexpr}
 
     def settled(name: str, traced: Any) -> Any:
         stays_symbolic = name not in constexprs and isinstance(tracer.example(traced), torch.SymInt)
