@@ -40,9 +40,9 @@ class _Scribe:
 
     def started(self, config: Config, stage: Stage) -> None:
         self._journal.started(config)
-        if stage != "compiling" and (config.id, stage) not in self._counted:
+        if stage in ("loading", "timing") and (config.id, stage) not in self._counted:
             self._counted.add((config.id, stage))
-            self._bar.step("compiling" if stage == "running" else stage)
+            self._bar.step("compiling" if stage == "loading" else stage)
 
     def paused(self, config: Config) -> None:
         self._journal.paused(config)

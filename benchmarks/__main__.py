@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
 import tempfile
@@ -12,8 +13,19 @@ from pathlib import Path
 
 from benchmarks.harness import Result
 
-_ON_HOST = ["launch", "tuning", "second-process", "cpu-gemm"]
-_REPLAYED = ["race", "search"]
+# Each name's module and function.
+_ON_HOST = {
+    "launch": "launch.run",
+    "tuning": "cold.tuning",
+    "second-process": "cold.second_process",
+    "cpu-gemm": "cpu_gemm.run",
+    "isolation": "isolation.run",
+    "lookup": "lookup.run",
+    "source": "source.run",
+    "batch": "batch.run",
+}
+_REPLAYED = {"race": "race.run", "search": "search.run"}
+_ALL = {**_ON_HOST, **_REPLAYED, "gpu": "gpu.run"}
 
 
 def main() -> int:
@@ -24,7 +36,7 @@ def main() -> int:
     parser.add_argument("--spaces", type=Path, help="for race and search: a folder of recorded spaces")
     arguments = parser.parse_args()
     names = arguments.names or [*_ON_HOST, *(_REPLAYED if arguments.spaces else [])]
-    if unknown := set(names) - {*_ON_HOST, *_REPLAYED, "gpu"}:
+    if unknown := set(names) - set(_ALL):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
     if set(names) & set(_REPLAYED) and not arguments.spaces:
         parser.error("race and search need --spaces")
@@ -45,7 +57,6 @@ def main() -> int:
 def _run(name: str, spaces: Path) -> Iterator[Result]:
     import torch
 
-    from benchmarks import cold, cpu_gemm, gpu, launch, race, search
     from tests import standin
 
     if name == "gpu" and not torch.cuda.is_available():
@@ -53,10 +64,10 @@ def _run(name: str, spaces: Path) -> Iterator[Result]:
         return iter(())
     if name == "launch":
         standin.install()
-    if name in _REPLAYED:
-        return {"race": race.run, "search": search.run}[name](spaces)
-    others = {"tuning": cold.tuning, "second-process": cold.second_process, "cpu-gemm": cpu_gemm.run}
-    return {"launch": launch.run, "gpu": gpu.run, **others}[name]()
+    module, _, function = _ALL[name].partition(".")
+    run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    return run(spaces) if name in _REPLAYED else run()
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

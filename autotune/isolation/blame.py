@@ -35,7 +35,7 @@ class Steps:
 
     def start(self, step: Started) -> None:
         self.open[step.config] = step, time.monotonic()
-        if step.stage != "compiling":
+        if step.stage in ("running", "timing"):
             self.ran.pop(step.config, None)
             self.ran[step.config] = None
 

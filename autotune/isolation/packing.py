@@ -124,14 +124,17 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             below, above = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + value.itemsize
             memory = self._refer(Span("cpu", value.ctypes.data - below, value.ctypes.data + above), value)
             return _make_array, (memory, value.shape, value.dtype, below, value.strides, value.flags.writeable)
-        if type(value) is torch.storage.TypedStorage:
-            return _make_typed, (value._untyped_storage, value.dtype)
-        if type(value) is torch.UntypedStorage:
-            if not value.nbytes() or value.device.type == "meta":
-                return _make_empty, (value.nbytes(), value.device)
-            is_pinned = value.device.type == "cpu" and torch.cuda.is_initialized() and value.is_pinned()
-            span = Span(str(value.device), value.data_ptr(), value.data_ptr() + value.nbytes(), is_pinned)
-            return _make_untyped, (self._refer(span, value),)
+        if type(value) in (torch.UntypedStorage, torch.storage.TypedStorage):
+            storage, dtype = getattr(value, "_untyped_storage", value), getattr(value, "dtype", torch.uint8)
+            start, size, device = storage.data_ptr(), storage.nbytes(), storage.device
+            if not size:
+                return _make_storage, (None, dtype, device)
+            is_pinned = device.type == "cpu" and torch.cuda.is_initialized() and storage.is_pinned()
+            return _make_storage, (
+                self._refer(Span(str(device), start, start + size, is_pinned), storage),
+                dtype,
+                device,
+            )
         return None
 
     def _reduce_compiled(self, value: Any) -> Reduction | None:
@@ -178,16 +181,10 @@ def _make_array(storage: Any, shape: Any, dtype: Any, offset: int, strides: Any,
     return array
 
 
-def _make_typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
-def _make_untyped(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    return storage
-
-
-def _make_empty(size: int, device: torch.device) -> torch.UntypedStorage:
-    return torch.UntypedStorage(size, device=device)
+def _make_storage(memory: torch.UntypedStorage | None, dtype: torch.dtype, device: torch.device) -> Any:
+    """Typed even if it left untyped, as torch's own pickles have it."""
+    memory = torch.UntypedStorage(0, device=device) if memory is None else memory
+    return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
 
 
 def _call_factory(factory: TunedFactory, call: Call) -> Any:

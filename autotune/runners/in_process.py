@@ -130,7 +130,7 @@ class InProcessRunner:
 
     def _enter(self, config: Config, build: concurrent.futures.Future[Candidate]) -> None:
         """Load one config, and check its first run."""
-        with self._bench.blaming(config):
+        with self._bench.blaming(config, "loading"):
             candidate = build.result()
             launch_key = candidate.launch_key(self._call), config.pre_hook
             if (first := self._first_with.get(launch_key)) is None:

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 from autotune.config import Config
 
-Stage = Literal["compiling", "running", "timing"]
+Stage = Literal["compiling", "loading", "running", "timing"]
 BEAT_SECONDS = 3.0
 
 

@@ -60,7 +60,7 @@ class Workbench:
             self._device.synchronize()
 
     @contextlib.contextmanager
-    def blaming(self, config: Config, stage: Stage = "running") -> Iterator[None]:
+    def blaming(self, config: Config, stage: Stage) -> Iterator[None]:
         with step(self._watcher, config, stage):
             try:
                 yield

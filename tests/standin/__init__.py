@@ -48,7 +48,9 @@ class StandIn:
         self.loads = (ctypes.c_long * 2).in_dll(library, "standin_loads")
         self._recording = ctypes.c_int.in_dll(library, "standin_recording")
         self._is_poisoned = ctypes.c_int.in_dll(library, "standin_is_poisoned")
-        ctypes.c_int.in_dll(library, "standin_fatal_threads").value = int(os.environ.get("STANDIN_FATAL_THREADS", 0))
+        ctypes.c_int.in_dll(library, "standin_fatal_threads").value = int(
+            os.environ.get("CUDA_STANDIN_FATAL_THREADS", 0)
+        )
         self.reset(recording=False)
 
     def reset(self, recording=True):

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -69,3 +70,27 @@ def test_an_eager_kernel_takes_tensors_and_compiles_in_the_pool(tl, monkeypatch)
     assert statuses(double.report, "block") == {8: "ok", 24: "wrong"}
     assert [name.startswith("autotune-compile") for name in threads] == [True, True]
     assert list(profiler.inspect(double, validate=True)["ir"]) == ["tir", "source"]
+
+
+def test_a_kernel_and_its_macro_are_built_in_a_worker_where_a_crash_costs_one_config(tl):
+    @T.macro
+    def negate(a, b, at):
+        b[at] = -a[at]
+
+    @autotune(Space(block=[8, 16, 32]), reference=lambda a: -a, isolate=True)
+    @tl.jit(target="c")
+    def kernel(n, block):
+        if block == 16:
+            os.abort()
+
+        @T.prim_func
+        def main(a: T.Tensor((n,), "float32"), b: T.Tensor((n,), "float32")):
+            for i in T.serial(n // block):
+                for j in T.serial(block):
+                    negate(a, b, i * block + j)
+
+        return main
+
+    a, b = torch.randn(64), torch.zeros(64)
+    kernel(64)(a, b)
+    assert torch.equal(b, -a) and statuses(kernel.report, "block") == {8: "ok", 16: "fault", 32: "ok"}
