@@ -49,7 +49,7 @@ def grouped_gemm_reference(
 ) -> torch.Tensor:  # fmt: skip
     out = torch.zeros(len(order), N, device=x.device)
     for expert, slots in enumerate(order.tensor_split(ends[:-1].tolist())):
-        product = x[slots // TOP_K if scale is None else slots].float() @ w[expert].float().T
+        product = x[slots // TOP_K if scale is None else slots].float() @ w[expert].float().t()
         out[slots] = _silu_gate(product) if scale is None else product * scale[slots, None]
     return out
 

@@ -31,6 +31,7 @@ def tuned(name, text, tmp_path):
     with supervising(**tuner.changes) as resolutions:
         outcome = tuner.tune(shape, resolutions)
     assert outcome.failure is None and {finding.row["checked"] for finding in outcome.findings} == {"reference"}
+    assert len({finding.row["check"] for finding in outcome.findings}) == 1  # Or a model could not use them all.
     return [(round(finding.row["tflops"] * 1e6), round(finding.row["gbps"] * 1e3)) for finding in outcome.findings]
 
 

@@ -11,7 +11,7 @@ from autotune import Space, autotune
 from autotune.batch import Column, Op
 
 # Values of M that go badly.
-CRASHES, RAISES, ALL_WRONG, BAD_CONFIGS = 901, 902, 903, 904
+RAISES, ALL_WRONG, BAD_CONFIGS, CRASHES = 902, 903, 904, 905
 
 latest = {}
 
@@ -22,7 +22,10 @@ def note(name, text):
 
 
 def scripted(call, quantiles):
+    started = time.monotonic()
     call()
+    time.sleep(float(os.environ.get("TIMING_SECONDS", 0)))
+    note("timings", f"{started} {time.monotonic()} {os.getpid()}")
     return [latest["ms"]] * len(quantiles)
 
 
@@ -66,6 +69,10 @@ class Double(Op):
 
 class Bucketed(Double):
     kernels = (bucketed,)
+
+
+class Clocked(Double):
+    kernels = (autotune(Space(BLOCK=[1, 2, 3, 4]), key=["M", "N"], strategy="exhaustive")(double),)
 
 
 class Idle(Double):

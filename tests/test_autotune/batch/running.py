@@ -32,8 +32,12 @@ def begun(folder):
     return [tuple(map(int, line.split())) for line in lines]
 
 
-def start(folder, *options, op=f"{OPS}:Double"):
-    command = [sys.executable, "-B", "-m", "autotune", "run", op, "-i", "shapes.csv", "-o", "tuned.csv", *options]
+def arguments(*options, op=f"{OPS}:Double"):
+    return ["run", op, "-i", "shapes.csv", "-o", "tuned.csv", *options]
+
+
+def start(folder, arguments):
+    command = [sys.executable, "-B", "-m", "autotune", *arguments]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     environment = {**os.environ, "PYTHONPATH": path, "NOTES": str(folder)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import signal
@@ -6,7 +7,17 @@ import pytest
 
 from autotune.cache import listing
 from tests.local_cluster import local_cluster
-from tests.test_autotune.batch.running import OPS, ROOT, begun, column, is_dead, start, wait_for, write_shapes
+from tests.test_autotune.batch.running import (
+    OPS,
+    ROOT,
+    arguments,
+    begun,
+    column,
+    is_dead,
+    start,
+    wait_for,
+    write_shapes,
+)
 
 pytest.importorskip("distributed")
 
@@ -14,6 +25,7 @@ pytest.importorskip("distributed")
 @pytest.fixture
 def cluster(folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setenv("TIMING_SECONDS", "0.03")
     with local_cluster(0, folder) as cluster:
         yield cluster
 
@@ -22,7 +34,7 @@ def test_a_killed_workers_shape_is_tuned_elsewhere_and_no_row_is_lost_or_doubled
     write_shapes(folder, range(1, 9))
     (folder / "hold-8").touch()
     shutil.copy(OPS, folder / "mine.py")
-    process = start(folder, "--scheduler", cluster.scheduler_address, op="mine.py:Double")
+    process = start(folder, arguments("--scheduler", cluster.scheduler_address, op="mine.py:Double"))
     try:
         assert "waiting for workers" in process.stdout.readline()
         (folder / "mine.py").unlink()  # The nodes share no file system with the driver.
@@ -38,4 +50,6 @@ def test_a_killed_workers_shape_is_tuned_elsewhere_and_no_row_is_lost_or_doubled
     assert column("tuned.csv", "M") == list(range(1, 9))
     assert sorted(size for size, *_ in begun(folder)) == [*range(1, 9), 8]
     assert len(list(listing.entries(cache))) == 8
+    timings = sorted(tuple(map(float, line.split())) for line in (folder / "timings").read_text().splitlines())
+    assert all(first[1] <= second[0] for first, second in itertools.pairwise(timings))  # They share one CPU.
     wait_for(lambda: all(is_dead(pid) for _, pid, _ in begun(folder)))

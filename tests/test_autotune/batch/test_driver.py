@@ -13,12 +13,13 @@ from autotune.batch.output import Output
 from autotune.batch.profile_file import ProfileFile
 from autotune.batch.shape_tuner import ShapeTuner
 from autotune.batch.shapes import read_shapes
+from autotune.cache import listing
 from autotune.cli import main
 from autotune.supervision import supervising
 from autotune.tuned_files.tables import BadInput
 from profiler import device
 from tests.test_autotune.batch import ops
-from tests.test_autotune.batch.running import begun, column, rows_in
+from tests.test_autotune.batch.running import begun, column, rows_in, write_shapes
 
 
 class HerePool:
@@ -43,6 +44,9 @@ class HerePool:
     def replies(self, timeout):
         replies, self._replies = self._replies, []
         return replies
+
+    def close(self):
+        pass
 
 
 @pytest.fixture
@@ -230,6 +234,24 @@ def test_the_profile_gets_every_trial_once_under_one_header(run, folder):
         ("7", "4", "4.0", "ok"),
     ]
     assert trials[4:] == [("903", str(block), "-1", "wrong") for block in range(1, 5)]
+
+
+def test_the_commands_options_reach_the_measurement(folder, cache, monkeypatch):
+    def pool(plan, scheduler):
+        plan = dataclasses.replace(plan, changes={**plan.changes, "isolate": False})
+        return HerePool(plan, monkeypatch, "A", lambda *_: False)
+
+    monkeypatch.setattr("autotune.cli.run._pool", pool)
+    write_shapes(folder, [1])
+    assert main(f"run {ops.__name__}:Clocked -i shapes.csv -o t.csv --budget 2 --warmup 0 --iters 3".split()) == 0
+    [(_, entry)] = listing.entries(cache)
+    assert (entry.timer, len(entry.records)) == ("warmup_iters=0,iters=3", 2)
+
+
+def test_a_header_and_no_shapes_gives_a_header_and_no_rows(folder):
+    write_shapes(folder, [])
+    assert main(f"run {ops.__name__}:Double -i shapes.csv -o t.csv".split()) == 0
+    assert (folder / "t.csv").read_text().startswith("format,") and rows_in("t.csv") == []
 
 
 def test_progress_has_the_time_left(run, capsys):

@@ -2,13 +2,15 @@ import pytest
 
 from autotune.batch import processes
 from autotune.batch.jobs import Plan
-from tests.test_autotune.batch.running import begun, column, is_dead, rows_in, start, wait_for, write_shapes
+from autotune.cli import main
+from tests.test_autotune.batch import ops
+from tests.test_autotune.batch.running import arguments, begun, column, is_dead, rows_in, start, wait_for, write_shapes
 
 
-def test_after_kill_9_the_workers_are_gone_and_the_same_command_does_what_is_left(folder, monkeypatch):
+def test_after_kill_9_the_workers_are_gone_and_the_same_command_does_what_is_left(folder, monkeypatch, capsys):
     write_shapes(folder, range(1, 10))
     (folder / "hold-3").touch()
-    first = start(folder)
+    first = start(folder, arguments())
     try:
         wait_for(lambda: (folder / "tuned.csv").exists() and len(rows_in(folder / "tuned.csv")) == 6)
         wait_for(lambda: len(begun(folder)) == 7)
@@ -19,10 +21,21 @@ def test_after_kill_9_the_workers_are_gone_and_the_same_command_does_what_is_lef
 
     (folder / "hold-3").unlink()
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(folder / "another cache"))
-    second = start(folder)
-    assert "3 tuned, 6 done before, 0 failed" in second.communicate(timeout=240)[0] and second.returncode == 0
+    assert main(arguments()) == 0
+    assert "3 tuned, 6 done before, 0 failed" in capsys.readouterr().out
     assert [size for size, *_ in begun(folder)[7:]] == [3, 2, 1]
     assert column("tuned.csv", "M") == list(range(1, 10))
+
+
+def test_crashes_and_hangs_cost_only_themselves_and_are_listed(folder, capsys):
+    write_shapes(folder, [1, ops.CRASHES, ops.BAD_CONFIGS])
+    assert main(arguments("--timeout", "2", "--profile-file", "profile.csv")) == 1
+    output = capsys.readouterr().out
+    assert "M=905, N=8, dtype=float32: the process died of signal 11" in output
+    assert "fault in double with BLOCK=1" in output and "timeout in double with BLOCK=4" in output
+    assert (column("tuned.csv", "M"), column("tuned.csv", "BLOCK")) == ([1, ops.BAD_CONFIGS], [2, 2])
+    times = {row["BLOCK"]: row["us"] for row in rows_in("profile.csv") if row["M"] == str(ops.BAD_CONFIGS)}
+    assert times == {"1": "inf", "2": "2.0", "3": "-1", "4": "inf"}
 
 
 @pytest.mark.parametrize(
