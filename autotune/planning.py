@@ -67,8 +67,14 @@ def distance(ours: Key, theirs: Key) -> float:
 
 
 def _apart(first: Json, second: Json) -> float:
-    if type(first) is type(second) is int and first > 0 and second > 0:
-        return abs(math.log2(first) - math.log2(second))
+    if (one := _size(first)) and (other := _size(second)):
+        return abs(math.log2(one) - math.log2(other))
     if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
         return sum(map(_apart, first, second))
     return 0.0 if first == second else _UNLIKE
+
+
+def _size(value: Json) -> float | None:
+    if isinstance(value, str) and value[:1] == ">" and value[1:].isdecimal():  # The bucket beyond the last edge.
+        return 2 * int(value[1:]) + 1
+    return max(value, 0.5) if type(value) is int and value >= 0 else None

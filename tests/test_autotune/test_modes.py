@@ -89,6 +89,14 @@ def test_cached_takes_the_nearest_winner_and_neither_measures_nor_writes(enter, 
     assert (watch.timed, files(cache)) == ([], before)
 
 
+def test_the_nearest_to_the_last_bucket_is_the_one_before_it():
+    buckets = {"n": [1, 4, 16, 64]}
+    for n in 1, 4, 64, 16:
+        block(kernel(buckets=buckets), n)
+    with mode("cached"):
+        assert block(kernel(buckets=buckets), 1000) == 64
+
+
 def test_cached_with_nothing_stored_takes_the_first_config_and_makes_no_folder(enter, cache):
     enter("cached")
     assert block(kernel(), 64) == 1 and not cache.exists()
