@@ -2,27 +2,72 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
+from autotune import log
 from autotune.cache.entry import Entry, Key
+from autotune.choice import Choice, Chosen
 from autotune.config import Config, config_id
 from autotune.fingerprint import Json
 from autotune.planning import distance
+from autotune.results import Trial, reasons
 from autotune.reuse import Prior
+from autotune.runners.faults import describe
 from autotune.subject import Case
 from autotune.tuned_files.serving import winners_of
 
 Winner = tuple[Key, Mapping[str, Json]]
 
 
-def known_winners(case: Case) -> list[Winner]:
-    """Those of this code, device and compiler, for any signature."""
-    key = case.key
-    winners = [*winners_of(key.kernel), *_winners_in(case.store.neighbours(key))]
-    return [winner for winner in winners if not _differences(key, winner[0])]
+class Neighbourhood(dict[tuple[str, str], list[Winner]]):
+    """A kernel's winners for any signature, by device and compiler. Read once, since a server may miss often."""
+
+    def around(self, case: Case) -> list[Winner]:
+        key = case.key
+        if (winners := self.get(place := (key.device, key.compiler))) is None:
+            known = [*winners_of(key.kernel), *_winners_in(case.store.neighbours(key))]
+            winners = self[place] = [winner for winner in known if not _differences(key, winner[0])]
+        return winners
 
 
-def in_order_of_promise(case: Case, prior: Prior, winners: Iterable[Winner] = ()) -> Iterator[Config]:
+def on_a_miss(case: Case, prior: Prior, neighbourhood: Neighbourhood) -> Chosen:
+    """In the modes "cached" and "strict"."""
+    signature = case.key.shown_signature
+    if case.mode.name == "strict":
+        why = _why_missed(case, prior)
+        raise case.subject.failure(f'has no stored winner for {signature}, and the mode is "strict". {why}')
+    choice, built = first_legal(case, _in_order_of_promise(case, prior, neighbourhood.around(case)))
+    log.info(f"{case.subject.name}: nothing is stored for {signature}, so it runs with {choice.config}")
+    return choice, built
+
+
+def stopgap(case: Case, prior: Prior, *, warn: bool) -> Chosen:
+    """For a call that cannot be measured, though the next may be."""
+    subject, (choice, built) = case.subject, first_legal(case, _in_order_of_promise(case, prior))
+    if warn:
+        obstacle = subject.obstacle(case.call)
+        log.warn(
+            f"{subject.name} cannot be tuned {obstacle}, and runs with {choice.config}. Call it once beforehand.",
+            once=(subject.name, subject.code.digest, "stopgap"),
+        )
+    return dataclasses.replace(choice, lasting=False), built
+
+
+def first_legal(case: Case, configs: Iterable[Config]) -> Chosen:
+    trials = []
+    for config in configs:
+        try:
+            return Choice.unmeasured(config), case.subject.build(config, case.call)
+        except Exception as error:
+            trials.append(Trial(config=config, status="error", message=describe(error)))
+    if trials:
+        raise case.subject.failure(f"has no config that compiles:\n{reasons(trials)}", trials)
+    case.require_configs()
+    raise case.subject.failure("has no config to launch: each has been wrong, crashed or hung")
+
+
+def _in_order_of_promise(case: Case, prior: Prior, winners: Iterable[Winner] = ()) -> Iterator[Config]:
     """Allowed configs that are not known to be bad: this signature's best, its nearest neighbours', then any."""
 
     def proposals() -> Iterator[Config | None]:
@@ -39,7 +84,7 @@ def in_order_of_promise(case: Case, prior: Prior, winners: Iterable[Winner] = ()
             yield config
 
 
-def why_missed(case: Case, prior: Prior) -> str:
+def _why_missed(case: Case, prior: Prior) -> str:
     """Why the nearest thing to a winner for this call is not one."""
     key = case.key
     if prior.entry is not None:

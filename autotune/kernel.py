@@ -9,13 +9,14 @@ from autotune.backends import Backend
 from autotune.bounded import remember
 from autotune.call import Call, Parameters
 from autotune.candidates import Candidates, parse_configs
+from autotune.choice import Choice
 from autotune.config import Config
 from autotune.dispatch import Dispatcher, Handler, Terms
 from autotune.options import Options
 from autotune.results import Report, TuningError
 from autotune.signature import Signer, hashable
 from autotune.subject import Subject
-from autotune.tuner import Choice, Tuner
+from autotune.tuner import Tuner
 
 
 class Winners(dict[Any, Any]):
@@ -69,8 +70,8 @@ class TunedKernel:
         signer = Signer(options.key, options.buckets, prunes, candidates.watches, self._unspecialised, has_choice)
         if hasattr(self, "_tuner"):
             self.cache.clear()
-        subject = Subject(self._parameters.owner, self._backend, options, candidates)
-        self._tuner = Tuner(subject, candidates, signer, self._error)
+        subject = Subject(self._parameters.owner, self._backend, options, candidates, self._error)
+        self._tuner = Tuner(subject, signer)
         self._shown_configs = None
         self._dispatcher.reset()
         self._tuner.serve(self._dispatcher)

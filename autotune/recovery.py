@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from autotune import log
 from autotune.config import Config
 from autotune.isolation import WorkerError
-from autotune.journal import CONVINCING_STRIKES, Recovered
+from autotune.journal import CONVINCING_STRIKES, Journal, Recovered
 from autotune.options import DEFAULT_TIMEOUT
 from autotune.results import Trial
 from autotune.reuse import Prior
 from autotune.runners.assignment import Assignment
+from autotune.runners.faults import Poisoned
 from autotune.runners.in_process import InProcessRunner
 from autotune.runners.watcher import Watcher
 from autotune.subject import Case, Subject
@@ -55,6 +58,26 @@ def isolated(subject: Subject, assignment: Assignment, timeout: float, watcher: 
     from autotune.runners.isolated import IsolatedRunner  # Most programs never need cloudpickle.
 
     return IsolatedRunner(assignment, subject.candidates.hooks, timeout, watcher)
+
+
+@contextlib.contextmanager
+def explaining_workers(subject: Subject) -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as obstacle:
+        raise subject.failure(f"cannot be tuned in a worker process: {obstacle}") from obstacle.__cause__
+
+
+@contextlib.contextmanager
+def explaining_poison(subject: Subject, journal: Journal) -> Iterator[None]:
+    try:
+        yield
+    except Poisoned as fault:
+        journal.accuse(fault.config)
+        advice = "The next run will get past it" if journal.is_kept else "With isolate=True, tuning gets past it"
+        problem = f"lost the device to the config {fault.config}, so this process has to end. {advice}.\n{fault}"
+        trial = Trial(config=fault.config, status="fault", message=str(fault))
+        raise subject.failure(problem, [trial]) from fault.__cause__
 
 
 def _unexamined(case: Case, config: Config, obstacle: WorkerError) -> Trial:

@@ -108,8 +108,8 @@ class Prior:
         record = self._records[config.id]
         if config.id in self._resumed:
             return False
-        if self.best is None:
-            return self._may_run(record)
+        if self.best is None:  # Those that lost a vote would only agree with each other.
+            return self.deserves_retrial(config) if _is_vote(self._terms.check) else self._may_run(record)
         return config.id == self.best.id or self._is_in_doubt(record)
 
     def deserves_retrial(self, config: Config) -> bool:

@@ -13,7 +13,7 @@ from autotune.config import Config
 from autotune.journal import Journal
 from autotune.planning import hints_for, plan, strategy_for
 from autotune.progress import ProgressBar
-from autotune.recovery import examine_suspects, runner_for
+from autotune.recovery import examine_suspects, explaining_poison, explaining_workers, runner_for
 from autotune.results import Trial, fastest
 from autotune.reuse import Prior
 from autotune.runners.assignment import Assignment
@@ -68,7 +68,11 @@ def measure(case: Case, prior: Prior, journal: Journal) -> Outcome:
     assignment = Assignment(
         subject.name, subject.backend, case.call, options, subject.code.names, prior.seniority, strategy == "model"
     )
-    with ProgressBar(subject.name, count_configs) as bar:
+    with (
+        ProgressBar(subject.name, count_configs) as bar,
+        explaining_workers(subject),
+        explaining_poison(subject, journal),
+    ):
         scribe = _Scribe(subject.name, prior, journal, bar)
         convicted, timeout = examine_suspects(case, assignment, prior, journal.recovered, scribe)
         for trial in convicted:

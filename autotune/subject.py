@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from autotune.backends import Backend
+from autotune.backends import Backend, Candidate
 from autotune.cache import Store
 from autotune.cache.entry import Key
 from autotune.call import Call
 from autotune.candidates import Allowed, Candidates
+from autotune.config import Config
 from autotune.fingerprint import Fingerprint, Json, digest, fingerprint
+from autotune.modes import Mode
 from autotune.options import Options
+from autotune.results import Report, Trial, TuningError
 from autotune.reuse import CONSENSUS, UNCHECKED, Terms
+from autotune.runners import quiet
 from autotune.runners.timers import timer_id
+from profiler.tensors import arrays_in, has_data
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Subject:
     backend: Backend
     options: Options
     candidates: Candidates
+    error: type[TuningError]
 
     @functools.cached_property
     def code(self) -> Fingerprint:
@@ -37,10 +43,29 @@ class Subject:
     def terms(self) -> Terms:
         return dataclasses.replace(self._fixed_terms, timeout=self.options.time_limit)
 
-    def changed(self, changes: Mapping[str, Any]) -> Subject:
-        changed = dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+    def under(self, mode: Mode) -> Subject:
+        """With the options as the mode's supervisor has them."""
+        if mode.supervisor is None:
+            return self
+        changed = dataclasses.replace(self, options=dataclasses.replace(self.options, **mode.supervisor.changes))
         vars(changed)["code"] = self.code
         return changed
+
+    def build(self, config: Config, call: Call) -> Candidate:
+        with quiet.compiling():
+            candidate = self.backend.build(config, call)
+        candidate.load()
+        return candidate
+
+    def obstacle(self, call: Call) -> str | None:
+        """Why nothing can be measured on this call."""
+        if self.backend.device(call).capturing():
+            return "while a graph is being captured"
+        return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors"
+
+    def failure(self, problem: str, trials: Iterable[Trial] = ()) -> TuningError:
+        report = Report(best={}, trials=tuple(trials), source="tuned", checked="none")
+        return self.error(f"{self.name} {problem}", report)
 
     @functools.cached_property
     def _fixed_terms(self) -> Terms:
@@ -70,6 +95,7 @@ class Case:
     """One call that needs a config."""
 
     subject: Subject
+    mode: Mode
     call: Call
     signature: Mapping[str, Json]
     allowed: Allowed
@@ -80,3 +106,16 @@ class Case:
         subject, identity = self.subject, self.subject.backend.identity(self.call)
         where = {"device": identity.device, "compiler": identity.compiler}
         return Key(kernel=subject.name, code=subject.code.digest, signature=self.signature, **where)
+
+    def require_configs(self) -> list[Config]:
+        """The first two that are allowed."""
+        if not (configs := list(itertools.islice(self.allowed, 2))):
+            raise self.subject.failure(
+                f"has no config to try: {self.allowed.filter} left none for {self.call.describe()}"
+            )
+        return configs
+
+    def unrivalled(self) -> Config | None:
+        """The only allowed config, if there is no check of the user's own to make on it."""
+        first, *others = self.require_configs()
+        return None if others or self.subject.options.checks_explicitly else first

@@ -13,19 +13,18 @@ from autotune import modes
 from autotune.backends import Candidate
 from autotune.backends.function import FunctionBackend, Opaque, PythonKernel
 from autotune.call import Call, Parameters
+from autotune.choice import Choice
 from autotune.config import Config
 from autotune.dispatch import SCALARS, Dispatcher, Slot, Source
-from autotune.isolation import WorkerError
 from autotune.names import require_known
 from autotune.options import Options
-from autotune.recovery import isolated
+from autotune.recovery import explaining_workers, isolated
 from autotune.results import Report
 from autotune.runners.assignment import Assignment
 from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
 from autotune.runners.watcher import Unwatched
 from autotune.signature import hashable
-from autotune.tuner import Choice
 from autotune.untraced import untraced
 from profiler.device import Gpu
 
@@ -165,12 +164,12 @@ class TunedCallable:
                         return read_names(config)
                     except Exception as failure:
                         error = error or failure
-        raise self._kernel._tuner.failure(f"has no allowed config that builds for {call.describe()}") from error
+        raise self._kernel._tuner.subject.failure(f"has no allowed config that builds for {call.describe()}") from error
 
     @contextlib.contextmanager
     def _name_reader(self, call: Call) -> Iterator[Callable[[Config], tuple[str, ...]]]:
-        backend, mode, subject = self._kernel._backend, modes.current(), self._kernel._tuner.subject
-        subject = subject.changed(mode.supervisor.changes) if mode.supervisor else subject
+        backend, mode = self._kernel._backend, modes.current()
+        subject = self._kernel._tuner.subject.under(mode)
 
         def build_here(config: Config) -> tuple[str, ...]:
             built = self._kept["first built"] = backend.build(config, call)
@@ -182,11 +181,8 @@ class TunedCallable:
                 yield build_here
                 return
             assignment = Assignment(subject.name, backend, call, subject.options)
-            try:
-                with isolated(subject, assignment, timeout, Unwatched()) as runner:
-                    yield runner.read_names
-            except WorkerError as obstacle:
-                raise self._kernel._tuner.failure(f"cannot be tuned in a worker process: {obstacle}") from obstacle
+            with explaining_workers(subject), isolated(subject, assignment, timeout, Unwatched()) as runner:
+                yield runner.read_names
 
 
 def _exact_terms(slots: Sequence[Slot], source: Source) -> Iterator[str]:

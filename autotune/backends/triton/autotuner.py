@@ -20,6 +20,7 @@ from autotune.backends.triton.backend import TritonBackend, TritonCandidate, loa
 from autotune.backends.triton.compiling import torch_hooks
 from autotune.call import Call, Parameters
 from autotune.candidates import TRITON_OPTIONS, Candidates
+from autotune.choice import Choice
 from autotune.config import Config
 from autotune.dispatch import Dispatcher, Handler, Slot, Source
 from autotune.importing import when_imported
@@ -29,7 +30,6 @@ from autotune.results import Report, TuningError
 from autotune.runners import quiet
 from autotune.runners.claims import claiming
 from autotune.runners.pool import build_all
-from autotune.tuner import Choice
 from autotune.untraced import untraced
 from autotune.validation import validate
 

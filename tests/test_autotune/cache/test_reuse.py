@@ -168,3 +168,13 @@ def test_a_split_vote_is_held_again_in_full_when_a_config_is_added(call):
 def test_configs_that_another_stride_allows_are_tried(call):
     space = Space(BLOCK=[2, 3, 4]).where(lambda x, BLOCK: BLOCK > 2 or x.is_contiguous())
     assert [call(space, x).best["BLOCK"] for x in (torch.ones(16)[::2], torch.ones(8))] == [3, 2]
+
+
+def test_a_config_that_lost_the_vote_is_not_launched_where_it_is_the_only_one_allowed():
+    @autotune(Space(BLOCK=[1, 2, 3]).where(lambda BLOCK, n: n >= BLOCK), key=[])
+    def kernel(x, n, BLOCK):
+        return x * (BLOCK > 1)
+
+    kernel(torch.ones(8), 3)
+    with pytest.raises(TuningError, match="wrong in BLOCK=1"):
+        kernel(torch.ones(8), 1)
