@@ -67,7 +67,6 @@ class Guard:
         if not self.backup.exists():
             self._back_up()
         self._note(self._content, _overlaid(self._content, content), content)
-        self._is_written = True
         self._overwrite(content)
         self._note(content)
 
@@ -179,6 +178,7 @@ class Guard:
             # Compared through the descriptor that writes: a file saved by renaming after this is out of its reach.
             if file.read() != self._content:
                 raise self._edited("during tuning")
+            self._is_written = True
             try:
                 file.seek(0)
                 _write_all(file, content)

@@ -9,14 +9,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from autotune import log
 from autotune.results import Status
 from autotune.source.commands import Command, Ending, execute
 
-_IDLE_BUILD = re.compile(
-    r"(?:g?make(?:\[\d+\])?|ninja): (?:.* is up to date|Nothing to be done for .*|no work to do)\."
-)
+_IDLE_BUILD = r"(?:g?make{level}|ninja): (?:.* is up to date|Nothing to be done for .*|no work to do)\."
 _CHANGE_OF_FOLDER = re.compile(r"\S+: (?:Entering|Leaving) directory .*")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 
 
 class StepFailed(Exception):
@@ -55,11 +53,11 @@ class Recipe:
     def build(self) -> None:
         output = self._execute("build", self.build_command).output
         lines = [line for line in output.splitlines() if not _CHANGE_OF_FOLDER.fullmatch(line)]
-        if lines and all(map(_IDLE_BUILD.fullmatch, lines)):
-            log.warn(
-                f'the file changed, but the build said "{lines[-1]}" Unless the target depends on that file, '
-                "every candidate runs the same program.",
-                once=self.terms,
+        if lines and all(map(_is_idle, lines)):
+            raise ValueError(
+                f'the file changed, but the build said "{lines[-1]}" So every candidate would run the same program, '
+                "and what is built now may hold a candidate's values. Make the target depend on the file, or build "
+                "with make -B. If nothing needs building, let the build be: true"
             )
 
     def check(self) -> None:
@@ -73,7 +71,7 @@ class Recipe:
             return ending.seconds * 1e6
         if not (matches := list(self.metric.finditer(ending.output))):
             raise StepFailed("error", "the run printed nothing that matches the metric", ending)
-        captured = matches[-1][min(self.metric.groups, 1)] or ""
+        captured = _whole_number(matches[-1], min(self.metric.groups, 1))
         try:
             if math.isfinite(number := float(captured)):
                 return number
@@ -96,8 +94,21 @@ class Recipe:
 def compile_metric(pattern: str | None) -> re.Pattern[str] | None:
     try:
         return None if pattern is None else re.compile(pattern, re.MULTILINE)
-    except re.error as problem:
+    except (re.error, OverflowError) as problem:
         raise ValueError(f"the metric {pattern!r} is not a regular expression: {problem}") from None
+
+
+def _is_idle(line: str) -> bool:
+    """A `make` further down may rightly have nothing to do, while the one above it compiles in silence."""
+    level = os.environ.get("MAKELEVEL", "0")
+    return re.fullmatch(_IDLE_BUILD.format(level="" if level == "0" else re.escape(f"[{level}]")), line) is not None
+
+
+def _whole_number(match: re.Match[str], group: int) -> str:
+    """A pattern made for `987.6 GFLOP/s` captures only the 03 of `1.2e+03 GFLOP/s`, and so would lose the winner."""
+    text, (start, end) = match.string, match.span(group)
+    around = _NUMBER.finditer(text, text.rfind("\n", 0, start) + 1)
+    return next((number[0] for number in around if number.start() <= start < end <= number.end()), text[start:end])
 
 
 def _require_command(name: str, command: object) -> None:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import itertools
 import numbers
 import os
-import platform
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune import log, settings
+from autotune import log
 from autotune.cache.entry import Record
 from autotune.call import Call
 from autotune.candidates import Allowed, Candidates
 from autotune.config import config_id
-from autotune.fingerprint import digest
 from autotune.journal import Journal
 from autotune.names import require_known
 from autotune.results import Report, Trial, TuningError, fastest, reasons
@@ -29,6 +26,7 @@ from autotune.source.commands import Command
 from autotune.source.guard import Guard
 from autotune.source.header import Header
 from autotune.source.recipe import Recipe, StepFailed, compile_metric
+from autotune.source.resuming import journal_path, resumed, surroundings
 from autotune.source.runner import SourceRunner, describe
 from autotune.source.signals import HeldSignals, Interrupted
 from autotune.space import Space
@@ -68,7 +66,7 @@ def tune_source(
         apply: Leave the winner in the file.
 
     Raises:
-        ValueError: A name or a value cannot be used. Nothing has been written.
+        ValueError: A name or a value cannot be used, or the build ignores the file. It holds the original.
         TuningError: Every candidate failed, or the last build did. The file holds the original.
         FileConflict: Another run has the file, or somebody has edited it. It is left as it is.
     """
@@ -87,7 +85,7 @@ def tune_source(
         folder=os.getcwd(),
         check_signals=signals.check,
     )
-    size = sum(1 for _ in itertools.islice(allowed, budget + 1))
+    size = sum(1 for _ in zip(range(budget + 1), allowed, strict=False))
     if size == 0:
         raise ValueError("where allows none of the candidates")
 
@@ -95,8 +93,8 @@ def tune_source(
         axes = [axis for product in space.products for axis in product.axes.items()]
         header = Header(os.fspath(file), guard.original, axes)
         try:
-            with Journal(path := _journal_path(guard, recipe), terms=path.stem) as journal:
-                if earlier := _resumed(journal, allowed, maximize):
+            with Journal(path := journal_path(guard, recipe), surroundings(guard, recipe)) as journal:
+                if earlier := resumed(journal, allowed, maximize):
                     log.warn(f"resuming with {len(earlier)} measured by an earlier run; to start afresh, delete {path}")
                 runner = SourceRunner(header, guard, recipe, journal)
                 trials = _measure(runner, allowed, size, budget, journal, earlier)
@@ -105,15 +103,6 @@ def tune_source(
             guard.restore()
             log.warn(f"stopped by {interruption}. {file} is restored but not rebuilt; the same command resumes")
             raise
-
-
-def _resumed(journal: Journal, allowed: Allowed, maximize: bool) -> list[Trial]:
-    """Failures are tried again: people interrupt a run to mend what makes it fail."""
-    return [
-        dataclasses.replace(record.trial(config), maximize=maximize)
-        for record in journal.recovered.records.values()
-        if record.status == "ok" and (config := allowed.find(record.config, record.id)) is not None
-    ]
 
 
 def _measure(
@@ -189,8 +178,3 @@ def _allowed_by(space: Space) -> Allowed:
         for where in product.filters:
             require_known(where.required, product.axes, "where", "a parameter")
     return Candidates(space, {}).allowed(Call((), {}, {}))
-
-
-def _journal_path(guard: Guard, recipe: Recipe) -> Path:
-    terms = digest(repr([guard.path, hashlib.sha256(guard.original).hexdigest(), recipe.terms, platform.node()]))
-    return settings.cache_dir() / "source" / f"{terms}.journal"

@@ -46,12 +46,12 @@ class Project:
         (folder / "main.c").write_text(PROGRAM)
         (folder / "Makefile").write_text(MAKEFILE)
 
-    def start(self, values, *options, file="config.h", launcher=()):
+    def start(self, values, *options, launcher=()):
         usual = ["--build", "make", "--run", "./program", "--metric", r"cost (\d+)"]
-        command = [*launcher, sys.executable, "-m", "autotune", "source", file, "--param", f"TILE={values}", *usual]
+        command = [*launcher, sys.executable, "-m", "autotune", "source", "config.h", "--param", f"TILE={values}"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        self.processes.append(subprocess.Popen([*command, *options], cwd=self.folder, env=environment, **pipes))
+        self.processes.append(subprocess.Popen([*command, *usual, *options], cwd=self.folder, env=environment, **pipes))
         return self.processes[-1]
 
     def tune(self, *arguments, **keywords):

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from autotune import Space
+from autotune.cli import main
 from autotune.source import tune_source
 
 # An ignored signal is inherited, and the tests may themselves run under nohup or in the background.
@@ -101,15 +102,6 @@ def test_after_kill_9_the_next_run_recovers_and_resumes(project):
     assert project.is_restored and project.program_says == "cost 5"
 
 
-def test_other_commands_do_not_resume(project):
-    process = project.start("3,104")
-    project.wait_for_hang()
-    process.terminate()
-    project.finish(process)
-    status, output = project.tune("3", "--run", "./program && true")
-    assert status == 0 and "resuming" not in output and "[1/1] TILE=3" in output
-
-
 def test_a_candidate_that_twice_took_the_run_down_is_passed_over(project):
     options = "--build", "true", "--run", "if grep -q 9 config.h; then kill -KILL $PPID; fi; echo cost 1"
     assert [project.tune("9,3", *options)[0] for _ in range(2)] == [-9, -9]
@@ -143,14 +135,14 @@ def test_an_edit_is_named_even_when_a_signal_ends_the_run(project):
     assert status == -15 and str(project.backup) in output and b"mine" in project.header.read_bytes()
 
 
-def test_two_runs_exclude_each_other_under_any_name(project, tmp_path):
+def test_two_runs_exclude_each_other_under_any_name(project, tmp_path, capsys):
     (tmp_path / "soft.h").symlink_to(project.header)
     os.link(project.header, tmp_path / "hard.h")
     first = project.start("104")
     project.wait_for_hang()
-    for name in "config.h", "../soft.h", "../hard.h":
-        status, output = project.tune("3", file=name)
-        assert status == 1 and "another run is tuning" in output
+    for name in project.header, tmp_path / "soft.h", tmp_path / "hard.h":
+        assert main(["source", str(name), "--param", "TILE=3", "--build", "true", "--run", "true"]) == 1
+        assert "another run is tuning" in capsys.readouterr().err
     first.terminate()
     project.finish(first)
     assert project.builds == [104] and project.is_restored

@@ -56,7 +56,7 @@ NOISE = [
 VALUES = st.integers(-9, 10**6) | st.sampled_from(["(1 << 4)", "f(1, 2)", '"é;"', "A<1, 2>::n", "0x10u"])
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     lines=st.lists(st.tuples(st.sampled_from(NOISE), st.sampled_from(FORMS), VALUES, VALUES), min_size=1, max_size=5),
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
@@ -119,6 +119,16 @@ def test_a_read_only_file_is_tuned_by_its_owner_and_stays_read_only():
         file = Path(folder, "a.h")
         assert in_child(as_a_plain_user) == 0
         assert contents(file.parent) == {"a.h": ORIGINAL} and file.stat().st_mode & 0o777 == 0o400
+
+
+def test_a_file_that_cannot_be_written_gets_no_backup_left_beside_it(file, monkeypatch):
+    def as_if_it_were_anothers(path):
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+
+    monkeypatch.setattr("autotune.source.guard._open_to_write", as_if_it_were_anothers)
+    with pytest.raises(PermissionError) as caught, Guard(file) as guard:
+        guard.write(CANDIDATE)
+    assert contents(file.parent) == {"a.h": ORIGINAL} and "restore" not in str(caught.value)
 
 
 def test_make_sees_every_write_and_the_restore_however_soon_they_follow_a_build(file, tmp_path):

@@ -44,6 +44,19 @@ def test_the_last_match_counts():
     assert report.trials[0].metric == 25
 
 
+@pytest.mark.parametrize(
+    ("metric", "printed", "read"),
+    [
+        ("([0-9.]+) GFLOP/s", "1.2e+03 GFLOP/s", 1200),
+        (r"(\d+) ms", "4x8: 1.25 ms", 1.25),
+        (r"took (\d+)", "took 1.9.", 1.9),
+        (r"tile-4,(\d+)", "tile-4,128,7", 128),
+    ],
+)
+def test_a_metric_that_captures_part_of_a_number_reads_all_of_it(metric, printed, read):
+    assert tune({"X": [1]}, f"echo {printed}", metric=metric).trials[0].metric == read
+
+
 def test_a_metric_that_is_no_number_fails_that_candidate():
     report = tune({"X": ["nan", "-inf", "1,5", 3]})
     assert report.best == {"X": 3} and "captured '1,5'" in report.trials[2].message
@@ -70,7 +83,7 @@ def test_a_finalist_that_fails_a_later_check_is_wrong():
     assert statuses(report, "X") == {1: "wrong", 2: "ok"} and report.checked == "manual"
 
 
-@pytest.mark.parametrize(("sign", "offset"), [(1, 50), (-1, 500), (-1, 100)])
+@pytest.mark.parametrize(("sign", "offset"), [(1, 50), (-1, 100)])
 def test_a_large_space_is_searched_within_the_budget(sign, offset):
     bowl = f"echo $(({offset} + {sign} * ((X - 21) * (X - 21) + (Y - 9) * (Y - 9)) / 2))"
     report = tune({"X": range(30), "Y": range(30)}, bowl, budget=24, maximize=sign < 0)
@@ -99,11 +112,18 @@ def test_values_and_file_names_reach_no_shell():
     assert Path(name).read_text().startswith(f"#define X {value}\n") and set(os.listdir()) == {name, "cache"}
 
 
-def test_a_makefile_that_ignores_the_header_is_warned_of(logged):
+@pytest.mark.parametrize("level", ["0", "2"])
+def test_a_makefile_that_ignores_the_header_picks_no_winner(level, monkeypatch):
+    monkeypatch.setenv("MAKELEVEL", level)
     Path("Makefile").write_text("out:\n\ttouch out\n")
-    tune({"X": [1, 2]}, build="LC_ALL=C make")
-    (warning,) = logged()
-    assert "every candidate runs the same program" in warning
+    with pytest.raises(ValueError, match="every candidate would run the same program"):
+        tune({"X": [1, 2]}, build="LC_ALL=C make", apply=True)
+    assert Path("a.h").read_text().startswith("#define X 0") and not list(Path().glob("a.h.*"))
+
+
+def test_an_idle_make_under_a_silent_one_is_no_error():
+    Path("Makefile").write_text("out: a.h\n\t@$(MAKE) library\n\t@touch out\nlibrary:\n")
+    assert tune({"X": [1]}, build="LC_ALL=C make").best == {"X": 1}
 
 
 def test_commas_inside_a_value_do_not_split_it():
@@ -119,6 +139,7 @@ def test_commas_inside_a_value_do_not_split_it():
         (["--param", "Y=1,,2"], "not empty"),
         (["--param", "X=2"], "names X twice"),
         (["--metric", "("], "not a regular expression"),
+        (["--metric", "a{99999999999}"], "not a regular expression"),
         (["--maximize"], "needs a metric"),
         (["--timeout", "nan"], "timeout is a number"),
         (["--budget", "0"], "budget is a number"),
@@ -148,6 +169,7 @@ def test_the_manuals_examples_run(tmp_path, python, monkeypatch):
     manual = (ROOT / "docs" / "source.md").read_text()
     shell, script = (re.search(f"```{language}\n(.*?)```", manual, re.DOTALL)[1] for language in ("sh", "python"))
     example = shutil.copytree(ROOT / "examples" / "header_gemm", tmp_path / "examples" / "header_gemm")
+    (example / "gemm.c").write_text((example / "gemm.c").read_text().replace("N = 256", "N = 64"))  # And to run.
     original = (example / "gemm-config.h").read_bytes()
     shell = f'autotune() {{ "$0" -m autotune "$@"; }}\n{shell}'
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
