@@ -19,6 +19,7 @@ from autotune.cache.selection import Filter, Stored
 
 _OUR_NAME = re.compile(r"([0-9a-f]{16})\.(?:json|lock|journal|[0-9a-f]{16}\.tmp)")
 _ENTRY_START = b'{"format":0,"kernel":'
+_JOURNAL_START = b'{"format": '
 _COMMIT_LOCK = "commit.lock"
 _COMMIT_PATIENCE_SECONDS = 2.0
 
@@ -58,7 +59,21 @@ def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, d
                 (cleared.entries if stored else cleared.leftovers).extend([path] if stored else doomed)
         if is_touched and not dry_run:
             _remove_unused_commit_lock(folder)
+    if wanted == Filter() and not stale:
+        _remove_source_journals(root / "source", cleared, dry_run=dry_run)
     return cleared
+
+
+def _remove_source_journals(folder: Path, cleared: Cleared, *, dry_run: bool) -> None:
+    """They have no locks. A run that loses its journal goes on, and only cannot be resumed."""
+    for path in [] if folder.is_symlink() else children(folder):
+        try:
+            if _OUR_NAME.fullmatch(path.name) and _is_journal(path) and _is_ours(path):
+                if not dry_run:
+                    path.unlink(missing_ok=True)
+                cleared.leftovers.append(path)
+        except OSError as error:
+            cleared.failed[path] = error.strerror or str(error)
 
 
 def _by_entry(folder: Path) -> dict[Path, list[Path]]:
@@ -137,7 +152,7 @@ def _is_ours(path: Path) -> bool:
     if path.suffix == ".lock":
         return not start
     if _is_journal(path):
-        return b'{"'.startswith(start.lstrip(b"\n\0")[:2])
+        return _JOURNAL_START.startswith(start.strip(b"\n\0")[: len(_JOURNAL_START)])
     start = re.sub(rb"\d+", b"0", re.sub(rb"[\s\0]|^\xef\xbb\xbf", b"", start))
     return _ENTRY_START.startswith(start[: len(_ENTRY_START)]) or _is_readable(path)
 

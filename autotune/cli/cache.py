@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from autotune import settings
@@ -62,18 +60,18 @@ def select(arguments: argparse.Namespace) -> list[Stored]:
 def _list(arguments: argparse.Namespace) -> int:
     chosen = select(arguments)
     if arguments.json:
-        _print([terminal.as_json(chosen, with_trials=False)])
+        terminal.show([terminal.as_json(chosen, with_trials=False)])
     elif chosen:
-        _print(terminal.listing(chosen))
+        terminal.show(terminal.listing(chosen))
     return 0
 
 
 def _show(arguments: argparse.Namespace) -> int:
     chosen = select(arguments)
     if arguments.json:
-        _print([terminal.as_json(chosen, with_trials=True)])
+        terminal.show([terminal.as_json(chosen, with_trials=True)])
     else:
-        _print(line for each in chosen for line in terminal.details(each))
+        terminal.show(line for each in chosen for line in terminal.details(each))
     return 0 if chosen else 2
 
 
@@ -86,15 +84,15 @@ def _clear(arguments: argparse.Namespace) -> int:
     if arguments.json:
         removed = {"entries": list(map(str, cleared.entries)), "leftovers": list(map(str, cleared.leftovers))}
         left = {name: {str(path): why for path, why in getattr(cleared, name).items()} for name in ("kept", "failed")}
-        _print([json.dumps({"dry_run": arguments.dry_run, **removed, **left}, indent=1)])
+        terminal.show([json.dumps({"dry_run": arguments.dry_run, **removed, **left}, indent=1)])
     else:
         if arguments.dry_run and (doomed := set(cleared.entries)):
-            _print(terminal.listing([each for each in found if each.path in doomed]))
-        _print(printable(f"Leftover {path}") for path in cleared.leftovers if arguments.dry_run)
-        _print(printable(f"Kept {path}: {why}.") for path, why in cleared.kept.items())
+            terminal.show(terminal.listing([each for each in found if each.path in doomed]))
+        terminal.show(printable(f"Leftover {path}") for path in cleared.leftovers if arguments.dry_run)
+        terminal.show(printable(f"Kept {path}: {why}.") for path, why in cleared.kept.items())
         amount = count(len(cleared.entries), "entry", "entries")
         amount += f" and {count(len(cleared.leftovers), 'leftover file')}" if cleared.leftovers else ""
-        _print([printable(f"{'Would remove' if arguments.dry_run else 'Removed'} {amount} from {root}.")])
+        terminal.show([printable(f"{'Would remove' if arguments.dry_run else 'Removed'} {amount} from {root}.")])
     for path, why in cleared.failed.items():
         _complain(f"cannot remove {path}: {why}")
     if found and not cleared.leftovers and not any(wanted.admits(each.entry.key) for each in found):
@@ -110,13 +108,3 @@ def _word(text: str) -> str:
 
 def _complain(problem: str) -> None:
     print(f"autotune: {printable(problem)}", file=sys.stderr)
-
-
-def _print(lines: Iterable[str]) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        for line in lines:
-            print(line.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`. Python flushes once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

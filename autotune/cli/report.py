@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.cli.cache import add_filters, select
+from autotune.report.terminal import show
 from autotune.report.words import count
 
 
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         if draft.exists():
             draft.unlink()
     kernels = count(len({each.entry.key.kernel for each in chosen}), "kernel")
-    print(f"Wrote {arguments.out}: {kernels}, {count(len(chosen), 'signature')}.")
+    show([f"Wrote {arguments.out}: {kernels}, {count(len(chosen), 'signature')}."])
     return 0
 
 

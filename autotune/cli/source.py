@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autotune import log, settings
-from autotune.results import Report, TuningError
+from autotune.report.terminal import show
+from autotune.results import TuningError
 
 _EXAMPLE = """example:
   autotune source gemm-config.h --param TILE_M=16,32,64 --param TILE_N=32,64 \\
@@ -57,14 +58,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"autotune: {problem}", file=sys.stderr)
         return 2
     except TuningError as failure:
-        _show(failure.report)
+        show([str(failure.report)])
         raise
-    _show(report)
     if not report.diff:
-        _show(f"\n{arguments.file} already holds the winner.")
+        show([str(report), "", f"{arguments.file} already holds the winner."])
     else:
         outcome = "now holds the winner" if arguments.apply else "is unchanged; --apply writes the winner"
-        _show(f"\n{report.diff}\n{arguments.file} {outcome}.")
+        show([str(report), "", report.diff, f"{arguments.file} {outcome}."])
     return 0
 
 
@@ -100,11 +100,6 @@ def _number_or_text(value: str) -> object:
             if str(number := kind(value)) == value and math.isfinite(number):
                 return number
     return value
-
-
-def _show(text: Report | str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextlib.contextmanager

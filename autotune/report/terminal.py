@@ -1,16 +1,29 @@
-"""Cache entries as text and as JSON."""
+"""What the commands print: cache entries as text and as JSON."""
 
 from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Iterator, Sequence
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from autotune.cache.entry import dumps
+from autotune.cache.entry import record_fields
 from autotune.cache.selection import Stored, by_version
 from autotune.report.tables import cells, ranked
 from autotune.report.words import assignments, best_of, count, duration, printable, telling_apart
+
+
+def show(lines: Iterable[str]) -> None:
+    """Print, whatever the terminal's encoding, and whether or not anybody still reads."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        for line in lines:
+            print(line.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def listing(found: Sequence[Stored]) -> Iterator[str]:
@@ -70,7 +83,7 @@ def _described(stored: Stored, with_trials: bool) -> Any:
         "path": str(stored.path),
     }
     if with_trials:
-        described["trials"] = json.loads(dumps(stored.entry))["trials"]
+        described["trials"] = [record_fields(record) for record in stored.entry.records]
     return json.loads(json.dumps(described), parse_constant=lambda _: None)  # NaN is not JSON.
 
 

@@ -7,6 +7,7 @@ import pytest
 from autotune.cache.clearing import clear
 from autotune.cache.files import FileStore
 from autotune.cache.selection import Filter, survey
+from autotune.journal import Journal
 from tests.test_autotune.cache.stored import key, store, trial
 
 
@@ -64,6 +65,7 @@ def test_the_users_files_stay_even_under_names_like_ours(cache, tmp_path):
         "1111111111111111.json": '{"format": "jpeg"}',
         "2222222222222222.lock": "mine",
         "3333333333333333.journal": "Dear diary",
+        "8888888888888888.journal": '{"dear": "diary"}',
         "4444444444444444.json": '{"format": 99, "kernel": "from a newer release"}',
     }.items():
         (folder / name).write_text(text)
@@ -71,7 +73,7 @@ def test_the_users_files_stay_even_under_names_like_ours(cache, tmp_path):
     result = cleared(cache)
     del before[FileStore(cache).path(key())]
     assert contents(tmp_path) == before
-    assert (len(result.entries), len(result.kept), result.leftovers, result.failed) == (1, 8, [], {})
+    assert (len(result.entries), len(result.kept), result.leftovers, result.failed) == (1, 9, [], {})
 
 
 def test_a_filter_takes_the_leftovers_only_of_what_it_surely_names(cache):
@@ -89,6 +91,17 @@ def test_stale_keeps_current_entries_recorded_faults_and_journals_to_resume_from
     assert cleared(cache, stale=True).entries == [old]
     assert list(old_journal.parent.iterdir()) == []
     assert all(path.exists() for path in kept)
+
+
+def test_the_journals_of_the_header_tuner_go_only_when_everything_does(cache):
+    with Journal(ours := cache / "source" / "0123456789abcdef.journal", "terms"):
+        pass
+    mine = {ours.with_name(name) for name in ("notes.journal", "1111111111111111.journal", "2222222222222222.json")}
+    for path in mine:
+        path.write_text('{"dear": "diary"}')
+    assert cleared(cache, stale=True).leftovers == cleared(cache, kernel="add").leftovers == []
+    assert cleared(cache, dry_run=True).leftovers == cleared(cache).leftovers == [ours]
+    assert set(ours.parent.iterdir()) == mine
 
 
 def test_a_dry_run_foretells_the_result_and_changes_nothing(cache):

@@ -48,3 +48,9 @@ def test_a_bad_path_is_refused(cache, tmp_path, capsys, name, problem):
     with pytest.raises(SystemExit, match="2"):
         main(["report", str(tmp_path / name)])
     assert problem in capsys.readouterr().err
+
+
+def test_a_name_that_the_terminal_cannot_show_is_no_error(cache, tmp_path, capsys):
+    store(cache)
+    assert main(["report", str(tmp_path / "gr\udcf6sse.html")]) == 0
+    assert "gr\\udcf6sse.html" in capsys.readouterr().out
