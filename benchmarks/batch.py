@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import os
 import subprocess
 import sys
@@ -25,7 +26,7 @@ from autotune.supervision import supervising
 from benchmarks.harness import Result, in_new_process
 from tests.local_cluster import local_cluster
 
-_SHAPES = [(M, N, 256) for N in (128, 256, 384, 512) for M in (16, 32, 64, 128, 192, 256, 384, 512)]
+_SHAPES = [(M, N, 256) for N in (128, 256, 384, 512) for M in (16, 64, 128, 192, 256, 512)]
 
 
 def run() -> Iterator[Result]:
@@ -78,7 +79,8 @@ def drive(count: int, traced: bool) -> dict[str, float]:
             tracemalloc.start()
         started = time.perf_counter()
         output = Output(folder / "tuned.csv", op)
-        Driver(op, read_shapes(folder / "shapes.csv", op), output, ProfileFile(folder / "profile.csv")).run(pool)
+        with contextlib.redirect_stderr(io.StringIO()):
+            Driver(op, read_shapes(folder / "shapes.csv", op), output, ProfileFile(folder / "profile.csv")).run(pool)
         cost = {"seconds": time.perf_counter() - started, "mib": tracemalloc.get_traced_memory()[1] / 2**20}
         assert len(output) == count
         saves = []

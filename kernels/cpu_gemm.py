@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import functools
+import hashlib
 import os
 import platform
 import shlex
@@ -61,19 +61,27 @@ def require_compiler() -> None:
         )
 
 
-@functools.cache
 def _build(**config: int) -> Any:
+    """The loader is the memo: unlike one in Python, it lasts in an isolated worker that is sent this code anew."""
+    flags = ["-O2", _NATIVE, "-ffp-contract=fast", "-shared", "-fPIC", *(f"-D{k}={v}" for k, v in config.items())]
+    name = f"cpu_gemm-{hashlib.sha256(repr((_CC, flags, SOURCE)).encode()).hexdigest()[:16]}.so"
+    try:
+        library = ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        library = _compile(name, flags)
+    library.gemm.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 3
+    return library.gemm
+
+
+def _compile(name: str, flags: list[str]) -> ctypes.CDLL:
     require_compiler()
     with tempfile.TemporaryDirectory(prefix="cpu_gemm-") as folder:
-        library = os.path.join(folder, "gemm.so")
-        flags = ["-O2", _NATIVE, "-ffp-contract=fast", "-shared", "-fPIC", *(f"-D{k}={v}" for k, v in config.items())]
-        command = [*_CC, *flags, "-x", "c", "-", "-o", library]
+        path = os.path.join(folder, name)
+        command = [*_CC, *flags, f"-Wl,-soname,{name}", "-x", "c", "-", "-o", path]
         done = subprocess.run(command, input=SOURCE, capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(f"{_CC[0]} failed:\n{done.stderr}")
-        gemm = ctypes.CDLL(library).gemm
-    gemm.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 3
-    return gemm
+        return ctypes.CDLL(path)
 
 
 class CpuGemm(Op):

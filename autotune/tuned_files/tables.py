@@ -67,10 +67,14 @@ class Table:
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > _MOST_BYTES
-            if too_large or len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+            size, chunks = os.fstat(file.fileno()).st_size, list[bytes]()
+            # A pipe has no size, so it is counted as it is read.
+            while size <= _MOST_BYTES and (chunk := file.read(max(size, 1 << 16))):
+                chunks.append(chunk)
+                size = max(size, sum(map(len, chunks)))
+            if size > _MOST_BYTES:
                 raise BadInput(f"{path} is larger than 1 GiB; split it")
-            return content
+            return b"".join(chunks)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
 

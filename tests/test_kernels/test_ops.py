@@ -1,6 +1,8 @@
 import json
+import runpy
 
 import pytest
+import torch
 
 from autotune.batch import loading
 from autotune.batch.jobs import Plan
@@ -44,6 +46,16 @@ def test_a_triton_op_tunes_and_counts_its_work(name, tmp_path):
 
 def test_cpu_gemm_tunes_and_counts_its_work(tmp_path):
     assert tuned("cpu_gemm", "M,N,K\n3,5,7", tmp_path) == [(210, 284)]
+
+
+def test_cpu_gemm_compiles_a_config_once_in_a_process_even_if_its_module_is_made_again(monkeypatch):
+    from autotune_kernels import cpu_gemm
+
+    config = {"MR": 4, "NV": 1, "KC": 256, "NC": 256}
+    cpu_gemm.cpu_gemm.fn(1, 1, 1, **config)
+    again = runpy.run_path(cpu_gemm.__file__, run_name="autotune_kernels.again")
+    monkeypatch.delattr("subprocess.run")
+    assert again["cpu_gemm"].fn(1, 1, 1, **config)(torch.full((1, 1), 2.0), torch.full((1, 1), 3.0)).item() == 6
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,13 @@ def test_more_than_a_million_rows_are_refused(read):
         read("M,N\n" + "x,x\n" * MOST_ROWS)
 
 
+def test_a_file_of_over_a_gibibyte_is_refused_unread(folder):
+    with open(folder / "s.csv", "wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(BadInput, match="larger than 1 GiB"):
+        read_shapes(folder / "s.csv", Mm())
+
+
 def test_a_dry_run_prints_the_shapes_and_writes_nothing(folder, capsys):
     (folder / "s.csv").write_text("k;n;m;dtype\n3;2;1;torch.bfloat16\n")
     assert main(["run", "gemm", "-i", "s.csv", "-o", "tuned.csv", "--dry-run"]) == 0
