@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autotune import modes
 from autotune.batch.jobs import Finding, Outcome, Plan, Site, stamp_of
 from autotune.batch.loading import describe
 from autotune.batch.op import Shape, kernels_of, named
@@ -18,7 +19,7 @@ from autotune.call import Call
 from autotune.fingerprint import Json, digest, fingerprint
 from autotune.results import TuningError
 from autotune.subject import Subject
-from autotune.supervision import Resolution
+from autotune.supervision import Resolution, supervising
 from autotune.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts
 from profiler.device import Gpu, device_at
 
@@ -49,7 +50,8 @@ class ShapeTuner:
     def __init__(self, plan: Plan, device: str, threads: int) -> None:
         self._plan, self._op, self._device = plan, plan.source.load(), device
         self.changes = {"isolate": True, "workers": threads, "turns": _turns_file(device), **plan.changes}
-        subjects = [kernel._tuner.subject.changed(self.changes) for kernel in kernels_of(self._op)]
+        with supervising(**self.changes):
+            subjects = [kernel._tuner.subject.under(modes.current()) for kernel in kernels_of(self._op)]
         self._kernels = {(subject.name, subject.code.digest): _Kernel(subject, device) for subject in subjects}
 
     @property
