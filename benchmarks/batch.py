@@ -39,7 +39,9 @@ def throughput() -> Iterator[Result]:
     peer = None
     for where, workers in ("local", 1), ("local", 2), ("Dask", 1), ("Dask", 2):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            variables, options = {"AUTOTUNE_CACHE_DIR": f"{folder}/cache"}, ["--load-factor", str(workers)]
+            # Dask gives its workers one OpenMP thread, which is what torch checks the results with.
+            variables = {"AUTOTUNE_CACHE_DIR": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
+            options = ["--load-factor", str(workers)]
             if where == "Dask":
                 cluster = stack.enter_context(local_cluster(workers, Path(folder)))
                 options = ["--scheduler", cluster.scheduler_address]
