@@ -23,6 +23,7 @@ from autotune.supervision import Resolution
 from autotune.tuned_files import serving
 
 _MANY_TUNINGS = 32
+_HOW_TO_RETRY = "\nFaults are stored. If the data or the check was to blame, use tune() or AUTOTUNE_MODE=retune."
 
 
 @dataclass(frozen=True)
@@ -92,19 +93,19 @@ class Chooser:
                 return fallback.on_a_miss(case, prior, self.neighbourhood)
             if not may_measure or case.subject.obstacle(case.call):
                 return fallback.stopgap(case, prior, warn=may_measure)
-            with case.store.lease(key):
+            with case.store.lease(key) as has_lease:
                 revision_before, prior = prior.revision, self._prior(case, reload=True)
                 if prior.revision != revision_before:  # Another rank has just tuned it.
                     self._tuned_in[key.id] = mode
                 if suffices(prior):
                     return self._adopt(case, prior), None
-                chosen = self._tune(case, prior.blank() if is_retuning() else prior)
+                chosen = self._tune(case, prior.blank() if is_retuning() else prior, has_lease)
                 self._tuned_in[key.id] = mode
                 return chosen
 
-    def _tune(self, case: Case, prior: Prior) -> Chosen:
+    def _tune(self, case: Case, prior: Prior, has_lease: bool) -> Chosen:
         key, store, subject, terms = case.key, case.store, case.subject, case.subject.terms
-        with store.journal(key, f"{terms.timer} {terms.check}") as journal:
+        with store.journal(key, f"{terms.timer} {terms.check}", is_ours=has_lease) as journal:
             outcome = measure(case, prior, journal)
         trials, entry, winner, self.seconds = outcome.trials, outcome.entry, fastest(outcome.trials), outcome.seconds
         if winner is None:
@@ -112,7 +113,8 @@ class Chooser:
                 self._remember(key, _Known(store.commit(key, entry), own=True))
             journal.discard()
             trials = Prior(entry, case.allowed, terms, own=True).failures
-            raise subject.failure(f"has no working config for {key.shown_signature}:\n{reasons(trials)}", trials)
+            why = reasons(trials) + _HOW_TO_RETRY * any(record.is_dangerous for record in entry.records)
+            raise subject.failure(f"has no working config for {key.shown_signature}:\n{why}", trials)
 
         stored = store.commit(key, entry)
         journal.discard()

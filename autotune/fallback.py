@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 from autotune import log
+from autotune.cache import Store
 from autotune.cache.entry import Entry, Key
+from autotune.candidates import Candidates
 from autotune.choice import Choice, Chosen
 from autotune.config import Config, config_id
 from autotune.fingerprint import Json
@@ -54,6 +57,14 @@ def stopgap(case: Case, prior: Prior, *, warn: bool) -> Chosen:
     return dataclasses.replace(choice, lasting=False), built
 
 
+def proven_first(candidates: Candidates, key: Key, store: Store) -> Iterator[Config]:
+    """The declared configs, after one that has won for some signature, and so is known to be safe to build."""
+    winners = itertools.chain(winners_of(key.kernel), _winners_in(store.neighbours(key)))
+    found = (candidates.find(encoded, config_id(encoded)) for _, encoded in winners)
+    yield from itertools.islice((config for config in found if config is not None), 1)
+    yield from candidates
+
+
 def first_legal(case: Case, configs: Iterable[Config]) -> Chosen:
     trials = []
     for config in configs:
@@ -68,7 +79,10 @@ def first_legal(case: Case, configs: Iterable[Config]) -> Chosen:
 
 
 def _in_order_of_promise(case: Case, prior: Prior, winners: Iterable[Winner] = ()) -> Iterator[Config]:
-    """Allowed configs that are not known to be bad: this signature's best, its nearest neighbours', then any."""
+    """Allowed configs that are not known to be bad: this signature's best, its nearest neighbours', then any.
+
+    Those that were running when a tuning ended come last.
+    """
 
     def proposals() -> Iterator[Config | None]:
         yield prior.best
@@ -77,11 +91,16 @@ def _in_order_of_promise(case: Case, prior: Prior, winners: Iterable[Winner] = (
             yield case.allowed.find(encoded, config_id(encoded))
         yield from case.allowed
 
-    seen = set()
+    left = case.store.journal(case.key, "", is_ours=False).recovered
+    seen, doubted = {id for id, record in left.records.items() if record.is_dangerous}, []
     for config in proposals():
         if config is not None and config.id not in seen and not prior.is_condemned(config):
             seen.add(config.id)
-            yield config
+            if config.id in left.suspects and config is not prior.best:
+                doubted.append(config)
+            else:
+                yield config
+    yield from doubted
 
 
 def _why_missed(case: Case, prior: Prior) -> str:

@@ -38,14 +38,15 @@ class Recovered:
 class Journal:
     """Use it in a `with` block. Trouble with the file never raises, and with no `path` nothing is kept.
 
-    `terms` names all that must be the same for a measurement to hold in another run.
+    `terms` names all that must be the same for a measurement to hold in another run. Unless `is_ours`, its last
+    writer may be alive: the file is only read, and what that one is running counts as no strike.
     """
 
-    def __init__(self, path: Path | None, terms: str) -> None:
-        self._path, self._terms = path, terms
+    def __init__(self, path: Path | None, terms: str, *, is_ours: bool = True) -> None:
+        self._path, self._terms = path if is_ours else None, terms
         self._file: int | None = None
         self._lock = threading.Lock()
-        self.recovered = Recovered() if path is None else _recover(path, terms)
+        self.recovered = Recovered() if path is None else _recover(path, terms, is_ours)
 
     def __enter__(self) -> Journal:
         if self._path is not None:
@@ -98,20 +99,22 @@ class Journal:
                 os.write(self._file, f"{before}{json.dumps(event)}\n".encode())
 
 
-def _recover(path: Path, terms: str) -> Recovered:
+def _recover(path: Path, terms: str, last_is_dead: bool) -> Recovered:
     recovered = Recovered()
     running: dict[str, Mapping[str, Json]] = {}
+    latest: dict[str, Mapping[str, Json]] = {}  # Damaged memory may end a process just after the step that did it.
     is_readable = holds = False
 
-    def suspect(configs: dict[str, Mapping[str, Json]], strikes: int) -> None:
+    def suspect(configs: Mapping[str, Mapping[str, Json]], strikes: int) -> None:
         recovered.suspects |= configs
         recovered.strikes.update(dict.fromkeys(configs, strikes))
-        configs.clear()
+        running.clear()
+        latest.clear()
 
     for event in _events(path):
         match event:
             case {"format": version}:
-                suspect(running, 1)
+                suspect(running or latest, 1)
                 is_readable, holds = version == FORMAT, event.get("terms") == terms
             case _ if not is_readable:
                 pass
@@ -119,20 +122,21 @@ def _recover(path: Path, terms: str) -> Recovered:
                 running[config_id(config)] = config
             case {"paused": dict(config)}:
                 running.pop(config_id(config), None)
+                latest = {config_id(config): config}
             case {"accused": dict(config)}:
                 suspect({config_id(config): config}, CONVINCING_STRIKES)
             case {"exit": "interrupted"}:
                 suspect(running, 0)
             case {"exit": _}:
-                running.clear()
+                suspect({}, 0)
             case {"ended": fields}:
                 with contextlib.suppress(DamagedEntry):
                     record = read_record(fields)
-                    running.pop(record.id, None)
-                    recovered.suspects.pop(record.id, None)
+                    for configs in running, latest, recovered.suspects:
+                        configs.pop(record.id, None)
                     if holds or record.is_dangerous:
                         recovered.records[record.id] = record
-    suspect(running, 1)
+    suspect(running or latest, int(last_is_dead))
     return recovered
 
 

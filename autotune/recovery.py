@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from autotune import log
 from autotune.config import Config
-from autotune.isolation import WorkerError
+from autotune.isolation import UnexplainedDeaths, WorkerError
 from autotune.journal import CONVINCING_STRIKES, Journal, Recovered
 from autotune.options import DEFAULT_TIMEOUT
 from autotune.results import Trial
@@ -42,6 +42,8 @@ def examine_suspects(
     try:
         with isolated(case.subject, assignment, DEFAULT_TIMEOUT, watcher) as runner:
             trials = list(runner.evaluate(suspects, math.inf))
+    except UnexplainedDeaths:
+        raise
     except WorkerError as obstacle:
         return [_unexamined(case, config, obstacle) for config in notorious if config.id not in pardoned], None
     convicted = [trial for trial in trials if trial.status in ("fault", "timeout")]

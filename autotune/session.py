@@ -17,9 +17,10 @@ from autotune.recovery import examine_suspects, explaining_poison, explaining_wo
 from autotune.results import Trial, fastest
 from autotune.reuse import Prior
 from autotune.runners.assignment import Assignment
-from autotune.runners.watcher import Stage
+from autotune.runners.in_process import InProcessRunner
+from autotune.runners.watcher import Stage, progress_listeners
 from autotune.search.exhaustive import Exhaustive
-from autotune.subject import Case
+from autotune.subject import Case, Subject
 from autotune.tuning import tune
 
 
@@ -27,19 +28,20 @@ from autotune.tuning import tune
 class Outcome:
     trials: list[Trial]
     entry: Entry
-    built: Candidate | None  # The winner.
+    built: Candidate | None  # The winner, unless a worker built it.
     seconds: float
 
 
 class _Scribe:
     """Keeps the journal and the progress bar up to date."""
 
-    def __init__(self, name: str, prior: Prior, journal: Journal, bar: ProgressBar) -> None:
-        self._name, self._prior, self._journal, self._bar = name, prior, journal, bar
+    def __init__(self, subject: Subject, prior: Prior, journal: Journal, bar: ProgressBar) -> None:
+        self._subject, self._prior, self._journal, self._bar = subject, prior, journal, bar
         self._counted: set[tuple[str, Stage]] = set()
 
     def started(self, config: Config, stage: Stage) -> None:
         self._journal.started(config)
+        _announce_progress()
         if stage in ("loading", "timing") and (config.id, stage) not in self._counted:
             self._counted.add((config.id, stage))
             self._bar.step("compiling" if stage == "loading" else stage)
@@ -49,10 +51,21 @@ class _Scribe:
 
     def beat(self) -> None:
         self._journal.beat()
+        _announce_progress()
 
     def ended(self, trial: Trial) -> None:
         self._journal.ended(self._prior.record(trial))
-        log.logger.debug("%s: %s: %s %s", self._name, trial.config, trial.status, trial.us or trial.message)
+        name = self._subject.name
+        log.logger.debug("%s: %s: %s %s", name, trial.config, trial.status, trial.us or trial.message)
+        if trial.status == "timeout" and self._subject.terms.timeout is None:  # A limit that the user never set.
+            log.warn(
+                f"{name}: leaving out the config {trial.config}: {trial.message}. A larger timeout= tries it again."
+            )
+
+
+def _announce_progress() -> None:
+    for listener in progress_listeners:
+        listener()
 
 
 def measure(case: Case, prior: Prior, journal: Journal) -> Outcome:
@@ -73,7 +86,7 @@ def measure(case: Case, prior: Prior, journal: Journal) -> Outcome:
         explaining_workers(subject),
         explaining_poison(subject, journal),
     ):
-        scribe = _Scribe(subject.name, prior, journal, bar)
+        scribe = _Scribe(subject, prior, journal, bar)
         convicted, timeout = examine_suspects(case, assignment, prior, journal.recovered, scribe)
         for trial in convicted:
             scribe.ended(trial)
@@ -87,6 +100,7 @@ def measure(case: Case, prior: Prior, journal: Journal) -> Outcome:
                 tried = {trial.config.id for trial in trials}
                 rest = Exhaustive(prior.tried(), lambda c: c.id not in tried and prior.deserves_retrial(c))
                 trials = tune(rest, runner, scribe.ended, trials)
-            built = runner.candidate(winner.config) if (winner := fastest(trials)) else None
+            winner = fastest(trials)
+            built = runner.candidate(winner.config) if winner and isinstance(runner, InProcessRunner) else None
     seconds = time.perf_counter() - started
     return Outcome(trials, prior.updated(key, trials, seconds=seconds, is_complete=search.is_exhausted), built, seconds)

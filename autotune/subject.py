@@ -51,6 +51,11 @@ class Subject:
         vars(changed)["code"] = self.code
         return changed
 
+    def key(self, call: Call, signature: Mapping[str, Json]) -> Key:
+        identity = self.backend.identity(call)
+        where = {"device": identity.device, "compiler": identity.compiler}
+        return Key(kernel=self.name, code=self.code.digest, signature=signature, **where)
+
     def build(self, config: Config, call: Call) -> Candidate:
         with quiet.compiling():
             candidate = self.backend.build(config, call)
@@ -103,9 +108,7 @@ class Case:
 
     @functools.cached_property
     def key(self) -> Key:
-        subject, identity = self.subject, self.subject.backend.identity(self.call)
-        where = {"device": identity.device, "compiler": identity.compiler}
-        return Key(kernel=subject.name, code=subject.code.digest, signature=self.signature, **where)
+        return self.subject.key(self.call, self.signature)
 
     def require_configs(self) -> list[Config]:
         """The first two that are allowed."""

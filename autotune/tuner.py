@@ -6,16 +6,18 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
-from autotune import modes, settings
+from autotune import fallback, modes, settings
 from autotune.backends import Candidate
 from autotune.bounded import remember
+from autotune.cache import Store
 from autotune.cache.files import FileStore
 from autotune.cache.memory import MemoryStore
 from autotune.call import Call
 from autotune.choice import Choice
 from autotune.chooser import Chooser
+from autotune.config import Config
 from autotune.dispatch import Dispatcher
 from autotune.fingerprint import Json
 from autotune.modes import Mode
@@ -74,6 +76,10 @@ class Tuner:
             self.report = choice.report
             return choice, built or self.subject.build(choice.config, call)
 
+    def safest_configs(self, call: Call) -> Iterator[Config]:
+        """For building one before the call's signature can be known."""
+        return fallback.proven_first(self.candidates, self.subject.key(call, {}), self._store(modes.current()))
+
     def serve(self, dispatcher: Dispatcher) -> None:
         """Have a dispatcher's table cleared whenever a winner or the mode changes."""
         with self._lock:
@@ -93,6 +99,7 @@ class Tuner:
                 dispatcher.table.clear()
 
     def _case(self, call: Call, signature: Mapping[str, Json], mode: Mode) -> Case:
-        subject = self.subject.under(mode)
-        store = FileStore(settings.cache_dir()) if subject.options.cache_results else self._memory
-        return Case(subject, mode, call, signature, self.candidates.allowed(call), store)
+        return Case(self.subject.under(mode), mode, call, signature, self.candidates.allowed(call), self._store(mode))
+
+    def _store(self, mode: Mode) -> Store:
+        return FileStore(settings.cache_dir()) if self.subject.under(mode).options.cache_results else self._memory

@@ -137,10 +137,17 @@ class Snapshot:
             for low, high in (max(0, start - reach), start), (stop, min(end, stop + reach)):
                 if low < high and (place := _place(tensor, low, high)) not in self._regions:
                     margins[place] = _Region(tensor, low, high)
+
+        def cover_changed() -> None:
+            self._regions.update({place: region for place, region in margins.items() if region.changed()})
+
         try:
             yield
-        finally:
-            self._regions.update({place: region for place, region in margins.items() if region.changed()})
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # A lost device must not hide the error that says how.
+                cover_changed()
+            raise
+        cover_changed()
 
     def _region(self, tensor: torch.Tensor) -> _Region:
         return self._regions[_place(tensor, *span(tensor))]

@@ -16,6 +16,7 @@ from autotune.call import Call, Parameters
 from autotune.choice import Choice
 from autotune.config import Config
 from autotune.dispatch import SCALARS, Dispatcher, Slot, Source
+from autotune.isolation import WorkerError
 from autotune.names import require_known
 from autotune.options import Options
 from autotune.recovery import explaining_workers, isolated
@@ -158,10 +159,12 @@ class TunedCallable:
             return ()
         error = None
         with self._name_reader(call) as read_names:
-            for config in candidates:
+            for config in self._kernel._tuner.safest_configs(call):
                 if candidates.might_allow(config, self._factory):
                     try:
                         return read_names(config)
+                    except WorkerError:
+                        raise
                     except Exception as failure:
                         error = error or failure
         raise self._kernel._tuner.subject.failure(f"has no allowed config that builds for {call.describe()}") from error
@@ -177,7 +180,7 @@ class TunedCallable:
             return built.parameter_names
 
         with backend.device(call).selected():
-            if (timeout := subject.options.time_limit) is None or not mode.measures:
+            if (timeout := subject.options.time_limit) is None or mode.name == "off":
                 yield build_here
                 return
             assignment = Assignment(subject.name, backend, call, subject.options)

@@ -23,11 +23,11 @@ class Store(Protocol):
     def namesakes(self, key: Key) -> Iterator[Entry]:
         """The entries of every kernel of this name, whatever its code."""
 
-    def lease(self, key: Key) -> AbstractContextManager[object]:
-        """Wait for the sole right to tune this key, or until its holder has stopped making progress."""
+    def lease(self, key: Key) -> AbstractContextManager[bool]:
+        """Wait for the sole right to tune this key, or until its holder stops making progress. Yields which."""
 
-    def journal(self, key: Key, terms: str) -> Journal:
-        """For the holder of the lease. Those who wait for it read the journal's growth as a sign of life."""
+    def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
+        """It is that of the lease's holder. Those who wait read its growth as a sign of life."""
 
     def commit(self, key: Key, entry: Entry) -> Entry:
         """Store an entry, and return the one that now stands.

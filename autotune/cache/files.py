@@ -31,7 +31,7 @@ class FileStore:
     def load(self, key: Key) -> Entry | None:
         path = self.path(key)
         try:
-            return _read(path, key)
+            return read_entry(path, key)
         except NewerFormat as problem:
             log.warn(f"{path} is from a newer release: {problem}. Tuning again, and leaving it as it is.", once=path)
         except (DamagedEntry, OSError) as problem:
@@ -46,14 +46,14 @@ class FileStore:
         entries = self._matching(f"{self.path(key).parent.name.removesuffix(key.code)}*/*.json")
         return (entry for entry in entries if entry.key.kernel == key.kernel)
 
-    def lease(self, key: Key) -> contextlib.AbstractContextManager[object]:
+    def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:
         path = self.path(key)
         with contextlib.suppress(OSError):  # `commit` is where an unwritable folder is reported.
             path.parent.mkdir(parents=True, exist_ok=True)
         return lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._patience)
 
-    def journal(self, key: Key, terms: str) -> Journal:
-        return Journal(self.path(key).with_suffix(".journal"), terms)
+    def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
+        return Journal(self.path(key).with_suffix(".journal"), terms, is_ours=is_ours)
 
     def commit(self, key: Key, entry: Entry) -> Entry:
         path = self.path(key)
@@ -62,7 +62,7 @@ class FileStore:
             # Two processes get here together only when one has given up on the other's lease.
             with lease(path.with_name("commit.lock"), lambda: None, _COMMIT_PATIENCE_SECONDS):
                 with contextlib.suppress(DamagedEntry):
-                    if (present := _read(path, key)) and present.revision != entry.revision:
+                    if (present := read_entry(path, key)) and present.revision != entry.revision:
                         return present
                 stored = dataclasses.replace(entry, revision=os.urandom(8).hex())
                 _replace(path, dumps(stored))
@@ -81,11 +81,11 @@ class FileStore:
         with contextlib.suppress(OSError):
             for path in sorted(self._root.glob(pattern)):
                 with contextlib.suppress(DamagedEntry, NewerFormat, OSError):
-                    if entry := _read(path):
+                    if entry := read_entry(path):
                         yield entry
 
 
-def _read(path: Path, key: Key | None = None) -> Entry | None:
+def read_entry(path: Path, key: Key | None = None) -> Entry | None:
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > _LARGEST_ENTRY_BYTES:

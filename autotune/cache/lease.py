@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.25
 
 @contextlib.contextmanager
 def lease(path: Path, progress: Callable[[], object], patience: float) -> Iterator[bool]:
-    """Take the lock, or go on without it; yields which.
+    """Take the lock, or go on without it. Yields False if that is because another holds it.
 
     The system frees the lock of a holder that dies. One that lives is waited for as long as `progress()`
     keeps changing, and for `patience` seconds after. That compares no clocks, which differ between hosts.
@@ -20,17 +20,17 @@ def lease(path: Path, progress: Callable[[], object], patience: float) -> Iterat
     import filelock  # Slow to import, and a cache hit has no use for it.
 
     lock = filelock.FileLock(path)
-    seen, deadline = progress(), time.monotonic() + patience
-    while not lock.is_locked and time.monotonic() < deadline:
+    seen, deadline, has_locks = progress(), time.monotonic() + patience, True
+    while has_locks and not lock.is_locked and time.monotonic() < deadline:
         try:
             lock.acquire(timeout=min(_POLL_SECONDS, patience), poll_interval=0.01)
         except filelock.Timeout:
             if (now := progress()) != seen:
                 seen, deadline = now, time.monotonic() + patience
         except (OSError, NotImplementedError):  # A read-only folder, or a file system without locks.
-            break
+            has_locks = False
     try:
-        yield lock.is_locked
+        yield lock.is_locked or not has_locks
     finally:
         with contextlib.suppress(OSError):
             lock.release()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.cache.entry import DamagedEntry, Entry, NewerFormat
-from autotune.cache.files import _read
+from autotune.cache.files import read_entry
 
 _FOLDER = re.compile(r"\w{0,80}-[0-9a-f]{16}", re.ASCII)
 _ENTRY = re.compile(r"[0-9a-f]{16}\.json")
@@ -44,7 +44,7 @@ def read_in_place(path: Path) -> Entry | None:
     """The entry in a file, which must be where a lookup would find it. None if there is no such file."""
     if not path.is_file():  # Opening a pipe would hang.
         return None
-    entry = _read(path)
+    entry = read_entry(path)
     if entry and (path.stem != entry.key.id or not path.parent.name.endswith(f"-{entry.key.code}")):
         raise DamagedEntry("it is for another kernel, device or signature than its name says")
     return entry

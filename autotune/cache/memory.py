@@ -30,10 +30,10 @@ class MemoryStore:
     def namesakes(self, key: Key) -> Iterator[Entry]:
         return (entry for entry in list(self._entries.values()) if entry.key.kernel == key.kernel)
 
-    def lease(self, key: Key) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:
+        return contextlib.nullcontext(True)
 
-    def journal(self, key: Key, terms: str) -> Journal:
+    def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
         return Journal(None, terms)
 
     def commit(self, key: Key, entry: Entry) -> Entry:

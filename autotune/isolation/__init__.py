@@ -3,3 +3,7 @@
 
 class WorkerError(Exception):
     """Tuning cannot be done in a worker, through no fault of any config."""
+
+
+class UnexplainedDeaths(WorkerError):
+    """What kills the workers would kill the caller too."""

@@ -12,7 +12,7 @@ import torch
 
 from profiler.tensors import blocks, memory_of
 
-_LOWEST_ADDRESS = 1 << 32  # Below this, ordinary numbers are far more common.
+_LOWEST_ADDRESS = 1 << 36  # Below this, ordinary numbers are far more common.
 _SAMPLE = 1024
 
 

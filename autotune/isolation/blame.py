@@ -1,43 +1,63 @@
-"""From what a worker was doing when it ended, which config is to answer for that."""
+"""What a worker is doing, and so which configs to suspect when it ends."""
 
 from __future__ import annotations
 
 import re
 import signal
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from autotune.isolation.channel import Started
+from autotune.config import Config
 from autotune.isolation.processes import Ending
 from autotune.runners.faults import LONGEST_MESSAGE
+from autotune.runners.watcher import Stage
 
 _SILENCE_SECONDS = 600.0  # Outside any step: a reference may be slow, and a turn to be timed may be long in coming.
+_CROWDED = 0.1  # The part of its time that a step may have shared, and still count as having been alone.
 _LINES_SHOWN = 6
 
 
-@dataclass
+@dataclass(eq=False)
 class Death(Exception):
-    """`suspects` are config ids. A hang with one suspect is beyond doubt, since the arguments were audited before."""
-
-    suspects: list[str]
     message: str
+    suspects: list[Config]
+    ran: list[Config]  # All that the worker had run, in the order of their latest runs.
+    was_crowded: bool  # Other steps were under way beside the suspect's.
     is_hang: bool = False
 
 
 @dataclass
+class _Step:
+    config: Config
+    stage: Stage
+    thread: int
+    start: float
+    shared_until: float = 0.0
+
+
 class Steps:
-    """The steps that are open in one worker, and when each began."""
+    def __init__(self, timeout: float) -> None:
+        self.open: dict[str, _Step] = {}
+        self.heard_at = time.monotonic()
+        self._timeout = timeout
+        self._ran: dict[str, Config] = {}
 
-    timeout: float
-    open: dict[str, tuple[Started, float]] = field(default_factory=dict)
-    ran: dict[str, None] = field(default_factory=dict)  # In the order of their latest runs.
-    heard_at: float = field(default_factory=time.monotonic)
+    def start(self, config: Config, stage: Stage, thread: int) -> None:
+        self.open[config.id] = _Step(config, stage, thread, time.monotonic())
+        if stage in ("running", "timing"):
+            self._ran.pop(config.id, None)
+            self._ran[config.id] = config
 
-    def start(self, step: Started) -> None:
-        self.open[step.config] = step, time.monotonic()
-        if step.stage in ("running", "timing"):
-            self.ran.pop(step.config, None)
-            self.ran[step.config] = None
+    def end(self, config: Config) -> None:
+        self.open.pop(config.id, None)
+        for step in self.open.values():
+            step.shared_until = time.monotonic()
+
+    def excuse(self) -> None:
+        """Start the clocks again: the time has gone on tuning a kernel that this one calls."""
+        for step in self.open.values():
+            step.start = time.monotonic()
 
     def deadline(self) -> float:
         """When the worker is to be killed, if nothing changes.
@@ -45,33 +65,45 @@ class Steps:
         A step that keeps the GIL makes those beside it late as well. So when one overruns, the others that
         are open get their own time: if they end, it was not their doing.
         """
-        starts = [start for _, start in self.open.values()]
+        starts = [step.start for step in self.open.values()]
         if not starts:
-            return self.heard_at + max(_SILENCE_SECONDS, self.timeout)
-        first = min(starts) + self.timeout
-        return first if time.monotonic() < first else max(s for s in starts if s <= first) + self.timeout
+            return self.heard_at + max(_SILENCE_SECONDS, self._timeout)
+        first = min(starts) + self._timeout
+        return first if time.monotonic() < first else max(start for start in starts if start <= first) + self._timeout
 
     def hang(self) -> Death:
-        late = [step for step, start in self.open.values() if time.monotonic() >= start + self.timeout]
+        late = [step for step in self.open.values() if time.monotonic() >= step.start + self._timeout]
         if not late:
-            return Death(list(self.ran)[-1:], f"the worker was silent for {_SILENCE_SECONDS:g} s")
+            return self._death(f"the worker was silent for {_SILENCE_SECONDS:g} s", [])
         stage = "compiling" if late[0].stage == "compiling" else "running"
-        return Death([step.config for step in late], f"still {stage} after {self.timeout:g} s", is_hang=True)
+        death = self._death(f"still {stage} after {self._timeout:g} s", late)
+        death.is_hang = True
+        death.was_crowded |= late[0].shared_until > late[0].start + _CROWDED * self._timeout
+        return death
+
+    def accusation(self, config: Config, message: str) -> Death:
+        return Death(message, [config], list(self._ran.values()), was_crowded=bool(self.open))
 
     def crash(self, ending: Ending) -> Death:
-        output, _, dump = ending.stderr.partition("Fatal Python error: ")
+        output, _, dump = ending.stderr.partition("Fatal Python error: ")  # From there on it is faulthandler's.
         thread = re.search(r"Current thread (0x[0-9a-f]+).*\n(  File .*)?", dump)
-        steps = [step for step, _ in self.open.values()]
-        likeliest = [step for step in steps if thread and step.thread == int(thread[1], 16)] or [
-            step for step in steps if step.stage != "compiling"
-        ]
-        # A damaged heap may bring a process down after the step that damaged it.
-        suspects = [step.config for step in likeliest or steps] or list(self.ran)[-1:]
-        stage = next((step.stage for step in likeliest or steps), None)
-        where = [thread[2].strip()] if thread and thread[2] else []
-        lines = [f"{_how(ending.status)}{' while compiling' * (stage == 'compiling')}", *where]
-        tail = "\n".join(output.strip().splitlines()[-_LINES_SHOWN:])[-LONGEST_MESSAGE:]
-        return Death(suspects, "\n".join([*lines, tail]).strip())
+        crashed = thread and int(thread[1], 16)
+        steps = sorted(self.open.values(), key=lambda step: (step.thread != crashed, step.stage == "compiling"))
+        is_in_compiler = (
+            bool(steps) and steps[0].stage == "compiling" and steps[0].thread == (crashed or steps[0].thread)
+        )
+        lines = [_how(ending.status) + " while compiling" * is_in_compiler]
+        lines += [thread[2].strip()] if thread and thread[2] else []
+        lines.append("\n".join(output.strip().splitlines()[-_LINES_SHOWN:])[-LONGEST_MESSAGE:])
+        death = self._death("\n".join(lines).strip(), steps)
+        if crashed and all(step.thread != crashed for step in steps):  # It was between two runs.
+            death.suspects = list(dict.fromkeys([*death.ran[-1:], *death.suspects]))
+        return death
+
+    def _death(self, message: str, steps: Sequence[_Step]) -> Death:
+        ran = list(self._ran.values())
+        # Damaged memory may bring a process down after the step that damaged it.
+        return Death(message, [step.config for step in steps] or ran[-1:], ran, was_crowded=len(self.open) > 1)
 
 
 def _how(status: int | None) -> str:

@@ -21,6 +21,7 @@ from autotune.runners.watcher import Stage
 @dataclass(frozen=True)
 class Open:
     surroundings: Surroundings
+    lent_modules: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,19 @@ class Close:
 @dataclass(frozen=True)
 class HasRoom:
     missing: Span | None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """One of the caller's modules, or a member of it. The answer is a `Parcel`."""
+
+    module: str
+    member: str | None
+
+
+@dataclass(frozen=True)
+class TuningAnother:
+    """The steps that are open are waiting for a kernel that they call, whose tuning is making progress."""
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,12 @@ import sys
 import textwrap
 import types
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.bytecode import nested
+from autotune.fingerprint import is_installed
+from autotune.isolation.borrowing import make_shell
 
 Reduction = tuple[Any, ...]
 
@@ -29,23 +32,35 @@ _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__annotations_
 class Namespace:
     """A module's globals. Unless imported, it arrives empty, and each function brings what it uses."""
 
-    def __init__(self, variables: dict[str, Any], *, is_imported: bool) -> None:
-        self.variables, self.is_imported = variables, is_imported
+    def __init__(self, variables: dict[str, Any], may_import: Callable[[str], bool]) -> None:
+        name = variables.get("__name__", "")
+        self.variables = variables
+        self.is_module = getattr(sys.modules.get(name), "__dict__", None) is variables
+        self.is_imported = self.is_module and may_import(name)
 
     def __reduce__(self) -> Reduction:
         if self.is_imported:
             return importlib.import_module, (self.variables["__name__"],)
-        return _make_module, ({name: self.variables[name] for name in _MODULE_ATTRIBUTES if name in self.variables},)
+        attributes = {name: self.variables[name] for name in _MODULE_ATTRIBUTES if name in self.variables}
+        return make_shell, (attributes, list(self.variables) if self.is_module else [])
 
 
 class Functions:
-    """The reducers, for one stream of pickles. `goes_by_value` is asked about modules, by name."""
+    """The reducers, for one stream of pickles. If it `trusts_imports`, only `__main__` goes by value."""
 
-    def __init__(self, goes_by_value: Callable[[str], bool], *, trusts_imports: bool) -> None:
-        self._goes_by_value, self._trusts_imports = goes_by_value, trusts_imports
+    def __init__(self, *, trusts_imports: bool) -> None:
+        self._trusts_imports = trusts_imports
         self._namespaces: dict[int, Namespace] = {}
         self._files: set[str] = set()
-        self._nowhere = Namespace({}, is_imported=False)
+        self._nowhere = Namespace({}, bool)
+
+    def goes_by_value(self, module: str) -> bool:
+        if module == "__main__" or module not in sys.modules:
+            return True
+        if self._trusts_imports or is_installed(module):
+            return False
+        spec = getattr(sys.modules[module], "__spec__", None)
+        return spec is None or str(spec.origin or ".py").endswith(".py")  # Not native code.
 
     def reduce_module(self, module: types.ModuleType) -> Reduction:
         return _same, (self._namespace(vars(module)),)
@@ -64,7 +79,7 @@ class Functions:
         """These globals of a function, and the members that it may take from modules that go by value."""
         if (own := self._namespace(fn.__globals__)).is_imported:
             return []
-        found = [Variable(own, name) for name in names if name in fn.__globals__]
+        found = [Variable(own, name, fn.__globals__[name]) for name in names if name in fn.__globals__]
         mentioned = {name for code in nested(fn.__code__) for name in code.co_names}
         values = [variable.value for variable in found] + _cell_contents(fn.__closure__ or ())
         visited = set()
@@ -72,27 +87,29 @@ class Functions:
             if isinstance(module := values.pop(), types.ModuleType) and module not in visited:
                 visited.add(module)
                 members = mentioned & vars(module).keys()
-                if self._goes_by_value(module.__name__):
-                    found += [Variable(self._namespace(vars(module)), name) for name in sorted(members)]
+                namespace = self._nowhere
+                if self.goes_by_value(module.__name__):
+                    namespace = self._namespace(vars(module))
                 else:  # Only importing a submodule makes it an attribute of its package.
                     members = {name for name in members if sys.modules.get(f"{module.__name__}.{name}")}
-                    found += [Variable(self._nowhere, name, vars(module)[name]) for name in sorted(members)]
+                found += [Variable(namespace, name, vars(module)[name]) for name in sorted(members)]
                 values += [vars(module)[name] for name in members]
         return found
 
     def _namespace(self, variables: dict[str, Any]) -> Namespace:
-        name = variables.get("__name__", "")
-        is_module = getattr(sys.modules.get(name), "__dict__", None) is variables
-        is_imported = self._trusts_imports and is_module and not self._goes_by_value(name)
-        return self._namespaces.setdefault(id(variables), Namespace(variables, is_imported=is_imported))
+        if id(variables) not in self._namespaces:
+            may_import = lambda name: self._trusts_imports and not self.goes_by_value(name)
+            self._namespaces[id(variables)] = Namespace(variables, may_import)
+        return self._namespaces[id(variables)]
 
 
+@dataclass(frozen=True)
 class Variable:
     """Sets itself in its namespace as it is unpickled."""
 
-    def __init__(self, namespace: Namespace, name: str, *value: Any) -> None:
-        self.namespace, self.name = namespace, name
-        self.value = value[0] if value else namespace.variables[name]
+    namespace: Namespace
+    name: str
+    value: Any
 
     def __reduce__(self) -> Reduction:
         return setattr, (self.namespace, self.name, self.value)
@@ -107,6 +124,14 @@ def names_in_source(fn: types.FunctionType, source: str | None = None) -> set[st
     tree.body[0].decorator_list = []  # type: ignore[attr-defined]
     own = {name for code in nested(fn.__code__) for name in (*code.co_varnames, *code.co_cellvars)}
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - own
+
+
+def find(module: types.ModuleType | None, qualified_name: str) -> Any:
+    """What a module holds under a dotted name, or None."""
+    found: Any = module
+    for part in qualified_name.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def reduce_cell(cell: types.CellType) -> Reduction:
@@ -125,19 +150,6 @@ def _cell_contents(cells: Iterable[types.CellType]) -> list[Any]:
         with contextlib.suppress(ValueError):  # Not assigned yet.
             contents.append(cell.cell_contents)
     return contents
-
-
-def _make_module(attributes: dict[str, Any]) -> types.ModuleType:
-    module = types.ModuleType(name := attributes.get("__name__", ""))
-
-    def from_the_real_one(member: str) -> Any:
-        """For a name that the code computes, as with getattr."""
-        if member.startswith("__") or name in ("", "__main__"):
-            raise AttributeError(f"module {name!r} has no attribute {member!r} in the worker")
-        return getattr(importlib.import_module(name), member)
-
-    vars(module).update(attributes, __builtins__=__builtins__, __getattr__=from_the_real_one)
-    return module
 
 
 def _make_function(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tenacity
@@ -13,9 +13,9 @@ from autotune.config import Config
 from autotune.isolation import WorkerError, processes
 from autotune.isolation.addresses import arguments_with_addresses
 from autotune.isolation.blame import Death
-from autotune.isolation.memory import Span
+from autotune.isolation.memory import NoRoom, Span
 from autotune.isolation.packing import Packer
-from autotune.isolation.remote import CannotPack, NoRoom, Remote
+from autotune.isolation.remote import CannotPack, Remote
 from autotune.isolation.surroundings import Surroundings
 from autotune.runners.assignment import Assignment
 from autotune.runners.watcher import Watcher
@@ -36,6 +36,7 @@ class Employer:
             raise WorkerError(f"the argument {tables[0]} holds addresses, which mean nothing in another process")
         self._device = assignment.backend.device(assignment.call)
         self._device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
+        self._device.release_cached_memory()  # To a worker, what torch keeps for later is in use.
         options = dataclasses.replace(assignment.options, buckets={}, prune_configs_by={})  # Applied here only.
         self._assignment = dataclasses.replace(assignment, options=options)
         self._hooks, self._timeout, self._watcher = hooks, timeout, watcher
@@ -44,33 +45,38 @@ class Employer:
         self.width = 1
 
     def hire(self) -> Remote:
-        try:
-            return self._hire_patiently()
-        except CannotPack as first:
-            if self._trusts_imports:
-                raise self.unsendable(first) from first
-            self._trusts_imports = True  # What cannot be pickled in a module may be made again by importing it.
+        while True:
             try:
                 return self._hire_patiently()
-            except CannotPack as second:
-                raise self.unsendable(second) from second
+            except CannotPack as problem:
+                self.send_less(problem)
 
-    def unsendable(self, problem: CannotPack, configs: tuple[Config, ...] = ()) -> WorkerError:
+    def send_less(self, problem: CannotPack, configs: Iterable[Config] = ()) -> None:
+        """What cannot be pickled in a module may be made again by importing it. If that was tried, name the cause."""
+        if not self._trusts_imports:
+            self._trusts_imports = True
+            return
         for part, value in (*self._parts(), *((f"the config {config}", config) for config in configs)):
-            packer = Packer(trusts_imports=self._trusts_imports)
+            packer = Packer(trusts_imports=True)
             try:
                 packer.pack(value)
             except Exception as error:
                 uses = f", since it uses the global {name}" if (name := packer.failed_variable()) else ""
-                return WorkerError(f"{part} cannot be sent to a worker{uses}: {error}")
-        return WorkerError(f"the worker cannot load what it was sent: {problem}")
+                raise WorkerError(f"{part} cannot be sent to a worker{uses}: {error}") from problem
+        raise WorkerError(f"something that the code uses cannot be sent, or loaded there: {problem}") from problem
+
+    def compile_fewer(self) -> bool:
+        """Halve the compile threads of later workers, if there are several."""
+        options = dataclasses.replace(self._assignment.options, workers=max(self.width // 2, 1))
+        self._assignment = dataclasses.replace(self._assignment, options=options)
+        return self.width > 1
 
     def _hire_patiently(self) -> Remote:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_NotNow),
             stop=tenacity.stop_after_attempt(ATTEMPTS),
             wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS),
-            before_sleep=lambda state: self._make_way(),
+            before_sleep=lambda state: self._watcher.beat(),
             reraise=True,
         )
         try:
@@ -78,7 +84,7 @@ class Employer:
         except _NotNow as problem:
             raise WorkerError(f"no worker could be started in {ATTEMPTS} attempts: {problem}") from problem.__cause__
 
-    def _hire_once(self, *, has_made_way: bool = False) -> Remote:
+    def _hire_once(self) -> Remote:
         remote = self._open()
         try:
             self.width = remote.call("begin", self._assignment, _triton_allocator(), self._hooks)
@@ -87,16 +93,13 @@ class Employer:
             remote.kill()
             if isinstance(error, Death):
                 raise _NotNow(error.message) from None
-            if not isinstance(error, NoRoom):
-                raise
-            if has_made_way:
+            if isinstance(error, NoRoom):
                 raise WorkerError(self._lack_of_room(error.block)) from None
-        self._make_way()
-        return self._hire_once(has_made_way=True)
+            raise
 
     def _open(self) -> Remote:
         try:
-            process = processes.take(purpose=(self._device, self._surroundings.gpu))
+            process = processes.take(purpose=(self._device, self._surroundings.gpu, self._trusts_imports))
         except OSError as error:
             raise _NotNow(str(error)) from error
         remote = Remote(process, Packer(trusts_imports=self._trusts_imports), self._timeout, self._watcher)
@@ -110,10 +113,6 @@ class Employer:
             if process.is_new:
                 raise _NotNow(error.message if isinstance(error, Death) else str(error)) from error.__cause__
         return self._open()  # It had left, having been idle.
-
-    def _make_way(self) -> None:
-        self._watcher.beat()
-        self._device.release_cached_memory()
 
     def _lack_of_room(self, block: Span) -> str:
         names = [

@@ -26,7 +26,8 @@ def main(control_fd: int, owner: int, idle_seconds: float, preloads_triton: bool
         preload()
     gc.freeze()  # A collection in a worker would copy every page that it shares with this process.
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # BLAS threads, which expect forks.
-    control, keepers, busy_at = socket.socket(fileno=control_fd), set[int](), time.monotonic()
+    control, keepers, busy_at = socket.socket(fileno=os.dup(control_fd)), set[int](), time.monotonic()
+    os.close(control_fd)  # It has the number that it had in the owner, which may be too high for select().
     # The socket alone would not tell of the owner's death, if the owner has forked.
     while os.getppid() == owner and time.monotonic() < busy_at + idle_seconds:
         if select.select([control], [], [], _POLL_SECONDS)[0]:

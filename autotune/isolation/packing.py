@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import importlib
 import io
@@ -19,8 +20,8 @@ from autotune.backends.factory import TunedCallable, TunedFactory
 from autotune.call import Call
 from autotune.config import Config
 from autotune.decorator import wrap
-from autotune.fingerprint import is_installed
-from autotune.isolation.functions import Functions, Reduction, Variable, reduce_cell
+from autotune.isolation.borrowing import unpacking
+from autotune.isolation.functions import Functions, Reduction, Variable, find, reduce_cell
 from autotune.isolation.memory import Copies, Span
 from autotune.kernel import TunedKernel
 
@@ -39,7 +40,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._buffer, self._trusts_imports = buffer, trusts_imports
         self._owners: dict[Span, Any] = {}
         self._sent: set[Span] = set()
-        self.functions = Functions(self._goes_by_value, trusts_imports=trusts_imports)
+        self.functions = Functions(trusts_imports=trusts_imports)
         self._variable: Variable | None = None
 
     def pack(self, value: object) -> tuple[bytes, dict[Span, Any]]:
@@ -64,11 +65,17 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is types.CellType:
             return reduce_cell(value)
         elif issubclass(kind, types.ModuleType):
-            if self._goes_by_value(value.__name__):
+            if self.functions.goes_by_value(value.__name__):
                 return self.functions.reduce_module(value)
             return importlib.import_module, (value.__name__,)
         elif issubclass(kind, type):
-            return self._reduce_class(value)
+            reduction = self._reduce_class(value)
+            is_new_enum = issubclass(value, enum.Enum) and reduction is not NotImplemented
+            return _with_members_state(value, reduction) if is_new_enum else reduction
+        elif issubclass(kind, torch.Tensor) and value.is_leaf and value.grad is not None:
+            return _with_grad, (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), value.grad)
+        elif kind is functools.cached_property:  # Before Python 3.12 it holds a lock.
+            return kind, (value.func,), {"attrname": value.attrname}
         elif kind is Config:  # Its id must not be worked out again, from a hook that has moved.
             return Config, (dict(value), value.pre_hook), {"id": value.id, "encoded": value.encoded}
         elif kind is _LRU_CACHE and not self._is_importable(value):
@@ -80,6 +87,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             return self._reduce_memory(value) or self._reduce_compiled(value) or NotImplemented
         return NotImplemented
+
+    @property
+    def lent_modules(self) -> frozenset[str]:
+        return frozenset(filter(self.functions.goes_by_value, list(sys.modules))) - {"__main__"}
 
     def failed_variable(self) -> str | None:
         """After `pack` has raised: the global variable that held the cause, if one did."""
@@ -94,22 +105,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _is_importable(self, value: Any) -> bool:
         """Whether the worker is to find it by its name."""
         module = getattr(value, "__module__", None) or "__main__"
-        found: Any = sys.modules.get(module)
-        for part in getattr(value, "__qualname__", value.__name__).split("."):
-            found = getattr(found, part, None)
-        return found is value and not self._goes_by_value(module)
-
-    def _goes_by_value(self, module: str) -> bool:
-        if module == "__main__" or module not in sys.modules:
-            return True
-        spec = getattr(sys.modules[module], "__spec__", None)
-        is_native = spec is not None and not str(spec.origin or ".py").endswith(".py")
-        return not (self._trusts_imports or is_native or is_installed(module))
+        found = find(sys.modules.get(module), getattr(value, "__qualname__", value.__name__))
+        return found is value and not self.functions.goes_by_value(module)
 
     def _reduce_class(self, cls: type) -> Any:
         module = sys.modules.get(cls.__module__) if isinstance(cls.__module__, str) else None
         with _registry_lock:
-            is_ours = module and self._goes_by_value(cls.__module__)
+            is_ours = module and self.functions.goes_by_value(cls.__module__)
             if not is_ours or cls.__module__ in cloudpickle.list_registry_pickle_by_value():
                 return super().reducer_override(cls)
             cloudpickle.register_pickle_by_value(module)
@@ -164,7 +166,11 @@ class Unpacker(pickle.Unpickler):
         self._buffer.truncate()
         self._buffer.write(pickled)
         self._buffer.seek(0)
-        return self.load()
+        unpacking.is_under_way = True
+        try:
+            return self.load()
+        finally:
+            unpacking.is_under_way = False
 
     def persistent_load(self, span: tuple[str, int, int]) -> torch.UntypedStorage:
         return self.copies.storage(Span(*span))
@@ -185,6 +191,26 @@ def _make_storage(memory: torch.UntypedStorage | None, dtype: torch.dtype, devic
     """Typed even if it left untyped, as torch's own pickles have it."""
     memory = torch.UntypedStorage(0, device=device) if memory is None else memory
     return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
+
+
+def _with_grad(make: Any, arguments: tuple[Any, ...], grad: torch.Tensor) -> Any:
+    tensor = make(*arguments)
+    tensor.grad = grad
+    return tensor
+
+
+def _with_members_state(cls: Any, reduction: Reduction) -> Reduction:
+    """cloudpickle makes an enum's members without calling its `__init__`."""
+    make, arguments, state, _, _, set_state = reduction
+    members = {m.name: {name: item for name, item in vars(m).items() if not name.endswith("_")} for m in cls}
+    return make, arguments, (set_state, state, members), None, None, _fill_enum
+
+
+def _fill_enum(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
+    set_state, state, members = parts
+    set_state(cls, state)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes)
 
 
 def _call_factory(factory: TunedFactory, call: Call) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import pickle
+import re
 import selectors
 import sys
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
+
+import torch
 
 from autotune import log
 from autotune.config import Config
@@ -29,7 +31,10 @@ from autotune.isolation.channel import (
     Paused,
     Raised,
     Started,
+    TuningAnother,
+    Wanted,
 )
+from autotune.isolation.functions import find
 from autotune.isolation.packing import Packer
 from autotune.isolation.surroundings import Surroundings
 from autotune.results import Trial
@@ -40,11 +45,6 @@ class CannotPack(Exception):
     """Something has no pickle, or its pickle does not load in the worker."""
 
 
-class NoRoom(Exception):
-    def __init__(self, block: memory.Span) -> None:
-        self.block = block
-
-
 class WorkerTraceback(Exception):
     """The cause given to an exception that was raised in a worker."""
 
@@ -53,13 +53,13 @@ class Remote:
     """Any exception from a method means that the worker is dead, or has to be killed."""
 
     def __init__(self, process: processes.Process, packer: Packer, timeout: float, watcher: Watcher) -> None:
-        self.process, self.steps = process, Steps(timeout)
+        self._process, self._steps = process, Steps(timeout)
         self._channel, self._packer, self._watcher = Channel(process.socket), packer, watcher
         self._configs: dict[str, Config] = {}
         self._is_alive = True
 
     def open(self, surroundings: Surroundings) -> None:
-        _finish(self._exchange(Open(surroundings), {}))
+        _finish(self._exchange(Open(surroundings, self._packer.lent_modules), {}))
 
     def call(self, method: str, *arguments: Any, about: Iterable[Config] = ()) -> Any:
         return _finish(self.stream(method, *arguments, about=about))
@@ -67,14 +67,7 @@ class Remote:
     def stream(self, method: str, *arguments: Any, about: Iterable[Config]) -> Generator[Trial, None, Any]:
         """Call a method of the worker's session. Yields the trials that end meanwhile, and returns its result."""
         self._configs |= {config.id: config for config in about}
-        try:
-            pickled, owners = self._packer.pack((method, *arguments))
-        except Exception as error:
-            raise CannotPack(f"{type(error).__name__}: {error}") from error
-        return (yield from self._exchange(Parcel(pickled, memory.blocks_of(owners)), owners))
-
-    def config(self, id: str) -> Config:
-        return self._configs[id]
+        return (yield from self._exchange(*self._parcel((method, *arguments))))
 
     def close(self) -> None:
         """Leave the worker for the next tuning, once it has let go of this one's memory."""
@@ -83,26 +76,43 @@ class Remote:
         except Death:
             return
         self._is_alive = False
-        processes.put_back(self.process)
+        processes.put_back(self._process)
 
     def kill(self) -> None:
         if self._is_alive:
             self._is_alive = False
-            self.process.kill()
+            self._process.kill()
 
-    def _exchange(self, request: object, owners: Mapping[memory.Span, Any]) -> Generator[Trial, None, Any]:
+    def _parcel(self, value: object) -> tuple[Parcel, Mapping[memory.Span, Any]]:
+        try:
+            pickled, owners = self._packer.pack(value)
+        except Exception as error:
+            raise CannotPack(f"{type(error).__name__}: {error}") from error
+        return Parcel(pickled, memory.blocks_of(owners)), owners
+
+    def _send(self, request: object) -> None:
         with contextlib.suppress(OSError):  # The worker's last words, or its exit status, will say more.
             self._channel.send(request)
+
+    def _exchange(self, request: object, owners: Mapping[memory.Span, Any]) -> Generator[Trial, None, Any]:
+        self._send(request)
         for message in self._messages():
             match message:
-                case Started(id, stage):
-                    self.steps.start(message)
+                case Started(id, stage, thread):
+                    self._steps.start(self._configs[id], stage, thread)
                     self._watcher.started(self._configs[id], stage)
                 case Paused(id):
-                    self.steps.open.pop(id, None)
+                    self._steps.end(self._configs[id])
                     self._watcher.paused(self._configs[id])
+                case TuningAnother():
+                    self._steps.excuse()
+                    self._watcher.beat()
                 case Ended(id, record):
+                    _require_operators(record.message)
                     yield record.trial(self._configs[id])
+                case Wanted(module, member):
+                    request, owners = self._parcel(vars(sys.modules[module])[member] if member else sys.modules[module])
+                    self._send(request)
                 case Logged(level, text) if level >= logging.WARNING:
                     log.warn(text, once=text)  # The next worker would repeat it.
                 case Logged(level, text):
@@ -111,9 +121,9 @@ class Remote:
                     with contextlib.suppress(OSError):
                         memory.send(self._channel.socket, dict(owners))
                 case HasRoom(memory.Span() as block):
-                    raise NoRoom(block)
+                    raise memory.NoRoom(block)
                 case Accused(id, text):
-                    self._die(Death([id], text))
+                    self._die(self._steps.accusation(self._configs[id], text))
                 case Raised():
                     raise _raised_here(message) from WorkerTraceback(f"\n{message.traceback}")
                 case Done(value):
@@ -122,20 +132,20 @@ class Remote:
     def _messages(self) -> Iterator[Any]:
         """They end only in `Death`."""
         with selectors.DefaultSelector() as sources:
-            for source in self._channel.socket, self.process:
+            for source in self._channel.socket, self._process:
                 sources.register(source, selectors.EVENT_READ)
-            self.steps.heard_at = time.monotonic()
+            self._steps.heard_at = time.monotonic()
             while True:
-                left = self.steps.deadline() - time.monotonic()
+                left = self._steps.deadline() - time.monotonic()
                 ready = [key.fileobj for key, _ in sources.select(min(max(left, 0), BEAT_SECONDS))]
                 if self._channel.socket in ready and (message := self._receive()) is not None:
-                    self.steps.heard_at = time.monotonic()
+                    self._steps.heard_at = time.monotonic()
                     yield message
                 elif ready:
                     self._is_alive = False
-                    self._die(self.steps.crash(self.process.kill()))
-                elif time.monotonic() >= self.steps.deadline():
-                    self._die(self.steps.hang())
+                    self._die(self._steps.crash(self._process.kill()))
+                elif time.monotonic() >= self._steps.deadline():
+                    self._die(self._steps.hang())
                 else:
                     self._watcher.beat()
 
@@ -147,7 +157,7 @@ class Remote:
 
     def _die(self, death: Death) -> NoReturn:
         self.kill()
-        for id in self.steps.open:
+        for id in self._steps.open:
             self._watcher.paused(self._configs[id])
         raise death
 
@@ -160,11 +170,21 @@ def _finish(exchange: Generator[Trial, None, Any]) -> Any:
         return end.value
 
 
+def _require_operators(message: str) -> None:
+    """One that only the worker lacks must not pass for an error in a config."""
+    missing = re.match(r"AttributeError: '_OpNamespace' '(\w+)' object has no attribute '(\w+)'", message)
+    if missing and hasattr(getattr(torch.ops, missing[1]), missing[2]):
+        raise WorkerError(
+            f"the operator torch.ops.{missing[1]}.{missing[2]} is not registered there. In the function that calls it, "
+            "import the library that registers it"
+        )
+
+
 def _raised_here(raised: Raised) -> Exception:
     if raised.while_unpacking:
         return CannotPack(f"{raised.name}: {raised.message}")
     with contextlib.suppress(Exception):  # A class that has no name here, or that takes more than a message.
-        error = functools.reduce(getattr, raised.name.split("."), sys.modules[raised.module])(raised.message)  # type: ignore[operator]
+        error = find(sys.modules.get(raised.module), raised.name)(raised.message)
         if isinstance(error, Exception):
             return error
     return WorkerError(f"{raised.name}: {raised.message}")

@@ -51,6 +51,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     *_autocast("cuda"),
     (lambda: os.sched_getaffinity(0), lambda cores: os.sched_setaffinity(0, cores)),
     (lambda: torch.get_rng_state().numpy().tobytes(), lambda state: torch.set_rng_state(_as_tensor(state))),
+    (lambda: sorted(torch.ops.loaded_libraries), lambda paths: list(map(torch.ops.load_library, paths))),
     (log.logger.getEffectiveLevel, log.logger.setLevel),
 ]
 
@@ -67,9 +68,9 @@ class Surroundings:
 
     @classmethod
     def around(cls, device: Device) -> Surroundings:
-        # A kernel that this one calls is tuned in the worker itself, and once.
-        mode = modes.current().name.replace("retune", "tune")
-        environment = {**os.environ, settings.ISOLATE: "0", settings.MODE: mode}
+        mode = modes.current()  # For the kernels that this one calls, which need not be retuned by every worker.
+        environment = {**os.environ, settings.MODE: mode.name.replace("retune", "tune")}
+        environment |= {settings.ISOLATE: "1"} if mode.supervisor else {}
         directory = None
         with contextlib.suppress(OSError):
             directory = os.getcwd()

@@ -19,6 +19,7 @@ import torch
 from autotune import log
 from autotune.cache.entry import Record
 from autotune.config import Config
+from autotune.isolation.borrowing import Borrower
 from autotune.isolation.channel import (
     Accused,
     Channel,
@@ -32,10 +33,13 @@ from autotune.isolation.channel import (
     Paused,
     Raised,
     Started,
+    TuningAnother,
+    Wanted,
 )
 from autotune.isolation.memory import NoRoom
 from autotune.isolation.packing import Unpacker
 from autotune.results import Trial
+from autotune.runners import watcher
 from autotune.runners.assignment import Assignment
 from autotune.runners.audit import Audit
 from autotune.runners.faults import Poisoned
@@ -49,6 +53,7 @@ def serve(connection: socket.socket) -> None:
     """One tuning after another, until none has come for a while."""
     channel, idle_seconds = Channel(connection), None
     log.logger.handlers, log.logger.propagate = [_Forwarder(channel)], False
+    watcher.progress_listeners.append(lambda: channel.send(TuningAnother()))
     with contextlib.suppress(EOFError, ConnectionError):
         while select.select([connection], [], [], idle_seconds)[0]:
             idle_seconds = Session(channel).serve()
@@ -62,10 +67,14 @@ class Session:
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._unpacker, self._stack = channel, Unpacker(), contextlib.ExitStack()
+        self._receiving = threading.Lock()
 
     def serve(self) -> float:
-        while not isinstance(request := self._channel.receive(), Close):
-            method, arguments = self._unpack(request)
+        while True:
+            with self._receiving:
+                if isinstance(request := self._channel.receive(), Close):
+                    break
+                method, *arguments = ("move_in", request) if isinstance(request, Open) else self._unpack(request)
             try:
                 value = getattr(self, method)(*arguments)
             except Poisoned as fault:
@@ -79,6 +88,7 @@ class Session:
 
     def move_in(self, request: Open) -> None:
         request.surroundings.apply()
+        self._stack.enter_context(Borrower(request.lent_modules, self._fetch))
         if request.surroundings.inference:
             self._stack.enter_context(torch.inference_mode())
 
@@ -116,20 +126,22 @@ class Session:
     def beat(self) -> None:
         pass
 
-    def _unpack(self, request: Open | Parcel) -> tuple[str, Sequence[Any]]:
-        if isinstance(request, Open):
-            return "move_in", [request]
+    def _fetch(self, module: str, member: str | None) -> Any:
+        with self._receiving:
+            self._channel.send(Wanted(module, member))
+            return self._unpack(self._channel.receive())
+
+    def _unpack(self, request: Parcel) -> Any:
         try:
             if request.blocks:
                 self._unpacker.copies.make_room(request.blocks)
                 self._channel.send(HasRoom(None))
                 self._unpacker.copies.receive(self._channel.socket, request.blocks)
-            method, *arguments = self._unpacker.unpack(request.pickled)
+            return self._unpacker.unpack(request.pickled)
         except NoRoom as lack:
             self._end_with(HasRoom(lack.block))
         except Exception as error:
             self._end_with(_described(error, while_unpacking=True))
-        return method, arguments
 
     def _end_with(self, message: object) -> NoReturn:
         _flush_output()

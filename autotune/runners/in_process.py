@@ -103,7 +103,7 @@ class InProcessRunner:
                     break
         return [self._trial(trial.config) for trial in trials]
 
-    def candidate(self, config: Config) -> Candidate | None:
+    def candidate(self, config: Config) -> Candidate:
         """What was built for a config that passed, so that the winner is not built twice."""
         return self._running[self._twin_of.get(config.id, config).id].candidate
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, Protocol
 
 from autotune.config import Config
 
 Stage = Literal["compiling", "loading", "running", "timing"]
 BEAT_SECONDS = 3.0
+
+# Told of any tuning's progress. A worker listens, since a tuning inside it is that of a kernel that its own calls.
+progress_listeners: list[Callable[[], None]] = []
 
 
 class Watcher(Protocol):

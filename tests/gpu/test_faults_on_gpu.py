@@ -25,7 +25,7 @@ def double(x, out, n, BLOCK: tl.constexpr):
 
 def tune(*sizes, **options):
     kernel = autotune(blocks(*sizes), reference=lambda x: 2 * x, **options)(double)
-    x, out = torch.randn(1001, device="cuda")[1:], torch.zeros(1000, device="cuda")
+    x, out = torch.randn(1001, device="cuda")[1:], torch.zeros(1004, device="cuda")[4:]
     kernel[lambda meta: (triton.cdiv(1000, meta["BLOCK"]),)](x, out, 1000)
     assert torch.equal(out, 2 * x)
     return statuses(kernel.report)

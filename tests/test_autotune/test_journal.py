@@ -58,6 +58,16 @@ def test_an_exception_is_no_strike(path, error, is_suspect):
     assert (ONE.id in recovered.suspects, recovered.strikes[ONE.id]) == (is_suspect, 0)
 
 
+def test_the_journal_of_a_living_process_gives_no_strike_and_is_left_as_it_is(path):
+    killed_in(path, ONE)
+    before = path.read_bytes()
+    with Journal(path, "terms", is_ours=False) as journal:
+        journal.started(TWO)
+    journal.discard()
+    assert (list(journal.recovered.suspects), journal.recovered.strikes[ONE.id]) == ([ONE.id], 0)
+    assert path.read_bytes() == before
+
+
 def test_other_terms_void_times_but_not_faults(path):
     with Journal(path, "before") as journal:
         journal.ended(record(ONE))

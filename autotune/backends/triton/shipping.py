@@ -13,7 +13,7 @@ from triton.runtime import _allocation, driver
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable
 
-from autotune.isolation.functions import Reduction, names_in_source
+from autotune.isolation.functions import Reduction, find, names_in_source
 
 if TYPE_CHECKING:
     from autotune.isolation.packing import Packer
@@ -74,10 +74,7 @@ class Allocator:
 
 
 def _find(module: str, name: str) -> Any:
-    found: Any = importlib.import_module(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
+    return find(importlib.import_module(module), name)
 
 
 def _fill(jit: Any, state: tuple[dict[str, Any], object, bool]) -> None:

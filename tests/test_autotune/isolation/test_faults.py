@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from autotune import Space, TuningError, autotune
+from autotune import Space, TuningError, autotune, mode
 from autotune.runners.faults import poisons_context
 from tests.support import InOrder, statuses
 from tests.test_autotune.isolation.villains import (
@@ -99,18 +99,59 @@ def test_a_worker_killed_from_outside_costs_no_config(log):
     assert (statuses(victim.report), notes(log)) == ({1: "ok", 2: "ok", 3: "ok"}, [["once"]])
 
 
-def test_a_crash_from_what_an_earlier_config_left_behind_is_not_blamed_on_its_victim():
+def test_a_config_that_makes_a_later_one_crash_is_the_fault_and_its_victim_is_not():
     damage = []
 
-    @autotune(Space(BLOCK=[1, 2, 3]), isolate=True, check=False, do_bench=InOrder())
+    @autotune(Space(BLOCK=list(range(6))), isolate=True)
     def kernel(BLOCK):
-        if BLOCK == 1:
+        if BLOCK == 2:
             damage.append(True)
-        elif BLOCK == 2 and damage:
+        elif BLOCK == 5 and damage:
             misbehave("segfault")
 
     kernel()
-    assert statuses(kernel.report) == {1: "ok", 2: "ok", 3: "ok"}
+    assert failures(kernel.report) == {2: "fault"}
+    assert message(kernel.report, 2).startswith("after it had run, BLOCK=5 could not: the worker was killed by SIGSEGV")
+
+
+@pytest.mark.parametrize("how", ["kill", "loop"])
+def test_builds_that_fail_only_side_by_side_are_made_one_at_a_time(how):
+    building = []
+
+    @autotune(Space(BLOCK=[1, 2]), factory=True, workers=2, timeout=1)
+    def factory(BLOCK):
+        building.append(BLOCK)
+        time.sleep(0.2)
+        misbehave(how if len(building) > 1 else None)
+        building.remove(BLOCK)
+        return lambda: None
+
+    factory()()
+    assert statuses(factory.report) == {1: "ok", 2: "ok"}
+
+
+def test_the_tuning_of_a_kernel_that_a_config_calls_does_not_count_against_its_timeout():
+    @autotune(Space(INNER=list(range(8))), do_bench=lambda call, quantiles: time.sleep(0.2) or 1.0)
+    def inner(INNER):
+        pass
+
+    @autotune(Space(BLOCK=[1, 2]), timeout=1)
+    def outer(BLOCK):
+        inner()
+
+    assert statuses(outer.tune()) == {1: "ok", 2: "ok"}
+
+
+def test_a_lost_device_does_not_hide_the_fault_when_the_output_is_a_view():
+    @autotune(Space(BLOCK=[1, 2, 3]), isolate=True)
+    def kernel(out, BLOCK):
+        if BLOCK == 2:  # From here on all work on the device fails, as on a GPU.
+            torch.equal = lambda *tensors: misbehave("illegal access")
+            misbehave("illegal access")
+        out.fill_(1)
+
+    kernel(torch.zeros(16)[:8])
+    assert failures(kernel.report) == {2: "fault"}
 
 
 def test_a_config_that_overwrites_the_reference_does_not_get_the_others_rejected():
@@ -173,6 +214,8 @@ def test_builds_run_side_by_side_in_the_worker(log):
 def test_a_build_that_crashes_is_survived_when_the_key_names_the_callables_argument(log):
     report = call(doubler(log, {0: "abort"}, when="build", isolate=True, key=["x"]))
     assert failures(report) == {0: "fault"}
+    with mode("strict"):
+        assert call(doubler(log, {0: "abort"}, when="build", key=["x"])).source == "cache"
 
 
 def test_faults_are_stored_even_with_no_winner_and_are_not_run_again(log):

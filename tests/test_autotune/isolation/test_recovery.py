@@ -1,9 +1,10 @@
 import os
+import signal
 import threading
 
 import pytest
 
-from autotune import TuningError
+from autotune import TuningError, mode
 from autotune.runners import in_process
 from tests.test_autotune.isolation.villains import blocks_in, call, doubler, failures, notes
 
@@ -113,3 +114,27 @@ def test_a_bug_in_the_users_check_leaves_no_suspect(log):
         call(doubler(log, {9: "exit"}, manual_check=check))
     call(doubler(log, manual_check=check))
     assert {int(pid) for _, pid in notes(log)} == {os.getpid()}
+
+
+def test_a_crash_just_after_a_run_is_got_past_too(python):
+    script = """
+        import ctypes, torch
+        from autotune import Space, autotune
+
+        @autotune(Space(BLOCK=[1, 2, 3]), reference=lambda x: x + 1, workers=1)
+        def kernel(x, BLOCK):
+            return torch.frombuffer((ctypes.c_float * 4).from_address(4096), dtype=x.dtype) if BLOCK == 2 else x + 1
+
+        kernel(torch.ones(4))
+        print({trial.config["BLOCK"]: trial.status for trial in kernel.report.trials}[2])
+    """
+    first = python(script, wait=False)
+    assert (first.communicate()[0], first.returncode) == ("", -signal.SIGSEGV)
+    assert python(script) == "fault"
+
+
+def test_a_fallback_avoids_what_was_running_when_a_tuning_ended(log):
+    with pytest.raises(TuningError):
+        call(doubler(log, {0: "illegal access"}))
+    with mode("cached"):
+        assert call(doubler(log, {0: "illegal access"})).best != {"BLOCK": 0}

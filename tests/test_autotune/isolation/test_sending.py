@@ -1,7 +1,12 @@
 import dataclasses
+import enum
 import functools
+import gc
+import importlib
 import os
+import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -13,7 +18,6 @@ from autotune import Space, TuningError, autotune
 from autotune.isolation import memory
 from tests.support import statuses
 
-LOCK = threading.Lock()
 TWO = Space(BLOCK=[1, 2])
 
 
@@ -115,6 +119,74 @@ def test_closures_share_their_variables_and_caches_and_recursion_work():
     assert seen_in_worker(lambda: (bump(), count, factorial(4))) == "(None, 1, 24)"
 
 
+def test_gradients_and_the_state_of_enums_and_cached_properties_arrive():
+    class Shape(enum.Enum):
+        WIDE = 2, 8
+
+        def __init__(self, rows, columns):
+            self.area = rows * columns
+
+    class Holder:
+        @functools.cached_property
+        def answer(self):
+            return 42
+
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.grad = torch.full((1,), 5.0)
+    look = lambda weight: (weight.grad.item(), Shape.WIDE.area, Holder().answer)
+    assert seen_in_worker(look, weight) == "(5.0, 16, 42)"
+
+
+def test_modules_are_seen_as_the_caller_has_them_however_the_code_reaches_them(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "conf.py").write_text("import enum\nclass Act(enum.Enum): RELU = 1\nSCALE = TABLE = 1\n")
+    (tmp_path / "mine" / "locked.py").write_text("import threading\nLOCK = threading.Lock()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    conf, _ = importlib.import_module("mine.conf"), importlib.import_module("mine.locked")
+    conf.TABLE = torch.tensor([7])
+
+    def look(act, module):
+        from mine.conf import Act
+
+        return act is Act.RELU, module.SCALE, module.TABLE.item(), hasattr(module, "OTHER")
+
+    def needs_an_import():
+        from mine.locked import LOCK
+
+        return LOCK.locked()
+
+    try:
+        for conf.SCALE in 3, 4:
+            assert seen_in_worker(look, conf.Act.RELU, conf) == f"(True, {conf.SCALE}, 7, False)"
+        assert seen_in_worker(needs_an_import) == "False"
+    finally:
+        for name in "mine", "mine.conf", "mine.locked":
+            del sys.modules[name]
+
+
+def test_an_operator_that_only_the_caller_has_is_refused_by_name():
+    with torch.library._scoped_library("only_here", "DEF") as library:
+        library.define("same(Tensor x) -> Tensor")
+        with pytest.raises(TuningError, match=r"torch\.ops\.only_here\.same is not registered"):
+            seen_in_worker(lambda: torch.ops.only_here.same)
+
+
+def test_no_argument_is_kept_alive_even_after_a_crash():
+    @autotune(TWO, isolate=True)
+    def kernel(x, BLOCK):
+        if BLOCK == 1:
+            os._exit(1)
+
+    gc.disable()
+    try:
+        kernel(x := torch.ones(8))
+        gone = weakref.ref(x)
+        del x
+        assert gone() is None
+    finally:
+        gc.enable()
+
+
 def test_a_kernel_may_call_other_tuned_kernels():
     @autotune(TWO)
     def inner(x, BLOCK):
@@ -150,7 +222,7 @@ def test_a_table_of_pointers_is_refused_by_name_and_large_numbers_are_not():
     def gather(sizes, table, BLOCK):
         pass
 
-    x, sizes = torch.ones(1 << 16), torch.tensor([1 << 33, 1 << 62, 5])
+    x, sizes = torch.ones(1 << 16), torch.tensor([1 << 37, 1 << 62, 5])
     for table in torch.tensor([x.data_ptr(), 64, 64]), x.data_ptr():
         with pytest.raises(TuningError, match="the argument table holds addresses"):
             gather(sizes, table)
@@ -174,7 +246,9 @@ def test_a_script_with_no_main_guard_and_its_modules_are_never_run_again(python,
     (tmp_path / "helpers.py").write_text("print('helpers ran')\nSCALE = 1\ndef scale(x): return x * SCALE\n")
     (tmp_path / "native.py").write_text("import ctypes\nLIBC = ctypes.CDLL(None)\ndef size(n): return LIBC.abs(n)\n")
     output = python("""
-        import multiprocessing, threading, torch, helpers, native
+        import multiprocessing, os, resource, threading, torch, helpers, native
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        more_files_than_select_takes = [os.dup(1) for _ in range(1100)]
         from autotune import Space, TuningError, autotune
         print("script ran")
         helpers.SCALE = 3
