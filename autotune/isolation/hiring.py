@@ -76,7 +76,6 @@ class Employer:
             retry=tenacity.retry_if_exception_type(_NotNow),
             stop=tenacity.stop_after_attempt(ATTEMPTS),
             wait=tenacity.wait_exponential(FIRST_WAIT_SECONDS),
-            before_sleep=lambda state: self._watcher.beat(),
             reraise=True,
         )
         try:
@@ -85,6 +84,7 @@ class Employer:
             raise WorkerError(f"no worker could be started in {ATTEMPTS} attempts: {problem}") from problem.__cause__
 
     def _hire_once(self) -> Remote:
+        self._watcher.beat()
         remote = self._open()
         try:
             self.width = remote.call("begin", self._assignment, _triton_allocator(), self._hooks)

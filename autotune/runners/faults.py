@@ -57,6 +57,14 @@ def describe(error: BaseException) -> str:
     return "\n".join(lines)[:LONGEST_MESSAGE]
 
 
+def let_go(error: BaseException) -> None:
+    """Free the frames, and so the tensors, of an error that has been dealt with.
+
+    From Python 3.12, one that was thrown into a context manager's generator is part of a reference cycle.
+    """
+    error.__traceback__ = error.__context__ = None
+
+
 def _chain(error: BaseException) -> list[BaseException]:
     chain = [error]
     while chain[-1].__cause__ is not None and len(chain) < 10:

@@ -20,7 +20,7 @@ from autotune.results import Status, Trial, fastest, ran_out_of_memory
 from autotune.runners import quiet
 from autotune.runners.assignment import Assignment
 from autotune.runners.audit import Audit
-from autotune.runners.faults import ConfigFailed
+from autotune.runners.faults import ConfigFailed, let_go
 from autotune.runners.pool import PinnedPool
 from autotune.runners.timers import Job, Time, Timer, timer_for
 from autotune.runners.turns import turn
@@ -214,6 +214,7 @@ class InProcessRunner:
             yield
         except ConfigFailed as failure:
             self._fail(failure.config, "error", str(failure))
+            let_go(failure)
 
     def _fail(self, config: Config, status: Status, message: str) -> None:
         self._running.pop(config.id, None)

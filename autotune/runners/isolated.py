@@ -15,6 +15,7 @@ from autotune.isolation.memory import NoRoom
 from autotune.isolation.remote import CannotPack, Remote
 from autotune.results import Trial
 from autotune.runners.assignment import Assignment
+from autotune.runners.faults import let_go
 from autotune.runners.watcher import Watcher
 
 
@@ -89,6 +90,7 @@ class IsolatedRunner:
             try:
                 yield
             except Death as death:
+                let_go(death)
                 self._dismiss()
                 self._interrupted.update(config.id for config in death.ran)
                 self._inquiry.hold(death)

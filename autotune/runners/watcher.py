@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 from autotune.config import Config
 
 Stage = Literal["compiling", "loading", "running", "timing"]
-BEAT_SECONDS = 3.0
+BEAT_SECONDS = 1.0
 
 # Told of any tuning's progress. A worker listens, since a tuning inside it is that of a kernel that its own calls.
 progress_listeners: list[Callable[[], None]] = []

@@ -16,7 +16,7 @@ from autotune.config import Config
 from autotune.names import require_known
 from autotune.options import Options
 from autotune.runners.audit import Audit
-from autotune.runners.faults import ConfigFailed, Poisoned, describe, poisons_context
+from autotune.runners.faults import ConfigFailed, Poisoned, describe, let_go, poisons_context
 from autotune.runners.watcher import Stage, Watcher, step
 from profiler.clocks import Task
 from profiler.device import Device
@@ -71,7 +71,9 @@ class Workbench:
                     self._device.synchronize()
                 except Exception as lasting:
                     raise Poisoned(config, describe(lasting)) from lasting
-                raise ConfigFailed(config, describe(error)) from None
+                message = describe(error)
+                let_go(error)
+                raise ConfigFailed(config, message) from None
 
     def attempt(self, config: Config, work: Callable[[], Any], stage: Stage = "running") -> Any:
         """Do something that launches a config, and wait for it."""

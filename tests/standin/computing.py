@@ -3,8 +3,12 @@
 Only Triton's built-in functions can be used in them: `tl.sum` and its like are compiled or interpreted, not both.
 """
 
+import threading
+
 import triton
 from triton.runtime.interpreter import InterpretedFunction
+
+_language = threading.RLock()  # The interpreter patches `triton.language`, which a compile thread would see.
 
 
 def jit(fn):
@@ -13,10 +17,11 @@ def jit(fn):
     compile_only = kernel.run
 
     def run(*args, grid, warmup, **kwargs):
-        binary = compile_only(*args, grid=grid, warmup=True, **kwargs)
-        if not warmup:
-            kernel.launches.append(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
-            interpreted.run(*args, grid=grid, warmup=False, **kwargs)
+        with _language:
+            binary = compile_only(*args, grid=grid, warmup=True, **kwargs)
+            if not warmup:
+                kernel.launches.append(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+                interpreted.run(*args, grid=grid, warmup=False, **kwargs)
         return binary
 
     kernel.run, kernel.launches = run, []

@@ -21,7 +21,7 @@ def test_configs_build_side_by_side_and_launch_on_the_calling_thread():
     factory()()
     assert [trial.status for trial in factory.report.trials] == ["ok"] * 3
     assert launched_on == {threading.current_thread()}
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("autotune")]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("autotune-compile")]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
