@@ -10,12 +10,12 @@ LIBRARIES := build/libraries
 demo: compiler .venv/installed
 	$(BIN)/autotune demo
 
-# Triton chooses between compiling and interpreting as it is imported, so the tests take two processes.
+# Triton chooses between compiling and interpreting as it is imported, so the tests take two runs.
 test: compiler .venv/installed
 	@$(MAKE) --no-print-directory -j2 test-compiled test-interpreted
 
 test-compiled: compiler .venv/installed
-	$(PYTEST) -m "not interpreter and not tilelang and not examples"
+	$(PYTEST) -n 3 --dist loadfile -m "not interpreter and not tilelang and not examples"
 
 test-interpreted: .venv/installed
 	TRITON_INTERPRET=1 $(PYTEST) -m "interpreter and not libraries" -p no:cacheprovider

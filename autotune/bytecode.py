@@ -1,8 +1,9 @@
-"""Read from a function's bytecode which outside names it changes, and what it imports."""
+"""Read from a function's bytecode which outside names it reads and changes, and what it imports."""
 
 from __future__ import annotations
 
 import dis
+import functools
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
@@ -19,6 +20,13 @@ def nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested(constant)
+
+
+@functools.lru_cache(maxsize=1024)
+def global_names(code: CodeType) -> tuple[str, ...]:
+    """Those that it reads. `co_names` has the names of attributes too."""
+    steps = (step for inner in nested(code) for step in dis.get_instructions(inner))
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
 
 
 def changed_names(code: CodeType) -> set[str]:

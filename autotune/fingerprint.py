@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.bytecode import changed_names, imports, nested
+from autotune.bytecode import changed_names, global_names, imports, nested
 
 Json = Any
 
@@ -166,7 +166,8 @@ class _Walk:
             self.functions.append(fn)
         names = list(dict.fromkeys(name for inner in nested(fn.__code__) for name in inner.co_names))
         self.names.update(names)
-        scope = {name: fn.__globals__[name] for name in names if name in fn.__globals__} | _closure(fn)
+        scope = {name: fn.__globals__[name] for name in global_names(fn.__code__) if name in fn.__globals__}
+        scope |= _closure(fn)
         defaults = self.describe(fn.__defaults__) + self._scope(fn.__kwdefaults__ or {})
         code += "".join(self._imported(name, fn.__globals__.get("__package__")) for name in imports(fn.__code__))
         return f"def({code},{defaults},{self._scope(dict(self._with_members(scope, names, set())))})"

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dis
 import importlib
 import inspect
 import linecache
@@ -19,7 +18,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.bytecode import nested
+from autotune.bytecode import global_names, nested
 from autotune.fingerprint import is_installed
 from autotune.isolation.borrowing import make_shell
 
@@ -72,7 +71,7 @@ class Functions:
         # Through marshal, since cloudpickle drops the file name, by which Triton and TileLang find the source.
         parts = self._namespace(fn.__globals__), fn.__name__, fn.__defaults__, fn.__kwdefaults__, fn.__closure__
         attributes = {name: getattr(fn, name) for name in _FUNCTION_ATTRIBUTES}
-        state = attributes, self.variables(fn, _global_names(code))
+        state = attributes, self.variables(fn, global_names(code))
         return _make_function, (marshal.dumps(code), source, *parts), state, None, None, _fill_function
 
     def variables(self, fn: types.FunctionType, names: Iterable[str]) -> list[Variable]:
@@ -137,11 +136,6 @@ def find(module: types.ModuleType | None, qualified_name: str) -> Any:
 def reduce_cell(cell: types.CellType) -> Reduction:
     """Unlike cloudpickle's, this lets two closures go on sharing a variable."""
     return _make_cell, (), _cell_contents([cell]), None, None, _fill_cell
-
-
-def _global_names(code: types.CodeType) -> list[str]:
-    steps = (step for inner in nested(code) for step in dis.get_instructions(inner))
-    return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
 
 
 def _cell_contents(cells: Iterable[types.CellType]) -> list[Any]:

@@ -140,3 +140,11 @@ def test_a_module_imported_inside_the_function_counts(tmp_path, monkeypatch):
         (tmp_path / "late_helpers.py").write_text(text)
         digests.append(fingerprint(kernel).digest)
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_global_that_shares_its_name_with_an_attribute_does_not_count():
+    namespace = {"__name__": "model"}
+    exec("def reference(a): return a.T", namespace)
+    before = fingerprint(namespace["reference"]).digest
+    namespace["T"] = 2048
+    assert fingerprint(namespace["reference"]).digest == before

@@ -51,9 +51,9 @@ class TritonBackend:
         if self.interpreted:  # Its times say nothing about a GPU.
             return Identity(f"interpreter on {self.device(call).name}", f"triton {triton.__version__}")
         device = triton_device()
-        target, compiler = self.compiler(device.index)
+        _, compiler = self.compiler(device.index)
         revision = digest(f"{_triton_revision()}{compiler.hash()}{sorted(get_cache_invalidating_env_vars().items())}")
-        return Identity(f"{device.name} [{target.backend} {target.arch}]", f"triton {triton.__version__}+{revision}")
+        return Identity(device.name, f"triton {triton.__version__}+{revision}")
 
     def compiler(self, device: int) -> tuple[Any, Any]:
         """The target and compiler backend. Asking creates the device's caches, which threads would race to do."""

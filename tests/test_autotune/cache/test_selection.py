@@ -52,7 +52,7 @@ def test_signatures_are_in_the_order_of_their_values_whatever_their_types(cache)
     [
         (Filter(), True),
         (Filter(kernel="add", device="a100", compiler="triton 3.10"), True),
-        (Filter(device="[cuda 80]"), True),
+        (Filter(device="(sm_80,"), True),
         (Filter(kernel="ad"), False),
         (Filter(device="A10"), False),
         (Filter(device=".*"), False),
@@ -61,4 +61,4 @@ def test_signatures_are_in_the_order_of_their_values_whatever_their_types(cache)
     ],
 )
 def test_filters_match_whole_words(wanted, admitted):
-    assert wanted.admits(key(device="NVIDIA A100-SXM4 [cuda 80]", compiler="triton 3.10.0+ab")) is admitted
+    assert wanted.admits(key(device="NVIDIA A100-SXM4 (sm_80, 108 CUs)", compiler="triton 3.10.0+ab")) is admitted
