@@ -180,7 +180,7 @@ class TunedCallable:
             return built.parameter_names
 
         with backend.device(call).selected():
-            if (timeout := subject.options.time_limit) is None or mode.name == "off":
+            if (timeout := subject.options.time_limit) is None or mode.name == "off" or subject.obstacle(call):
                 yield build_here
                 return
             assignment = Assignment(subject.name, backend, call, subject.options)

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import importlib
 import io
 import pickle
 import sys
-import threading
 import types
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 
 from autotune.backends.factory import TunedCallable, TunedFactory
 from autotune.call import Call
 from autotune.config import Config
 from autotune.decorator import wrap
+from autotune.isolation.arrays import Arrays, Reference
 from autotune.isolation.borrowing import unpacking
+from autotune.isolation.classes import reduce_class
 from autotune.isolation.functions import Functions, Reduction, Variable, find, reduce_cell
 from autotune.isolation.memory import Copies, Span
 from autotune.kernel import TunedKernel
 
 _LRU_CACHE = type(functools.lru_cache(int))
-_registry_lock = threading.Lock()
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -38,8 +36,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *, trusts_imports: bool) -> None:
         super().__init__(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         self._buffer, self._trusts_imports = buffer, trusts_imports
-        self._owners: dict[Span, Any] = {}
-        self._sent: set[Span] = set()
+        self._arrays = Arrays()
         self.functions = Functions(trusts_imports=trusts_imports)
         self._variable: Variable | None = None
 
@@ -48,12 +45,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._buffer.seek(0)
         self._buffer.truncate()
         self.dump(value)
-        owners, self._owners = {span: o for span, o in self._owners.items() if span not in self._sent}, {}
-        self._sent.update(owners)
-        return self._buffer.getvalue(), owners
+        return self._buffer.getvalue(), self._arrays.take_unsent()
 
     def persistent_id(self, value: object) -> tuple[str, int, int] | None:
-        return (value.device, value.start, value.stop) if type(value) is _Reference else None
+        return (value.device, value.start, value.stop) if type(value) is Reference else None
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -69,11 +64,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return self.functions.reduce_module(value)
             return importlib.import_module, (value.__name__,)
         elif issubclass(kind, type):
-            reduction = self._reduce_class(value)
-            is_new_enum = issubclass(value, enum.Enum) and reduction is not NotImplemented
-            return _with_members_state(value, reduction) if is_new_enum else reduction
-        elif issubclass(kind, torch.Tensor) and value.is_leaf and value.grad is not None:
-            return _with_grad, (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), value.grad)
+            by_value = self.functions.goes_by_value(str(value.__module__))
+            return reduce_class(value, super().reducer_override) if by_value else super().reducer_override(value)
         elif kind is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return kind, (value.func,), {"attrname": value.attrname}
         elif kind is Config:  # Its id must not be worked out again, from a hook that has moved.
@@ -85,7 +77,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is TunedCallable:
             return _call_factory, (value._kernel, value._factory)
         else:
-            return self._reduce_memory(value) or self._reduce_compiled(value) or NotImplemented
+            return self._arrays.reduce(value) or self._reduce_compiled(value) or NotImplemented
         return NotImplemented
 
     @property
@@ -108,37 +100,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         found = find(sys.modules.get(module), getattr(value, "__qualname__", value.__name__))
         return found is value and not self.functions.goes_by_value(module)
 
-    def _reduce_class(self, cls: type) -> Any:
-        module = sys.modules.get(cls.__module__) if isinstance(cls.__module__, str) else None
-        with _registry_lock:
-            is_ours = module and self.functions.goes_by_value(cls.__module__)
-            if not is_ours or cls.__module__ in cloudpickle.list_registry_pickle_by_value():
-                return super().reducer_override(cls)
-            cloudpickle.register_pickle_by_value(module)
-            try:
-                return super().reducer_override(cls)
-            finally:
-                cloudpickle.unregister_pickle_by_value(module)
-
-    def _reduce_memory(self, value: Any) -> Reduction | None:
-        if type(value) in (np.ndarray, np.memmap) and value.size and not value.dtype.hasobject:
-            reaches = [(size - 1) * stride for size, stride in zip(value.shape, value.strides, strict=True)]
-            below, above = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + value.itemsize
-            memory = self._refer(Span("cpu", value.ctypes.data - below, value.ctypes.data + above), value)
-            return _make_array, (memory, value.shape, value.dtype, below, value.strides, value.flags.writeable)
-        if type(value) in (torch.UntypedStorage, torch.storage.TypedStorage):
-            storage, dtype = getattr(value, "_untyped_storage", value), getattr(value, "dtype", torch.uint8)
-            start, size, device = storage.data_ptr(), storage.nbytes(), storage.device
-            if not size:
-                return _make_storage, (None, dtype, device)
-            is_pinned = device.type == "cpu" and torch.cuda.is_initialized() and storage.is_pinned()
-            return _make_storage, (
-                self._refer(Span(str(device), start, start + size, is_pinned), storage),
-                dtype,
-                device,
-            )
-        return None
-
     def _reduce_compiled(self, value: Any) -> Reduction | None:
         packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
         if "triton" in packages:
@@ -150,10 +111,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
             return reduce_tilelang(value, self)
         return None
-
-    def _refer(self, span: Span, owner: Any) -> _Reference:
-        self._owners[span] = owner
-        return _Reference(span.device, span.start, span.stop)
 
 
 class Unpacker(pickle.Unpickler):
@@ -174,43 +131,6 @@ class Unpacker(pickle.Unpickler):
 
     def persistent_load(self, span: tuple[str, int, int]) -> torch.UntypedStorage:
         return self.copies.storage(Span(*span))
-
-
-class _Reference(Span):
-    """Stands in the pickle for memory, and arrives as a storage."""
-
-
-def _make_array(storage: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:
-    memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-    array: Any = np.ndarray(shape, dtype, memory, offset, strides)
-    array.flags.writeable = writeable
-    return array
-
-
-def _make_storage(memory: torch.UntypedStorage | None, dtype: torch.dtype, device: torch.device) -> Any:
-    """Typed even if it left untyped, as torch's own pickles have it."""
-    memory = torch.UntypedStorage(0, device=device) if memory is None else memory
-    return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
-
-
-def _with_grad(make: Any, arguments: tuple[Any, ...], grad: torch.Tensor) -> Any:
-    tensor = make(*arguments)
-    tensor.grad = grad
-    return tensor
-
-
-def _with_members_state(cls: Any, reduction: Reduction) -> Reduction:
-    """cloudpickle makes an enum's members without calling its `__init__`."""
-    make, arguments, state, _, _, set_state = reduction
-    members = {m.name: {name: item for name, item in vars(m).items() if not name.endswith("_")} for m in cls}
-    return make, arguments, (set_state, state, members), None, None, _fill_enum
-
-
-def _fill_enum(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
-    set_state, state, members = parts
-    set_state(cls, state)
-    for name, attributes in members.items():
-        vars(cls[name]).update(attributes)
 
 
 def _call_factory(factory: TunedFactory, call: Call) -> Any:
