@@ -39,8 +39,6 @@ def throughput() -> Iterator[Result]:
     peer = None
     for where, workers in ("local", 1), ("local", 2), ("Dask", 1), ("Dask", 2):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            # Dask gives its workers one OpenMP thread, which is what torch checks the results with.
-            variables = {"AUTOTUNE_CACHE_DIR": f"{folder}/cache", "OMP_NUM_THREADS": "1"}
             options = ["--load-factor", str(workers)]
             if where == "Dask":
                 cluster = stack.enter_context(local_cluster(workers, Path(folder)))
@@ -49,7 +47,9 @@ def throughput() -> Iterator[Result]:
             files = ["-i", f"{folder}/shapes.csv", "-o", f"{folder}/tuned.csv"]
             command = [sys.executable, "-m", "autotune", "run", "cpu_gemm", *files, *options]
             started = time.perf_counter()
-            subprocess.run(command, env={**os.environ, **variables}, check=True, capture_output=True)
+            subprocess.run(
+                command, env={**os.environ, "AUTOTUNE_CACHE_DIR": f"{folder}/cache"}, check=True, capture_output=True
+            )
             rate = len(_SHAPES) / (time.perf_counter() - started) * 60
         peer = peer or rate
         yield Result(f"run cpu_gemm, {where}, {workers} worker(s), to 1 local", rate / peer, f"{rate:.0f} shapes/min")

@@ -30,6 +30,8 @@ def is_gate(launch: Key) -> bool:
 
 def export(out: Path, entries: Iterable[Entry], append: bool) -> list[Path]:
     """`out` is one file, or a folder for them all. `entries` come oldest first."""
+    if out.suffix.lower() in (".csv", ".tsv"):
+        raise BadInput(f"vLLM's files are JSON; name a .json file or a folder, not {out}")
     files = _files(entries)
     if not files:
         raise BadInput("the cache has no results for fused_moe; tune some with `autotune run fused_moe`")
@@ -42,7 +44,8 @@ def export(out: Path, entries: Iterable[Entry], append: bool) -> list[Path]:
     for path, configs in paths.items():
         updating.require_writable(path)
         with updating.locked(path):
-            merged = (_read(path) if append else {}) | configs
+            present = _read(path)  # Only one of vLLM's files is ever replaced.
+            merged = present | configs if append else configs
             order = sorted(merged, key=lambda name: int(name) if name.isdecimal() else -1)
             updating.replace(path, json.dumps({name: merged[name] for name in order}, indent=4).encode() + b"\n")
     return list(paths)
@@ -93,7 +96,7 @@ def _read(path: Path) -> Configs:
     try:
         present = json.loads(updating.present_bytes(path) or b"{}")
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"cannot append to {path}: it is not JSON ({error})") from None
-    if not isinstance(present, dict):
-        raise BadInput(f"cannot append to {path}: it is not one of vLLM's config files")
+        raise BadInput(f"cannot update {path}: it is not JSON ({error})") from None
+    if not isinstance(present, dict) or not all(name.isdecimal() or name == "triton_version" for name in present):
+        raise BadInput(f"cannot update {path}: it is not one of vLLM's config files")
     return present

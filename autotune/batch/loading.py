@@ -6,6 +6,7 @@ import atexit
 import importlib
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import shutil
 import sys
@@ -17,12 +18,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from autotune.batch.op import Op, columns_of, kernels_of, names_of
+from autotune.batch.op import Op, columns_of, kernels_of, names_of, spellings
 from autotune.decorator import require_own_profiler
 from autotune.names import require_known, suggestion
 from autotune.tuned_files.tables import BadInput, read_bytes
 
 _GROUP = "jit_autotune.ops"
+_NO_HELP = ("<", os.path.dirname(__file__) + os.sep)  # Places that say nothing of the user's mistake.
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class OpSource:
         try:
             require_own_profiler()
             module = self._import()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise BadInput(f"cannot import {self.where}: {describe(error)}") from None
         kind = getattr(module, self.class_name, None)
         if not (isinstance(kind, type) and issubclass(kind, Op)):
@@ -48,7 +50,11 @@ class OpSource:
                 + suggestion(self.class_name, ops)
             )
         try:
-            _validate(op := kind())
+            op = kind()
+        except Exception as error:
+            raise BadInput(f"cannot make a {self.class_name}: {describe(error)}") from None
+        try:
+            _validate(op)
         except (TypeError, ValueError) as error:
             raise BadInput(f"{self.where}:{self.class_name}: {error}") from None
         return op
@@ -97,7 +103,7 @@ def layout(name: str) -> Callable[..., Any]:
 
 def describe(error: BaseException) -> str:
     """The error, and the line that raised it."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NO_HELP)]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     is_told_whole = isinstance(error, (SyntaxError, ModuleNotFoundError))
     return f"{type(error).__name__}: {error}{'' if is_told_whole else place}"
@@ -122,11 +128,8 @@ def _validate(op: Op) -> None:
             raise TypeError(f"{attribute} must be a tuple or a list")
     if not op.columns or not kernels_of(op) or type(op).run is Op.run:
         raise ValueError("an op needs columns, kernels and run(shape, device)")
-    if len({name.lower() for name in names_of(op)}) < len(op.columns):
-        raise ValueError("two columns have the same name, apart from letter case")
+    for first, second in itertools.combinations(columns_of(op), 2):
+        if shared := spellings(first) & spellings(second):
+            raise ValueError(f"a heading {min(shared)!r} would be both {first.name} and {second.name}")
     require_known(op.order, names_of(op), "order", "a column")
     require_known(op.devices, ("cuda", "cpu"), "devices", "a kind of device")
-    for column in columns_of(op):
-        is_size = type(column.default) is int and column.default >= column.least
-        if column.default is not None and not (column.default in column.choices if column.choices else is_size):
-            raise ValueError(f"the default of {column.name}, {column.default!r}, is not a value that it can take")

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import SimpleNamespace
 from typing import Any
+
+from autotune.kernel import TunedKernel
 
 Shape = tuple[Any, ...]  # A value for each of an op's columns.
 
@@ -20,6 +25,15 @@ class Column:
     choices: Sequence[str | bool | float] = ()
     least: int = 1
     aliases: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _is_list_of(str, self.aliases):
+            raise TypeError(f"a column has a name, and its aliases are a tuple of names; got {self!r}")
+        if not _is_list_of((str, int, float), self.choices):
+            raise TypeError(f'the choices of {self.name} are a tuple of strings or numbers, such as ("float16",)')
+        is_size = type(self.default) is int and self.default >= self.least
+        if self.default is not None and not (self.default in self.choices if self.choices else is_size):
+            raise ValueError(f"the default of {self.name}, {self.default!r}, is not a value that it can take")
 
 
 class Op:
@@ -52,11 +66,21 @@ class Op:
 
 
 def columns_of(op: Op) -> list[Column]:
-    return [Column(column) if isinstance(column, str) else column for column in op.columns]
+    return [column if isinstance(column, Column) else Column(column) for column in op.columns]
 
 
 def names_of(op: Op) -> list[str]:
     return [column if isinstance(column, str) else column.name for column in op.columns]
+
+
+@functools.lru_cache(maxsize=4096)
+def plain(heading: str) -> str:
+    """The same for `top_k`, `TopK` and `top k`."""
+    return re.sub(r"[\s_'-]", "", unicodedata.normalize("NFKC", heading).lower())
+
+
+def spellings(column: Column) -> set[str]:
+    return {plain(name) for name in (column.name, *column.aliases)}
 
 
 def named(op: Op, shape: Shape) -> SimpleNamespace:
@@ -73,14 +97,18 @@ def sort_key(op: Op) -> Callable[[Shape], Shape]:
     return lambda shape: tuple([shape[place] for place in places])
 
 
-def kernels_of(op: Op) -> list[Any]:
+def kernels_of(op: Op) -> list[TunedKernel]:
     """The decorated kernels themselves, from under any `@triton.heuristics`."""
     found = []
     for kernel in op.kernels:
         inner = kernel
-        while not hasattr(inner, "_tuner") and hasattr(inner, "fn"):
+        while not isinstance(inner, TunedKernel) and hasattr(inner, "fn"):
             inner = inner.fn
-        if not hasattr(inner, "_tuner"):
+        if not isinstance(inner, TunedKernel):
             raise TypeError(f"kernels holds {kernel!r:.80}, which is not decorated with @autotune")
         found.append(inner)
     return found
+
+
+def _is_list_of(kind: Any, items: object) -> bool:
+    return isinstance(items, Sequence) and not isinstance(items, str) and all(isinstance(item, kind) for item in items)

@@ -39,7 +39,7 @@ class _Item:
 class Output:
     def __init__(self, path: Path, op: Op) -> None:
         self._path, self._op = path, op
-        self._sizes, self._names, self._sort_key = columns_of(op), names_of(op), sort_key(op)
+        self._shape_columns, self._names, self._sort_key = columns_of(op), names_of(op), sort_key(op)
         self._unsaved: list[tuple[Site, Shape, Sequence[Finding]]] = []
         self._content, self._rested_at = b"", 0.0
         formats.require_suffix(path)
@@ -99,12 +99,14 @@ class Output:
 
     def _item(self, row: Row, line: int = 0) -> _Item:
         shapes = shapes_of(row, self._names) if row.get("op") == self._op.name else []
-        shapes, where = shapes if all(map(self._is_shape, shapes)) else [], slot(row)
+        if not all(map(self._is_shape, shapes)):
+            shapes = []
+        where = slot(row)
         order = (0, self._sort_key(shapes[0]), where) if shapes else (1, line)  # Other ops' rows keep their order.
         return _Item(row, dict.fromkeys(shapes), where, stamp_of(row), (*texts(row, "op"), *order))
 
     def _is_shape(self, shape: Shape) -> bool:
-        pairs = zip(self._sizes, shape, strict=True)
+        pairs = zip(self._shape_columns, shape, strict=True)
         return all(value in c.choices if c.choices else isinstance(value, (int, float)) for c, value in pairs)
 
     def _put(self, site: Site, shape: Shape, row: Row, measured: bool) -> None:
@@ -117,6 +119,7 @@ class Output:
                     self._changed[old] = None
                     return
                 new.shapes |= old.shapes
+            # Another of the op's kernels, with the same name.
             is_namesake = old.shapes and old.stamp in site.stamps and old.stamp != new.stamp
             if old.row.get("op") in (None, self._op.name) and not is_namesake:
                 self._remove(old)

@@ -20,7 +20,6 @@ from autotune.tuned_files.tables import BadInput
 
 # A fresh interpreter with this one's search path. A fork would inherit a GPU context.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; import autotune.batch.worker as w; w.main(*map(int, sys.argv[1:3]))"
-_VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _EXIT_SECONDS = 5.0
 
 
@@ -76,7 +75,7 @@ class Worker:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, *map(str, passed), *sys.path],
-                env=_environment(self._gpu),
+                env=_environment(self._gpu, self._threads),
                 stdin=subprocess.DEVNULL,
                 pass_fds=passed,
                 start_new_session=True,
@@ -132,7 +131,7 @@ def share(devices: Sequence[int | None], load_factor: float) -> list[int | None]
 
 
 def _devices(plan: Plan) -> Sequence[int | None]:
-    count = _count_gpus() if "cuda" in plan.devices else 0
+    count = len(_visible_gpus()) if "cuda" in plan.devices else 0
     if plan.gpus is not None:
         if "cuda" not in plan.devices:
             raise BadInput("this op runs on the CPU; leave out --gpus")
@@ -145,19 +144,30 @@ def _devices(plan: Plan) -> Sequence[int | None]:
     raise BadInput("this op needs a GPU, and there is none here; --dry-run and the op cpu_gemm need none")
 
 
-def _count_gpus() -> int:
+def _visible_gpus() -> list[str]:
+    """What the driver calls each GPU that this process may use: a number or a UUID."""
     import torch
 
-    return torch.cuda.device_count()  # It makes no context.
+    count = torch.cuda.device_count()  # It makes no context.
+    listed = next(filter(None, map(os.environ.get, _visibility_variables())), None)
+    # Beside ROCR_VISIBLE_DEVICES, torch's count overlooks CUDA_VISIBLE_DEVICES, so it may be the larger.
+    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
 
 
-def _environment(gpu: int | None) -> dict[str, str]:
-    environment = dict(os.environ)
-    if gpu is not None:  # GPUs are numbered among those that are visible here, as under SLURM.
-        variable = next((name for name in _VISIBLE if environment.get(name)), None)
-        chosen = environment[variable].split(",")[gpu].strip() if variable else str(gpu)
-        environment |= {name: chosen for name in _VISIBLE if name in environment} | {"CUDA_VISIBLE_DEVICES": chosen}
-    return environment
+def _visibility_variables() -> tuple[str, ...]:
+    import torch
+
+    return ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if torch.version.hip else ("CUDA_VISIBLE_DEVICES",)
+
+
+def _environment(gpu: int | None, threads: int) -> dict[str, str]:
+    # Torch's threads spin as they wait for each other. When the cores are busy, that makes each of its many small
+    # copies and comparisons last a whole time slice.
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    if gpu is None:  # A CPU kernel is timed alone, so it keeps all the threads that it will be deployed with.
+        return environment
+    own = dict.fromkeys(_visibility_variables(), _visible_gpus()[gpu])
+    return {"OMP_NUM_THREADS": str(threads), **environment, **own}
 
 
 def _end(process: subprocess.Popen[bytes], lifeline: int) -> None:

@@ -42,13 +42,12 @@ class ProfileFile:
     def _rewrite(self, new: Sequence[Row]) -> None:
         path, content = self._path, updating.present_bytes(self._path)
         try:
-            contents = updating.to_update(path, content)
+            contents = updating.to_update(path, content, "profile")
         except tables.BadInput:
-            if content.endswith(b"\n") or b"\n" not in content:
+            whole_lines = content[: content.rfind(b"\n") + 1]  # The last may have been cut short.
+            contents = updating.to_update(path, whole_lines, "profile")
+            if "status" not in contents.columns:
                 raise
-            contents = updating.to_update(path, content[: content.rindex(b"\n") + 1])  # Its last line was cut short.
-        if contents.rows and "status" not in contents.columns:
-            raise tables.BadInput(f"{path} is a tuned file, not a profile; name another file")
         self._columns = formats.widened(contents.columns, new)
         self._header = formats.render(path, self._columns, [], contents.comments)
         if new:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ import torch
 from autotune import modes
 from autotune.batch.jobs import Finding, Outcome, Plan, Site, stamp_of
 from autotune.batch.loading import describe
-from autotune.batch.op import Shape, kernels_of, named
+from autotune.batch.op import Op, Shape, kernels_of, named
+from autotune.buckets import bucket_from
 from autotune.cache.entry import Key, Record
 from autotune.call import Call
 from autotune.fingerprint import Json, digest, fingerprint
@@ -29,13 +31,14 @@ _MOST_NUMBERED = 100_000  # Numbering a space means walking it.
 class _Kernel:
     """What the rows of one kernel have in common."""
 
-    def __init__(self, subject: Subject, device: str) -> None:
+    def __init__(self, subject: Subject, device: str, op: Op) -> None:
         self._subject, candidates = subject, subject.candidates
         identity = subject.backend.identity(Call((), {}, {"": torch.empty(0, device=device)}))
         self.key = Key(kernel=subject.name, code=subject.code.digest, signature={}, **vars(identity))
-        filters = [fingerprint(fn).digest for fn in (*(f.fn for f in candidates.filters), *candidates.pruning.values())]
-        self.terms = digest(repr((subject.terms, subject.options.key, filters)))
-        self.has_buckets = bool(subject.options.buckets)
+        key, buckets = subject.options.key, list(map(_opened, subject.options.buckets.values()))
+        rules = *(where.fn for where in candidates.filters), *candidates.pruning.values(), *buckets
+        self.terms = digest(repr((subject.terms, key, [fingerprint(rule).digest for rule in rules], _calls(op))))
+        self.has_buckets = bool(buckets)
 
     @functools.cached_property
     def config_ids(self) -> dict[str, int]:
@@ -52,7 +55,8 @@ class ShapeTuner:
         self.changes = {"isolate": True, "workers": threads, "turns": _turns_file(device), **plan.changes}
         with supervising(**self.changes):
             subjects = [kernel._tuner.subject.under(modes.current()) for kernel in kernels_of(self._op)]
-        self._kernels = {(subject.name, subject.code.digest): _Kernel(subject, device) for subject in subjects}
+        kernels = [_Kernel(subject, device, self._op) for subject in subjects]
+        self._kernels = {(kernel.key.kernel, kernel.key.code): kernel for kernel in kernels}
 
     @property
     def site(self) -> Site:
@@ -85,9 +89,9 @@ class ShapeTuner:
 
     def release_memory(self) -> None:
         """Raises if an error has spoilt this process's context."""
-        if self._device == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+        device = device_at(self._device)
+        device.synchronize()
+        device.release_cached_memory()
 
     def _kernel_of(self, resolution: Resolution) -> _Kernel | None:
         return self._kernels.get((resolution.key.kernel, resolution.key.code))
@@ -124,6 +128,22 @@ class ShapeTuner:
         if entry and launched and launched != entry.winner:
             return f"{name} shares its row with a shape whose winner it may not use, so the file will not serve it"
         return None
+
+
+def _opened(bucket: Any) -> object:
+    """A fingerprint takes our own functions by name, so it would miss the edges that they close over."""
+    if getattr(bucket, "__module__", None) != bucket_from.__module__:
+        return bucket
+    return [_opened(value) for value in inspect.getclosurevars(bucket).nonlocals.values() if value is not bucket]
+
+
+def _calls(op: Op) -> tuple[list[str], str]:
+    """What decides the calls that a shape makes. Not a fingerprint, which random tensors in a global would change."""
+    names = [kernel._tuner.subject.name for kernel in kernels_of(op)]
+    try:
+        return names, inspect.getsource(op.run)
+    except (OSError, TypeError):
+        return names, ""
 
 
 def _faults(resolution: Resolution) -> Iterator[str]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from autotune import log
-from autotune.batch.op import Column, Op, Shape, columns_of, kernels_of, named, show
+from autotune.batch.loading import describe
+from autotune.batch.op import Column, Op, Shape, columns_of, kernels_of, named, names_of, plain, show, spellings
 from autotune.tuned_files import formats, tables
 from autotune.tuned_files.cells import to_cell
 from autotune.tuned_files.rows import shapes_of
@@ -45,8 +46,8 @@ def read_shapes(path: Path, op: Op) -> list[Shape]:
     text, columns = tables.decode(path, tables.read_bytes(path)), columns_of(op)
     if formats.is_json(text):
         return _shapes(path, op, _tuned_cells(path, text, op), ",")
-    lacks = functools.partial(_lacks, columns)
-    table = tables.find_table(path, text, lambda names: formats.lacks(names) and lacks(names) if names else lacks([]))
+    # The header is that of a tuned file, or has the op's columns.
+    table = tables.find_table(path, text, lambda names: _lacks(columns, names) if formats.lacks(names) else [])
     rows = _table_cells(table, op) if formats.lacks(table.header) else _tuned_cells(path, text, op)
     return _shapes(path, op, rows, table.separator)
 
@@ -65,6 +66,8 @@ def _shapes(path: Path, op: Op, rows: Iterator[Cells], separator: str) -> list[S
             op.validate(named(op, shape := tuple(values)))
         except ValueError as error:
             raise BadInput(f"{path}, line {line}: {error} ({show(op, shape)})") from None
+        except Exception as error:
+            raise BadInput(f"{path}, line {line}: {op.name}.validate raised {describe(error)}") from None
         shapes[shape] = None
     return list(shapes)
 
@@ -75,7 +78,7 @@ def _table_cells(table: Table, op: Op) -> Iterator[Cells]:
     header = _without_remark(table.header)
     places = _places(table.path, table.header_line, header, columns)
     unknown = dict.fromkeys(name for place, name in enumerate(header) if name and place not in places)
-    defaults = [f"{c.name}={c.default}" for c, place in zip(columns, places, strict=True) if place is None]
+    absent = [column.name for column, place in zip(columns, places, strict=True) if place is None]
     for line, cells in table.rows():
         cells = _without_remark(cells)
         if not any(cell[:1].isdigit() for cell in cells) and not _lacks(columns, cells):  # Files joined end to end.
@@ -91,28 +94,35 @@ def _table_cells(table: Table, op: Op) -> Iterator[Cells]:
         yield line, [("", "") if place is None else (header[place], cells[place]) for place in places]
     if unknown:
         names = ", ".join(name if name.isprintable() else ascii(name) for name in unknown)
-        taking = f"; it takes {', '.join(defaults)}" if defaults else ""
+        taking = f". Their rows are tuned with {_defaults(columns, absent)}" if absent else ""
         log.warn(f"{table.path}: {op.name} does not know these columns, and ignores them: {names}{taking}")
 
 
 def _tuned_cells(path: Path, text: str, op: Op) -> Iterator[Cells]:
     contents, columns = formats.parse(path, text), columns_of(op)
-    for line, reason in contents.unreadable:
-        raise BadInput(f"{path}, line {line}: {reason}")
+    contents.require_whole(path)
     kernels = {kernel._tuner.subject.name for kernel in kernels_of(op)}
     ours = [(line, row) for line, row in contents.rows if row.get("op") == op.name]
-    ours += [(line, row) for line, row in contents.rows if row.get("op") is None and row["kernel"] in kernels]
+    ours += [(line, row) for line, row in contents.rows if row.get("op") is None and str(row["kernel"]) in kernels]
     if contents.rows and not ours:
         raise BadInput(f"{path} is a tuned file with no row for {op.name}")
-    names = [column.name for column in columns]
+    names, absent = names_of(op), set[str]()
     for line, row in ours:
         for shape in shapes_of(row, names):
-            yield line, [(name, v if isinstance(v, str) else to_cell(v)) for name, v in zip(names, shape, strict=True)]
+            values = dict(zip(names, shape, strict=True))
+            absent.update(name for name, value in values.items() if value is None)
+            yield line, [(name, value if isinstance(value, str) else to_cell(value)) for name, value in values.items()]
+    if absent:  # An exported row has only what is in the signature.
+        log.warn(f"{path}: some rows do not give the whole shape, and are tuned with {_defaults(columns, absent)}")
+
+
+def _defaults(columns: Sequence[Column], names: Collection[str]) -> str:
+    return ", ".join(f"{column.name}={column.default}" for column in columns if column.name in names)
 
 
 def _lacks(columns: Sequence[Column], names: Sequence[str]) -> list[str]:
-    present = set(map(_plain, _without_remark(list(names))))
-    absent = [column for column in columns if present.isdisjoint(_spellings(column))]
+    present = set(map(plain, _without_remark(list(names))))
+    absent = [column for column in columns if present.isdisjoint(spellings(column))]
     required = [column.name for column in absent if column.default is None]
     return required or [column.name for column in absent if len(absent) == len(columns)]
 
@@ -120,7 +130,7 @@ def _lacks(columns: Sequence[Column], names: Sequence[str]) -> list[str]:
 def _places(path: Path, line: int, header: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
     places = []
     for column in columns:
-        found = [place for place, name in enumerate(header) if _plain(name) in _spellings(column)]
+        found = [place for place, name in enumerate(header) if plain(name) in spellings(column)]
         if len(found) > 1:
             both = " and ".join(f"{place + 1} ({header[place]})" for place in found)
             raise BadInput(f"{path}, line {line}: columns {both} would both be {column.name}; remove one")
@@ -184,12 +194,3 @@ def _size(cell: str, least: int, separator: str) -> int:
 def _meaning(choice: str) -> str:
     text = re.sub(r"^(torch|tl|np|numpy)\.|\.0$", "", unicodedata.normalize("NFKC", choice).lower())
     return _SYNONYMS.get(text, text)
-
-
-@functools.lru_cache(maxsize=4096)
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_'-]", "", unicodedata.normalize("NFKC", name).lower())
-
-
-def _spellings(column: Column) -> set[str]:
-    return {_plain(name) for name in (column.name, *column.aliases)}

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import re
+from typing import TypeGuard
 
 from autotune.fingerprint import Json
 
@@ -15,10 +16,15 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 _BOOLEANS = {"true": True, "false": False}
 
 
+def is_number(value: object) -> TypeGuard[float]:
+    """A bool is not one."""
+    return type(value) in (int, float)
+
+
 def to_cell(value: Json) -> str:
     if isinstance(value, str):
         return _text_cell(value)
-    if type(value) in (int, float):
+    if is_number(value):
         return repr(value)
     return "" if value is None else json.dumps(value, separators=(",", ":"))
 

@@ -20,8 +20,9 @@ def winners(kernel: str | None) -> list[Entry]:
     """The entries that have a winner, oldest first."""
     dated = []
     for path, entry in listing.entries(settings.cache_dir()):
-        with contextlib.suppress(OSError):  # Cleared meanwhile.
-            dated += [(path.stat().st_mtime_ns, entry)] * (entry.winner is not None)
+        if entry.winner is not None:
+            with contextlib.suppress(OSError):  # Cleared meanwhile.
+                dated.append((path.stat().st_mtime_ns, entry))
     names = sorted({entry.key.kernel for _, entry in dated})
     if kernel is not None and kernel not in names:
         raise BadInput(f"the cache in {settings.cache_dir()} has no winner for {kernel!r}. {suggestion(kernel, names)}")
@@ -31,18 +32,15 @@ def winners(kernel: str | None) -> list[Entry]:
 def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
     """Returns how many rows the file has."""
     updating.require_writable(path)
-    fresh = [_row(entry) for entry in entries]
+    fresh = {_identity(row): row for row in map(_row, entries)}
     with updating.locked(path):
-        contents = updating.to_update(path, updating.present_bytes(path) if append else b"")
-        # Only a running program knows which code is current, and two kernels may share a name. So all builds stay.
-        rows = {_identity(row): row for _, row in contents.rows}
-        for row in fresh:
-            rows[_identity(row)] = _merged(rows.get(_identity(row)), row)
-        ordered = sorted(rows.values(), key=_order)
+        present = updating.to_update(path, updating.present_bytes(path))  # Only a tuned file is ever replaced.
+        contents = present if append else formats.Contents()
+        ordered = sorted(_merged([row for _, row in contents.rows], fresh), key=_order)
         columns = formats.widened(contents.columns, ordered)
         lines = (formats.render_row(path, columns, row) for row in ordered)
         updating.replace(path, formats.render(path, columns, lines, contents.comments))
-    return len(rows)
+    return len(ordered)
 
 
 def _row(entry: Entry) -> Row:
@@ -59,15 +57,25 @@ def _shape(signature: Mapping[str, Json]) -> dict[str, Json]:
 
 
 def _identity(row: Row) -> tuple[str, ...]:
+    """Only a running program knows which code is current, and two kernels may share a name. So all builds stay."""
     return *slot(row), *texts(row, *BUILD)
 
 
-def _merged(old: Row | None, new: Row) -> Row:
-    """A row that already tells of this measurement stays: one from `run` also has the exact shape and the rates."""
-    if old is None or texts(old, "us", "check") != texts(new, "us", "check"):
-        return new
-    is_same = all(value_of(old, name, "config") == value_of(new, name, "config") for name in new["parameters"])
-    return old if is_same else new
+def _merged(present: Iterable[Row], fresh: Mapping[tuple[str, ...], Row]) -> list[Row]:
+    """A row that already tells of the cache's measurement stays: one from `run` also has the shape and the rates."""
+    kept, covered = {}, set()
+    for old in present:
+        identity = _identity(old)
+        if identity not in fresh or _is_same_measurement(old, fresh[identity]):
+            kept[identity, texts(old, "op")] = old
+            covered.add(identity)
+    return [*kept.values(), *(row for identity, row in fresh.items() if identity not in covered)]
+
+
+def _is_same_measurement(old: Row, new: Row) -> bool:
+    return texts(old, "us", "check") == texts(new, "us", "check") and all(
+        value_of(old, name, "config") == value_of(new, name, "config") for name in new["parameters"]
+    )
 
 
 def _order(row: Row) -> tuple[object, ...]:

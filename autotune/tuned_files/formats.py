@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.tuned_files import tables
-from autotune.tuned_files.cells import from_cell, to_cell
+from autotune.tuned_files.cells import from_cell, is_number, to_cell
 from autotune.tuned_files.rows import COLUMNS, FORMAT, OWN_COLUMNS, REQUIRED, Row
 from autotune.tuned_files.tables import MOST_ROWS, BadInput
 
@@ -30,24 +30,17 @@ class Contents:
 
     def add(self, line: int, row: Row) -> None:
         for column in _NUMERIC:  # As text, perhaps with a decimal comma.
-            if isinstance(text := row.get(column), str) and type(n := from_cell(text.replace(",", "."))) in (
-                int,
-                float,
-            ):
-                row[column] = n
-        version = row.get("format")
-        if type(version) in (int, float) and version > FORMAT:  # type: ignore[operator]
-            self.unreadable.append((line, f"it has format {version}, and this release reads up to {FORMAT}"))
-        elif missing := [column for column in REQUIRED if row.get(column) is None]:
-            self.unreadable.append((line, f"it has no {', '.join(missing)}"))
-        elif version != FORMAT:
-            self.unreadable.append((line, f"there is no format {version!r:.40}"))
-        elif not isinstance(row["signature"], dict):
-            self.unreadable.append((line, "its signature is not a JSON object"))
-        elif not all(isinstance(name, str) for name in _as_list(row.get("parameters"))):
-            self.unreadable.append((line, "its parameters are not a JSON list of names"))
+            if isinstance(text := row.get(column), str) and is_number(number := from_cell(text.replace(",", "."))):
+                row[column] = number
+        if flaw := _flaw(row):
+            self.unreadable.append((line, flaw))
         else:
             self.rows.append((line, row))
+
+    def require_whole(self, path: Path) -> None:
+        if self.unreadable:
+            line, reason = self.unreadable[0]
+            raise BadInput(f"{path}, line {line}: {reason}")
 
 
 def require_suffix(path: Path, suffixes: Sequence[str] = (".csv", ".tsv", ".json")) -> None:
@@ -73,8 +66,8 @@ def parse(path: Path, text: str) -> Contents:
 def render_row(path: Path, columns: Sequence[str], row: Row) -> str:
     if path.suffix.lower() == ".json":
         return json.dumps({name: row[name] for name in columns if row.get(name) is not None})
-    text = io.StringIO()
-    csv.writer(text, delimiter=separator_for(path), lineterminator="").writerow(map(to_cell, map(row.get, columns)))
+    text, separator = io.StringIO(), "\t" if path.suffix.lower() == ".tsv" else ","
+    csv.writer(text, delimiter=separator, lineterminator="").writerow(map(to_cell, map(row.get, columns)))
     return text.getvalue()
 
 
@@ -84,10 +77,6 @@ def render(path: Path, columns: Sequence[str], rows: Iterable[str], comments: Se
         return "\n".join(["[", ",\n".join(rows), "]", ""]).encode()
     remarks = [line if line.startswith("#") else f"# {line}" for line in comments]
     return "\n".join([*remarks, render_row(path, columns, {name: name for name in columns}), *rows, ""]).encode()
-
-
-def separator_for(path: Path) -> str:
-    return "\t" if path.suffix.lower() == ".tsv" else ","
 
 
 def widened(columns: Sequence[str], rows: Iterable[Row]) -> list[str]:
@@ -103,20 +92,41 @@ def widened(columns: Sequence[str], rows: Iterable[Row]) -> list[str]:
     return merged
 
 
+def _flaw(row: Row) -> str | None:
+    version, parameters = row.get("format"), row.get("parameters") or []
+    if is_number(version) and version > FORMAT:
+        return f"it has format {version}, and this release reads up to {FORMAT}"
+    if missing := [column for column in REQUIRED if row.get(column) is None]:
+        return f"it has no {', '.join(missing)}"
+    if version != FORMAT:
+        return f"there is no format {version!r:.40}"
+    if not isinstance(row["signature"], dict):
+        return "its signature is not a JSON object"
+    if not (isinstance(parameters, list) and all(isinstance(name, str) for name in parameters)):
+        return "its parameters are not a JSON list of names"
+    return None
+
+
 def _parse_table(path: Path, text: str) -> Contents:
     table = tables.find_table(path, text, lacks)
-    columns = [_column(str(from_cell(name) if name.startswith(("'", '"')) else name)) for name in table.header]
-    if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
-        raise BadInput(f"{path}, line {table.header_line}: there are two columns named {twice[0]}")
-    contents = Contents([name for name in columns if name], comments=table.comments)
+    columns = _headings(path, table.header_line, table.header)
+    contents = Contents(list(filter(None, columns)), comments=table.comments)
     for line, cells in table.rows():
-        if cells == table.header:  # Files that were joined end to end.
-            continue
-        if len(cells) > len(columns):
+        if not cells[0].isdecimal() and not lacks(cells):  # Files that were joined end to end.
+            columns = _headings(path, line, cells)
+            contents.columns = widened(contents.columns, [dict.fromkeys(filter(None, columns))])
+        elif len(cells) > len(columns):
             contents.unreadable.append((line, f"it has {len(cells)} cells, and the header has {len(columns)}"))
         else:
             contents.add(line, {name: from_cell(cell) for name, cell in zip(columns, cells) if cell and name})  # noqa: B905
     return contents
+
+
+def _headings(path: Path, line: int, cells: Sequence[str]) -> list[str]:
+    columns = [_column(str(from_cell(name) if name.startswith(("'", '"')) else name)) for name in cells]
+    if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
+        raise BadInput(f"{path}, line {line}: there are two columns named {twice[0]}")
+    return columns
 
 
 def _parse_json(path: Path, text: str) -> Contents:
@@ -149,10 +159,6 @@ def _items(path: Path, text: str) -> Iterator[tuple[int, object]]:
             raise BadInput(f"{path}, line {line}: this is not JSON ({error})") from None
         yield line, item
     raise BadInput(f"{path} has more than {MOST_ROWS:,} rows, the limit; split it")
-
-
-def _as_list(value: object) -> list[object]:
-    return [] if value is None else value if isinstance(value, list) else [None]
 
 
 def _column(name: str) -> str:

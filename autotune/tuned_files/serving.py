@@ -17,6 +17,7 @@ from autotune.fingerprint import Json
 from autotune.results import Checked, Report
 from autotune.reuse import Prior
 from autotune.tuned_files import formats, tables
+from autotune.tuned_files.cells import is_number
 from autotune.tuned_files.rows import Row, canonical, key_of, texts, value_of
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def _accept(offer: _Offer, case: Case) -> tuple[Config, Record]:
         message="",
         check=check,
         checked=checked.lower() if checked.lower() in get_args(Checked) else "none",  # type: ignore[arg-type]
-        deviation=row["error"] if type(row.get("error")) in (int, float) else None,
+        deviation=row["error"] if is_number(row.get("error")) else None,
     )
     # A row is judged as an entry with one trial would be, whatever timer and budget made it.
     spent = {"space": "", "declared_count": 0, "declared": "", "seconds": 0.0, "revision": None}
@@ -124,7 +125,7 @@ def _reading_in(axes: Mapping[str, list[Json]], values: Mapping[str, Json]) -> d
 
 
 def _numbered(number: Json, case: Case) -> Config:
-    if type(number) not in (int, float) or number % 1:
+    if not is_number(number) or number % 1:
         raise _Unusable(f"config_id {number!r:.40} is not a whole number")
     count = 0
     for count, config in enumerate(case.subject.candidates, 1):
@@ -136,7 +137,7 @@ def _numbered(number: Json, case: Case) -> Config:
 def _worked(row: Row) -> bool:
     """A row that was written by hand may give no time. It then ranks last."""
     us = row.get("us")
-    return row.get("status") in (None, "ok") and (us is None or (type(us) in (int, float) and 0 <= us < math.inf))
+    return row.get("status") in (None, "ok") and (us is None or (is_number(us) and 0 <= us < math.inf))
 
 
 def _listed(row: Row) -> list[str]:

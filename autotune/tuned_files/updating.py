@@ -10,6 +10,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from autotune import log
 from autotune.tuned_files import formats, tables
@@ -51,14 +52,16 @@ def present_bytes(path: Path) -> bytes:
     return tables.read_bytes(path) if path.exists() else b""
 
 
-def to_update(path: Path, content: bytes) -> formats.Contents:
+def to_update(path: Path, content: bytes, kind: Literal["tuned file", "profile"] = "tuned file") -> formats.Contents:
     """The contents of a file that is about to be written again. What cannot be read would be lost, so is an error."""
     try:
         contents = formats.parse(path, tables.decode(path, content))
-        for line, reason in contents.unreadable:
-            raise BadInput(f"{path}, line {line}: {reason}")
+        contents.require_whole(path)
     except BadInput as error:
-        raise BadInput(f"{error}. It cannot be updated as a tuned file: mend it, or name another output") from None
+        raise BadInput(f"{error}. It is not a {kind} that can be updated: mend it, or name another file") from None
+    found = "profile" if {"status", "message"} <= set(contents.columns) else "tuned file"
+    if contents.rows and found != kind:
+        raise BadInput(f"{path} is a {found}, not a {kind}; name another file")
     return contents
 
 

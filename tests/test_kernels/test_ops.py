@@ -104,6 +104,14 @@ def test_vllm_gets_for_each_batch_size_the_config_that_is_best_for_both_gemms(ca
     assert path.read_text() == json.dumps({"24": config, "64": {"BLOCK_SIZE_M": 1}, "128": config}, indent=4) + "\n"
 
 
+@pytest.mark.parametrize("content", ['{"name": "mine"}', "[]", "notes"])
+def test_a_file_that_is_not_vllms_is_not_replaced(cache, tmp_path, content):
+    store_layer(cache, 1)
+    (path := tmp_path / "mine.json").write_text(content)
+    assert main(["export", str(path), "--format", "vllm"]) == 2
+    assert path.read_text() == content
+
+
 def test_several_layers_need_a_folder_or_one_of_vllms_names(cache, tmp_path):
     for experts in 8, 72:
         store_layer(cache, 1, experts)

@@ -44,9 +44,11 @@ def start(folder, arguments):
     return subprocess.Popen(command, cwd=folder, env=environment, **pipes)
 
 
-def wait_for(condition):
+def wait_for(condition, running=None):
+    """If the process that is `running` ends first, this fails at once, with its output."""
     deadline = time.monotonic() + 180
     while not (result := condition()):
+        assert running is None or running.poll() is None, running.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return result

@@ -39,7 +39,7 @@ def test_a_killed_workers_shape_is_tuned_elsewhere_and_no_row_is_lost_or_doubled
         assert "waiting for workers" in process.stdout.readline()
         (folder / "mine.py").unlink()  # The nodes share no file system with the driver.
         cluster.scale(2)
-        _, tuner, node = wait_for(lambda: next((shape for shape in begun(folder) if shape[0] == 8), None))
+        _, tuner, node = wait_for(lambda: next((shape for shape in begun(folder) if shape[0] == 8), None), process)
         os.kill(node, signal.SIGKILL)
         wait_for(lambda: is_dead(tuner))
         (folder / "hold-8").unlink()

@@ -5,8 +5,10 @@ import json
 import threading
 
 import pytest
+import torch
 
-from autotune.batch import driver
+from autotune import Space, autotune
+from autotune.batch import Column, driver
 from autotune.batch.jobs import Lost, Plan
 from autotune.batch.loading import OpSource
 from autotune.batch.output import Output
@@ -125,11 +127,8 @@ def test_a_cached_time_that_may_be_another_shapes_gives_no_rate(run):
     run([7], op="Bucketed")
     run([5], op="Bucketed", out="second.csv")
     run([8], out="third.csv")
-    assert [column(name, "tflops", str) for name in ("tuned.csv", "second.csv", "third.csv")] == [
-        ["3.5"],
-        [""],
-        ["4.0"],
-    ]
+    rates = [column(name, "tflops", str) for name in ("tuned.csv", "second.csv", "third.csv")]
+    assert rates == [["3.5"], [""], ["4.0"]]
 
 
 @pytest.mark.parametrize("cell", ["code", "revision", "terms"])
@@ -139,6 +138,52 @@ def test_a_stale_row_is_replaced(run, folder, cell):
     (folder / "tuned.csv").write_text(text.replace(f",{old}", ",stale", 1))
     run([1, 2])
     assert sizes_begun(folder) == [1] and (folder / "tuned.csv").read_text() == text
+
+
+@pytest.mark.parametrize("rule", ["pow2", [6], lambda M: M // 4])
+def test_shapes_are_tuned_again_when_the_buckets_change(run, monkeypatch, rule):
+    for buckets in [8], rule:
+        kernel = autotune(Space(BLOCK=[1, 2]), buckets={"M": buckets}, **ops.OPTIONS)(ops.double)
+        monkeypatch.setattr(ops.Double, "kernels", (kernel,))
+        assert run([3, 7]).tuned == 2
+    assert column("tuned.csv", "M") == [3, 7]
+
+
+def test_shapes_are_tuned_again_when_the_op_makes_other_inputs(run, monkeypatch):
+    def in_half(self, shape, device):
+        ops.exact(torch.ones(4).half(), shape.M, shape.N)
+
+    run([1])
+    monkeypatch.setattr(ops.Double, "run", in_half)
+    run([1])
+    assert [json.loads(signature)["x.dtype"] for signature in column("tuned.csv", "signature", str)] == ["float16"]
+
+
+def test_a_profile_and_a_tuned_file_are_not_taken_for_each_other(run, folder):
+    run([1])
+    before = [(folder / name).read_text() for name in ("tuned.csv", "profile.csv")]
+    with pytest.raises(BadInput, match="is a profile, not a tuned file"):
+        run([1], out="profile.csv")
+    with pytest.raises(BadInput, match="is a tuned file, not a profile"):
+        ProfileFile(folder / "tuned.csv")
+    assert main(["export", "profile.csv"]) == main(["export", "profile.csv", "--append"]) == 2
+    assert [(folder / name).read_text() for name in ("tuned.csv", "profile.csv")] == before
+
+
+def test_an_export_keeps_the_rows_of_two_ops_that_share_a_kernel(run, monkeypatch):
+    run([1])
+    monkeypatch.setattr(ops.Double, "name", "Twin")
+    run([1])
+    main(["export", "tuned.csv", "--append"])
+    assert column("tuned.csv", "op", str) == ["Double", "Twin"]
+
+
+def test_an_exported_row_that_lacks_part_of_the_shape_warns_as_input(run, folder, monkeypatch, logged):
+    run([1])
+    main(["export", "exported.csv"])
+    monkeypatch.setattr(ops.Double, "columns", (*ops.Double.columns, Column("stride", default=2)))
+    assert read_shapes(folder / "exported.csv", ops.Double()) == [(1, 8, "float32", 2)]
+    assert "tuned with stride=2" in logged()[-1]
 
 
 def test_a_stale_row_of_a_kernel_that_the_op_no_longer_calls_goes(run, folder):

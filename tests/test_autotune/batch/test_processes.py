@@ -12,8 +12,8 @@ def test_after_kill_9_the_workers_are_gone_and_the_same_command_does_what_is_lef
     (folder / "hold-3").touch()
     first = start(folder, arguments())
     try:
-        wait_for(lambda: (folder / "tuned.csv").exists() and len(rows_in(folder / "tuned.csv")) == 6)
-        wait_for(lambda: len(begun(folder)) == 7)
+        wait_for(lambda: (folder / "tuned.csv").exists() and len(rows_in(folder / "tuned.csv")) == 6, first)
+        wait_for(lambda: len(begun(folder)) == 7, first)
     finally:
         first.kill()
     wait_for(lambda: is_dead(begun(folder)[-1][1]))
@@ -55,12 +55,36 @@ def test_the_load_factor_shares_out_the_chosen_gpus(monkeypatch, gpus, load_fact
 
 
 @pytest.mark.parametrize(
-    ("variable", "visible", "expected"),
-    [("CUDA_VISIBLE_DEVICES", "4, 6", "6"), ("HIP_VISIBLE_DEVICES", "2,0", "0"), ("UNRELATED", "7,7", "1")],
+    ("hip", "visible", "expected"),
+    [
+        (None, {}, ["0", "1"]),
+        (None, {"CUDA": "4, 6"}, ["4", "6"]),
+        (None, {"CUDA": "GPU-a,GPU-b,absent"}, ["GPU-a", "GPU-b"]),
+        (None, {"HIP": "5"}, ["0", "1"]),
+        ("7.0", {"HIP": "2,0", "CUDA": "0,1"}, ["2", "0"]),
+        ("7.0", {"ROCR": "4,5"}, ["0", "1"]),
+        ("7.0", {"ROCR": "4,5", "CUDA": "1"}, ["1"]),
+    ],
 )
-def test_a_worker_sees_only_its_own_among_the_visible_gpus(monkeypatch, variable, visible, expected):
-    for name in "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES":
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, visible)
-    environment = processes._environment(1)
-    assert {environment["CUDA_VISIBLE_DEVICES"], environment.get("HIP_VISIBLE_DEVICES", expected)} == {expected}
+def test_a_worker_sees_only_its_own_among_the_visible_gpus(monkeypatch, hip, visible, expected):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.version.hip", hip)
+    monkeypatch.setattr("os.environ", {f"{name}_VISIBLE_DEVICES": value for name, value in visible.items()})
+    workers = processes.workers_for(Plan(source=None, devices=["cuda"], changes={}))
+    variable = "HIP_VISIBLE_DEVICES" if hip else "CUDA_VISIBLE_DEVICES"
+    assert [processes._environment(gpu, 1)[variable] for gpu in range(len(workers))] == expected
+
+
+@pytest.mark.parametrize(
+    ("gpu", "given", "expected"),
+    [
+        (None, {}, ("PASSIVE", None)),
+        (0, {}, ("PASSIVE", "3")),
+        (0, {"OMP_WAIT_POLICY": "ACTIVE", "OMP_NUM_THREADS": "8"}, ("ACTIVE", "8")),
+    ],
+)
+def test_workers_do_not_crowd_the_cores_unless_told_to(monkeypatch, gpu, given, expected):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("os.environ", given)
+    environment = processes._environment(gpu, threads=3)
+    assert (environment["OMP_WAIT_POLICY"], environment.get("OMP_NUM_THREADS")) == expected

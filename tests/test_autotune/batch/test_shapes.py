@@ -1,9 +1,12 @@
+import re
+
 import pytest
 
 from autotune.batch import Column, Op
 from autotune.batch.shapes import read_shapes
 from autotune.cli import main
 from autotune.tuned_files.tables import MOST_ROWS, BadInput
+from tests.test_autotune.batch import ops
 from tests.test_autotune.batch.running import OPS
 
 
@@ -128,25 +131,45 @@ def test_a_dry_run_prints_the_shapes_and_writes_nothing(folder, capsys):
         ("cpu_gemm -i absent.csv -o t.csv", "cannot read absent.csv"),
         ("cpu_gemm -i s.csv", "-o"),
         ("cpu_gemm -i s.csv -o t.txt", "must end in .csv"),
-        ("cpu_gemm -i s.csv -o s.csv", "cannot be updated as a tuned file"),
-        ("cpu_gemm -i s.csv -o t.csv --profile-file s.csv", "cannot be updated"),
+        ("cpu_gemm -i s.csv -o s.csv", "not a tuned file that can be updated"),
+        ("cpu_gemm -i s.csv -o t.csv --profile-file s.csv", "not a profile that can be updated"),
         ("cpu_gemm -i s.csv -o t.csv --profile-file t.csv", "the same file"),
         ("cpu_gemm -i s.csv -o t.csv --gpus 0", "runs on the CPU"),
         ("gemm -i s.csv -o t.csv --gpus 99", "names GPU 99"),
         ("cpu_gemm -i s.csv -o t.csv --scheduler=", "takes an address"),
         ("absent:Op -i s.csv -o t.csv", "cannot import absent"),
         ("broken.py:Op -i s.csv -o t.csv", "broken.py, line 1"),
-        ("partial.py:Partial -i s.csv -o t.csv", "needs columns, kernels and run"),
+        ("exits.py:Op -i s.csv -o t.csv", "SystemExit"),
         (f"{OPS}:Duble -i s.csv -o t.csv", "Did you mean 'Double'?"),
     ],
 )
 def test_bad_usage_exits_with_2_before_any_work(folder, capsys, arguments, message):
     (folder / "s.csv").write_text("M,N,K\n1,2,3\n")
     (folder / "broken.py").write_text("1 / 0")
-    (folder / "partial.py").write_text("from autotune.batch import Op\nclass Partial(Op): columns = ['M']")
+    (folder / "exits.py").write_text("raise SystemExit")
     assert main(["run", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert (folder / "s.csv").read_text() == "M,N,K\n1,2,3\n" and not list(folder.glob("t.*"))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("kernels = ()", "needs columns, kernels and run"),
+        ("columns = [5]", "a column has a name"),
+        ("columns = [Column('M', aliases='rows')]", r"aliases are a tuple.*mine.py, line 3"),
+        ("columns = [Column('M', choices=[torch.half])]", "strings or numbers"),
+        ("columns = [Column('M', default=0)]", "the default of M"),
+        ("columns = ['M', Column('N', aliases=['m'])]", "would be both M and N"),
+        ("def __init__(self): 1 / 0", "cannot make a Mine: ZeroDivisionError"),
+        ("def validate(self, shape): shape.Q", "s.csv, line 2: Mine.validate raised AttributeError"),
+    ],
+)
+def test_a_mistake_in_an_op_is_named(folder, capsys, body, message):
+    (folder / "s.csv").write_text("M,N\n1,2\n")
+    (folder / "mine.py").write_text(f"from {ops.__name__} import Column, Double, torch\nclass Mine(Double):\n {body}")
+    assert main(["run", "mine.py:Mine", "-i", "s.csv", "--dry-run"]) == 2
+    assert re.search(message, capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("option", ["--iters=0", "--warmup=-1", "--timeout=nan", "--load-factor=0", "--gpus=a"])

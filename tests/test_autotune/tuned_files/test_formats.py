@@ -55,6 +55,13 @@ def test_no_column_appears_twice_whatever_the_names():
     assert (row["us"], row["kernel"]) == (12.5, "matmul")
 
 
+def test_files_joined_end_to_end_are_each_read_by_their_own_header():
+    (path, first), (_, second) = (written(".csv", row_for(KEY, record(**c), {})) for c in ({"A": 1}, {"B": 2}))
+    contents = formats.parse(path, first + second)
+    assert [(row.get("A"), row.get("B")) for _, row in contents.rows] == [(1, None), (None, 2)]
+    assert {"A", "B"} <= set(contents.columns) and not contents.unreadable
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_format_1_is_still_read(suffix):
     path = SAMPLES / f"format-1{suffix}"
