@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from autotune import log
 from autotune.cache.entry import Entry, Key
 from autotune.tuned_files import updating
-from autotune.tuned_files.rows import model_of
+from autotune.tuned_files.rows import place_of
 from autotune.tuned_files.tables import BadInput
 
 Configs = dict[str, dict[str, int]]
@@ -71,7 +71,7 @@ def _pairs(entries: Iterable[Entry]) -> Iterator[tuple[_Layer, int, Entry, Entry
         if key.kernel != "grouped_gemm_kernel" or not {"tokens", "N", "K", "EXPERTS", "TOP_K"} <= sizes.keys():
             continue
         inner, hidden = (sizes["N"], sizes["K"]) if is_gate(key) else (sizes["K"], sizes["N"])
-        device, dtype = model_of(key).replace(" ", "_").replace("/", "_"), sizes["x.dtype"]
+        device, dtype = place_of(key)["device"].replace(" ", "_").replace("/", "_"), sizes["x.dtype"]
         name = f"E={sizes['EXPERTS']},N={inner},device_name={device}{',dtype=float32' * (dtype == 'float32')}.json"
         layer = _Layer(name, hidden, sizes["TOP_K"], dtype)
         pair = halves.setdefault((layer, sizes["tokens"], key.code, key.device, key.compiler), {})

@@ -25,34 +25,32 @@ COLUMNS = (
 )
 OWN_COLUMNS = frozenset({*COLUMNS, "metric", "status", "message", "terms", "shared_with"})
 
-# As `profiler.device` names a device. A backend may add its target, in brackets.
-_DEVICE = re.compile(r"(?P<model>.*?)( \((?P<arch>\S+), (?P<num_cu>\d+) CUs\))?(?P<target>( \[[^]]*\])?)", re.DOTALL)
+_DEVICE = re.compile(r"(?P<model>.*) \((?P<arch>\S+), (?P<num_cu>\d+) CUs\)")  # As `profiler.device` names one.
 _POINT_ZERO = re.compile(r"(?<=\d)\.0(?=[]},])")
 
 
 def origin(key: Key) -> Row:
     """The cells that say what was measured, and where."""
     compiler, _, revision = key.compiler.partition("+")
-    model, arch, num_cu, target = _parts(key.device)
-    place = {"arch": arch, "num_cu": num_cu and int(num_cu), "device": model + target}
-    return {"kernel": key.kernel, **place, "compiler": compiler, "revision": revision or None, "code": key.code}
+    return {"kernel": key.kernel, **place_of(key), "compiler": compiler, "revision": revision or None, "code": key.code}
 
 
 def key_of(row: Row) -> Key:
     """The reverse of `origin`."""
     kernel, arch, num_cu, device, compiler, revision, code = texts(row, "kernel", *PLACE, *BUILD)
-    model, _, _, target = _parts(device)
     return Key(
         kernel=kernel,
         code=code,
-        device=f"{model} ({arch}, {num_cu} CUs){target}" if arch or num_cu else device,
+        device=f"{device} ({arch}, {num_cu} CUs)" if arch or num_cu else device,
         compiler=f"{compiler}+{revision}" if revision else compiler,
         signature=row["signature"],
     )
 
 
-def model_of(key: Key) -> str:
-    return str(_parts(key.device)[0])
+def place_of(key: Key) -> Row:
+    if parts := _DEVICE.fullmatch(key.device):
+        return {"arch": parts["arch"], "num_cu": int(parts["num_cu"]), "device": parts["model"]}
+    return {"arch": None, "num_cu": None, "device": key.device}
 
 
 def row_for(key: Key, record: Record, shape: Mapping[str, Json], **more: Json) -> Row:
@@ -108,12 +106,6 @@ def canonical(value: Json) -> str:
 
 def rounded(number: float | None) -> float | None:
     return None if number is None or not math.isfinite(number) else float(f"{number:.6g}")
-
-
-def _parts(device: str) -> tuple[Any, ...]:
-    parts = _DEVICE.fullmatch(device)
-    assert parts is not None
-    return parts.group("model", "arch", "num_cu", "target")
 
 
 def _time(record: Record) -> Json:

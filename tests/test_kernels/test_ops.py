@@ -85,7 +85,7 @@ def store_layer(cache, tokens, experts=8):
     halves = [({"N": 384, "K": 1024}, [1, 2, 9]), ({"N": 1024, "K": 384, "scale.dtype": "float32"}, [9, 2, 1])]
     for sizes, times in halves:
         signature = {"x.dtype": "bfloat16", "tokens": tokens, "EXPERTS": experts, "TOP_K": 2, **sizes}
-        where = {"device": "NVIDIA H100 80GB HBM3 (sm_90a, 132 CUs) [cuda 90]", "compiler": "triton 3.9.0+0"}
+        where = {"device": "NVIDIA H100 80GB HBM3 (sm_90a, 132 CUs)", "compiler": "triton 3.9.0+0"}
         key = Key(kernel="grouped_gemm_kernel", code="0" * 16, signature=signature, **where)
         rest = {"BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
         trial = {"status": "ok", "spread_us": None, "metric": None, "message": "", "check": "", "checked": "reference"}

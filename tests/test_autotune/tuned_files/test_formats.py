@@ -14,7 +14,7 @@ SUFFIXES = [".csv", ".tsv", ".json"]
 KEY = Key(
     kernel="matmul",
     code="0123456789012345",
-    device="AMD Instinct MI300X (gfx942:sramecc+:xnack-, 304 CUs) [hip gfx942]",
+    device="AMD Instinct MI300X (gfx942:sramecc+:xnack-, 304 CUs)",
     compiler="triton 3.9.0+1234e56789012345",
     signature={"a.dtype": "float16", "M": 512, "a.shape": [512, 64]},
 )
