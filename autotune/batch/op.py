@@ -8,9 +8,10 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autotune.kernel import TunedKernel
+if TYPE_CHECKING:
+    from autotune.kernel import TunedKernel
 
 Shape = tuple[Any, ...]  # A value for each of an op's columns.
 
@@ -99,6 +100,8 @@ def sort_key(op: Op) -> Callable[[Shape], Shape]:
 
 def kernels_of(op: Op) -> list[TunedKernel]:
     """The decorated kernels themselves, from under any `@triton.heuristics`."""
+    from autotune.kernel import TunedKernel  # It imports torch.
+
     found = []
     for kernel in op.kernels:
         inner = kernel

@@ -22,6 +22,8 @@ _LARGEST_SIZE = 2**63 - 1
 _WHOLE = re.compile(r"[-+]?(\d{1,30}|\d{1,3}([ _']\d{3}){1,9})([.,]0+)?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3}){0,8}", re.ASCII)
 _POWER = re.compile(r"\d(?:\.(\d{1,30}))?[eE]\+?(\d\d?)", re.ASCII)
+_REMARK = re.compile(r"(?<=[\d\s])#|^#(?=\s|$)")
+_THOUSANDS = re.compile(r"0\d\d", re.ASCII)
 _SYNONYMS = {
     "fp16": "float16",
     "f16": "float16",
@@ -39,6 +41,36 @@ _SYNONYMS = {
 }
 
 Cells = tuple[int, Sequence[tuple[str, str]]]  # A line, and for each of the op's columns its heading and its cell.
+
+
+class _Header:
+    """Where a table keeps the op's columns."""
+
+    def __init__(self, path: Path, line: int, cells: Sequence[str], columns: Sequence[Column]) -> None:
+        self._path, self._names = path, _headings(cells)
+        self._places = [self._place(line, column) for column in columns]
+        ignored = [place for place in range(len(self._names)) if place not in self._places]
+        self.unknown = [self._names[place] for place in ignored if self._names[place]]
+        self.absent = [column.name for column, place in zip(columns, self._places, strict=True) if place is None]
+        # Taking `layer #4` for a remark would hide the cells to its right.
+        self._free_text = [place for place in ignored if place < max(filter(None, self._places), default=0)]
+
+    def pick(self, line: int, row: Sequence[str]) -> list[tuple[str, str]]:
+        cells, width = _without_remark(row, exempt=self._free_text), len(self._names)
+        if len(cells) > width:
+            raise BadInput(
+                f"{self._path}, line {line}, column {width + 1}: the row has {len(cells)} cells, and the header "
+                f"{width}. Name every column, and write numbers with no separator between thousands"
+            )
+        cells += [""] * (width - len(cells))
+        return [("", "") if place is None else (self._names[place], cells[place]) for place in self._places]
+
+    def _place(self, line: int, column: Column) -> int | None:
+        found = [place for place, name in enumerate(self._names) if plain(name) in spellings(column)]
+        if len(found) > 1:
+            both = " and ".join(f"{place + 1} ({self._names[place]})" for place in found)
+            raise BadInput(f"{self._path}, line {line}: columns {both} would both be {column.name}; remove one")
+        return found[0] if found else None
 
 
 def read_shapes(path: Path, op: Op) -> list[Shape]:
@@ -74,27 +106,17 @@ def _shapes(path: Path, op: Op, rows: Iterator[Cells], separator: str) -> list[S
 
 def _table_cells(table: Table, op: Op) -> Iterator[Cells]:
     columns = columns_of(op)
-    _refuse_rows_above(table)
-    header = _without_remark(table.header)
-    places = _places(table.path, table.header_line, header, columns)
-    unknown = dict.fromkeys(name for place, name in enumerate(header) if name and place not in places)
-    absent = [column.name for column, place in zip(columns, places, strict=True) if place is None]
+    table.refuse_rows_above(width=sum(column.default is None for column in columns))
+    headers = [_Header(table.path, table.header_line, table.header, columns)]
     for line, cells in table.rows():
-        cells = _without_remark(cells)
-        if not any(cell[:1].isdigit() for cell in cells) and not _lacks(columns, cells):  # Files joined end to end.
-            header, places = cells, _places(table.path, line, cells, columns)
-            unknown |= dict.fromkeys(name for place, name in enumerate(header) if name and place not in places)
-            continue
-        if len(cells) > len(header):
-            raise BadInput(
-                f"{table.path}, line {line}, column {len(header) + 1}: the row has {len(cells)} cells, and the header "
-                f"{len(header)}. Name every column, and write numbers with no separator between thousands"
-            )
-        cells += [""] * (len(header) - len(cells))
-        yield line, [("", "") if place is None else (header[place], cells[place]) for place in places]
-    if unknown:
+        if any(cell[:1].isdigit() for cell in cells) or _lacks(columns, cells):
+            yield line, headers[-1].pick(line, cells)
+        else:  # Files that were joined end to end.
+            headers.append(_Header(table.path, line, cells, columns))
+    if unknown := dict.fromkeys(name for header in headers for name in header.unknown):
         names = ", ".join(name if name.isprintable() else ascii(name) for name in unknown)
-        taking = f". Their rows are tuned with {_defaults(columns, absent)}" if absent else ""
+        defaults = _defaults(columns, {name for header in headers for name in header.absent})
+        taking = f". Their rows are tuned with {defaults}" if defaults else ""
         log.warn(f"{table.path}: {op.name} does not know these columns, and ignores them: {names}{taking}")
 
 
@@ -121,37 +143,23 @@ def _defaults(columns: Sequence[Column], names: Collection[str]) -> str:
 
 
 def _lacks(columns: Sequence[Column], names: Sequence[str]) -> list[str]:
-    present = set(map(plain, _without_remark(list(names))))
+    present = set(map(plain, _headings(names)))
     absent = [column for column in columns if present.isdisjoint(spellings(column))]
     required = [column.name for column in absent if column.default is None]
     return required or [column.name for column in absent if len(absent) == len(columns)]
 
 
-def _places(path: Path, line: int, header: Sequence[str], columns: Sequence[Column]) -> list[int | None]:
-    places = []
-    for column in columns:
-        found = [place for place, name in enumerate(header) if plain(name) in spellings(column)]
-        if len(found) > 1:
-            both = " and ".join(f"{place + 1} ({header[place]})" for place in found)
-            raise BadInput(f"{path}, line {line}: columns {both} would both be {column.name}; remove one")
-        places.append(found[0] if found else None)
-    return places
+def _headings(cells: Sequence[str]) -> list[str]:
+    return _without_remark(cells, exempt=[place for place, cell in enumerate(cells) if cell.endswith("#")])
 
 
-def _refuse_rows_above(table: Table) -> None:
-    for line, text in enumerate(table.lines[: table.header_line - 1], 1):
-        cells = [cell.strip() for cell in text.split(table.separator) if cell.strip()]
-        if len(cells) == len(table.header) and 2 * sum(map(str.isdecimal, cells)) > len(cells):
-            raise BadInput(f"{table.path}, line {line}: a row above the header, which is on line {table.header_line}")
-
-
-def _without_remark(cells: list[str]) -> list[str]:
-    """`64, 64, 64  # the first layer, twice`."""
+def _without_remark(cells: Sequence[str], exempt: Collection[int]) -> list[str]:
+    """`64, 64, 64  # the first layer, twice`. In the places that are `exempt`, a # is only text."""
     for place, cell in enumerate(cells):
-        if "#" in cell and (remark := re.search(r"(?<=[\d\s])#|^#(?=\s|$)" if place else r"(?<=[\d\s])#", cell)):
+        if "#" in cell and place not in exempt and (remark := _REMARK.search(cell)):
             before = cell[: remark.start()].strip()
-            return [*cells[:place], *[before] * bool(before)]
-    return cells
+            return [*cells[:place], before] if before else list(cells[:place])
+    return list(cells)
 
 
 def _reader(column: Column, separator: str) -> Callable[[str], Any]:
@@ -174,6 +182,8 @@ def _reader(column: Column, separator: str) -> Callable[[str], Any]:
 
 def _size(cell: str, least: int, separator: str) -> int:
     text = unicodedata.normalize("NFKC", cell) if not re.search("[²³¹⁰-₉]", cell) else cell
+    if separator in ", " and _THOUSANDS.fullmatch(text):
+        raise ValueError(f"{cell!r} looks like the end of a number such as 4{separator}096; write that as 4096")
     if grouped := _GROUPED.fullmatch(text):
         # A comma is the decimal mark where semicolons separate, and may be where tabs do.
         if not grouped[2] and (grouped[1] == "." or separator != ","):

@@ -7,9 +7,10 @@ import csv
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MOST_ROWS = 1_000_000
 _MOST_BYTES = 1 << 30
@@ -47,21 +48,37 @@ class Table:
         remarks = filter(_is_comment, self.lines[self.header_line :])
         return [line.strip() for line in (*above, *remarks) if line.strip(self.separator + " ")]
 
+    def refuse_rows_above(self, width: int) -> None:
+        """A title has words. A line of `width` cells or more, mostly numbers, is a row that would be lost."""
+        for line, text in enumerate(self.lines[: self.header_line - 1], 1):
+            cells = [cell for cell in map(str.strip, re.split(f"[,\t;|{self.separator}]", text)) if cell]
+            if len(cells) >= width and 2 * sum(map(str.isdecimal, cells)) > len(cells) and not _is_comment(text):
+                raise BadInput(f"{self.path}, line {line}: a row above the header, which is on line {self.header_line}")
+
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """The number of each row's first line, and its cells. Empty cells at its end are left out."""
         below = ("\n" if _is_aside(line) else f"{line}\n" for line in self.lines[self.header_line :])
-        reader = csv.reader(itertools.chain(below, [_END]), delimiter=self.separator, skipinitialspace=True)
+        reader = _reader(itertools.chain(below, [_END]), self.separator)
         line = self.header_line + 1
         try:
             for raw in reader:
-                if raw and raw[-1].endswith(_END):
-                    if raw != [_END]:
-                        raise csv.Error("a quotation mark is never closed")
-                elif (cells := _trimmed(raw)) and not _is_comment(cells[0]):
+                if raw == [_END]:
+                    return
+                last = self.header_line + reader.line_num
+                if last > line and not self._quotes_are_paired(line, last):
+                    raise csv.Error("a quotation mark is never closed")
+                if (cells := _trimmed(raw)) and not _is_comment(cells[0]):
                     yield line, cells
-                line = self.header_line + reader.line_num + 1
+                line = last + 1
         except csv.Error as error:
             raise BadInput(f"{self.path}, line {line}: {error}") from None
+
+    def _quotes_are_paired(self, first: int, last: int) -> bool:
+        """Of a row on several lines. Between two stray marks, whole rows would be taken for one cell."""
+        try:
+            return len(list(_reader(self.lines[first - 1 : last], self.separator, strict=True))) == 1
+        except csv.Error:
+            return False
 
 
 def read_bytes(path: Path) -> bytes:
@@ -126,7 +143,11 @@ def _refuse_too_long(path: Path, lines: list[str]) -> None:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+    return _trimmed(next(_reader([line], separator), []))
+
+
+def _reader(lines: Iterable[str], separator: str, *, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _trimmed(raw: list[str]) -> list[str]:

@@ -58,7 +58,7 @@ def to_update(path: Path, content: bytes, kind: Literal["tuned file", "profile"]
         contents = formats.parse(path, tables.decode(path, content))
         contents.require_whole(path)
     except BadInput as error:
-        raise BadInput(f"{error}. It is not a {kind} that can be updated: mend it, or name another file") from None
+        raise BadInput(f"will not write over {path}, which cannot be read as a {kind}: {error}") from None
     found = "profile" if {"status", "message"} <= set(contents.columns) else "tuned file"
     if contents.rows and found != kind:
         raise BadInput(f"{path} is a {found}, not a {kind}; name another file")

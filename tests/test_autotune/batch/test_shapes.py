@@ -42,6 +42,7 @@ def read(folder):
         f"Größen, für Q3\n\n{CLEAN}".encode("cp1252"),
         f"sep=;\n{CLEAN.replace(',', ';')}",
         f"# {CLEAN}",
+        f"# 5,6,7\n{CLEAN}",
         CLEAN + "1,2048,float16\n",
         "DType,n,Tokens\nFP16,2048,1\ntorch.bfloat16,8,64\n",
         '# from, "the log\nM,N,dtype # sizes\n1,2048 # decode, twice\n  # 5,5\n64,8,bf16  # prefill\n',
@@ -55,6 +56,10 @@ def read(folder):
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, content, logged):
     assert read(content) == EXPECTED
     assert not logged()
+
+
+def test_a_hash_in_a_column_of_the_users_own_hides_nothing_to_its_right(read):
+    assert read("layer #,M,N,name,dtype,note\n7,1,2,head #4,bf16,a # b, c\n") == [(1, 2, "bfloat16")]
 
 
 def test_a_header_and_nothing_else_is_no_shapes(read):
@@ -90,6 +95,10 @@ def test_unknown_columns_are_named_in_one_warning_with_the_defaults_taken(read, 
         ("M,N,tokens\n1,2,3", r"1 \(M\) and 3 \(tokens\) would both be M"),
         ('M,N,note\n1,2,"open\n3,4,', "line 2: a quotation mark is never closed"),
         ("1,2\nM,N\n3,4", "line 1: a row above the header"),
+        ("1,2\nM,N,dtype\n3,4", "line 1: a row above the header"),
+        ("M;N\n1;2\nM,N\n3,4", "line 2: a row above the header"),
+        ('M,N,note\n1,2,"a\n3,4,"b\n', "line 2: a quotation mark is never closed"),
+        ("M,N,note\n4,096,8", "column N: '096' looks like the end of a number"),
         ("1,2\n3,4", "no header; put a line with M, N"),
         ("M,K\n1,2", "line 1: the header has no column N"),
         ("\n", "is empty"),
@@ -131,8 +140,8 @@ def test_a_dry_run_prints_the_shapes_and_writes_nothing(folder, capsys):
         ("cpu_gemm -i absent.csv -o t.csv", "cannot read absent.csv"),
         ("cpu_gemm -i s.csv", "-o"),
         ("cpu_gemm -i s.csv -o t.txt", "must end in .csv"),
-        ("cpu_gemm -i s.csv -o s.csv", "not a tuned file that can be updated"),
-        ("cpu_gemm -i s.csv -o t.csv --profile-file s.csv", "not a profile that can be updated"),
+        ("cpu_gemm -i s.csv -o s.csv", "will not write over s.csv"),
+        ("cpu_gemm -i s.csv -o t.csv --profile-file s.csv", "cannot be read as a profile"),
         ("cpu_gemm -i s.csv -o t.csv --profile-file t.csv", "the same file"),
         ("cpu_gemm -i s.csv -o t.csv --gpus 0", "runs on the CPU"),
         ("gemm -i s.csv -o t.csv --gpus 99", "names GPU 99"),

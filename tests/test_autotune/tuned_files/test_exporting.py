@@ -63,8 +63,8 @@ def test_a_link_stays_a_link_and_the_file_keeps_its_mode(tmp_path):
     [
         ("out.xlsx", "must end in .csv or .tsv or .json"),
         ("out.csv --kernel frist", "Did you mean 'first'?"),
-        ("mine.csv", "not a tuned file"),
-        ("mine.csv --append", "not a tuned file"),
+        ("mine.csv", "will not write over mine.csv"),
+        ("mine.csv --append", "will not write over mine.csv"),
         ("mine.csv --format vllm", "name a .json file or a folder"),
         ("out.json --format vlm", "Did you mean 'vllm'?"),
         ("out.json --format vllm", "no results for fused_moe"),
