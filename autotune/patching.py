@@ -53,7 +53,7 @@ def _autotune_or_tritons(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
     def decorate(fn: Any) -> Any:
         try:
             return autotune(*args, **kwargs)(fn)
-        except (TypeError, ValueError) as refusal:
+        except (TypeError, ValueError, ImportError) as refusal:
             try:
                 kernel = sys.modules["triton.runtime.autotuner"].autotune(*args, **kwargs)(fn)
             except Exception:

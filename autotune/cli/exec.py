@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import os
-import runpy
 import sys
-from types import TracebackType
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
 from typing import Any
 
 from autotune.patching import patch_triton
@@ -22,23 +23,35 @@ def add_to(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     script = arguments.argv[0]
-    if not os.path.exists(script):
+    if not os.path.isfile(script):
         print(f"autotune: there is no script {script!r}; write: autotune exec SCRIPT [ARGS...]", file=sys.stderr)
         return 2
-    sys.argv = arguments.argv
+    sys.argv, path = arguments.argv, os.path.abspath(script)
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(script))
-    patch_triton()
+    _patch_with_children()
+    # Not `runpy`, which takes `__main__` back while the script's threads and exit handlers still need it.
+    main, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
+    sys.modules["__main__"], source = main, loader.get_data(path)
     try:
-        runpy.run_path(script, run_name="__main__")
-    except Exception as error:  # It is the script's, so it gets its traceback and not a one-line summary.
-        frames = _from_the_script_on(error.__traceback__)
+        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    except (Exception, KeyboardInterrupt) as error:  # It is the script's, so it gets a traceback, less this frame.
+        frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return 1
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
-def _from_the_script_on(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
-        frames = frames.tb_next
-    return frames
+def _patch_with_children() -> None:
+    """A process that `multiprocessing` spawns unpickles its preparation data before it imports the script again."""
+    from multiprocessing import spawn
+
+    patch_triton()
+    prepare = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {**prepare(name), "autotune": _PatchWhenUnpickled()}
+
+
+class _PatchWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _patch_with_children, ()

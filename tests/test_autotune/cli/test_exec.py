@@ -65,3 +65,60 @@ def test_an_error_in_the_script_is_shown_as_python_shows_it(run, source):
 def test_a_missing_script_is_bad_usage(run):
     done = run("", script="python")
     assert (done.returncode, "there is no script 'python'" in done.stderr) == (2, True)
+
+
+def test_ctrl_c_shows_where_the_script_was(run):
+    done = run("import signal\nsignal.raise_signal(signal.SIGINT)")
+    assert (done.returncode, 'train.py", line 2' in done.stderr) == (130, True)
+
+
+def test_the_script_stays_main_for_its_threads_and_exit_handlers(run):
+    done = run("""
+        import atexit, os, pickle, threading
+
+        class State:
+            step: int
+
+        def save(who):
+            print(who, type(pickle.loads(pickle.dumps(State()))) is State)
+
+        os.chdir("/")
+        print(os.path.exists(__file__), State.__annotations__["step"] is int)
+        atexit.register(save, "handler")
+        threading.Thread(target=lambda: threading.main_thread().join() or save("thread")).start()
+    """)
+    assert done.stdout.splitlines() == ["True True", "thread True", "handler True"], done.stderr
+
+
+def test_spawned_children_and_theirs_are_patched_before_they_import_the_script(run):
+    done = run("""
+        import multiprocessing
+        from triton import autotune
+
+        def work(depth):
+            print(depth, autotune.__module__, flush=True)
+            if depth < 2:
+                child = multiprocessing.get_context("spawn").Process(target=work, args=[depth + 1])
+                child.start()
+                child.join()
+
+        if __name__ == "__main__":
+            work(0)
+    """)
+    assert done.stdout.splitlines() == [f"{depth} autotune.decorator" for depth in range(3)], done.stderr
+
+
+def test_a_project_with_a_profiler_module_of_its_own_still_runs(run, tmp_path):
+    (tmp_path / "my project/profiler.py").write_text("name = 'theirs'")
+    done = run("""
+        import profiler, triton
+
+        @triton.autotune([triton.Config({}, num_warps=warps) for warps in (2, 4)], key=[])
+        @triton.jit
+        def kernel(x):
+            pass
+
+        print(profiler.name, type(kernel).__name__)
+    """)
+    assert done.stdout == "theirs Autotuner\n", done.stderr
+    assert "left to Triton's autotuner" in done.stderr and "shadows" in done.stderr
