@@ -8,7 +8,7 @@ import torch
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 
 from autotune import log, modes
-from autotune.backends.triton.compiling.samples import is_symbolic
+from autotune.backends.triton.compiling.samples import aliases_of, is_symbolic
 from autotune.call import Call, is_descriptor
 
 _DROPPED_BY_INDUCTOR = {"num_ctas": 1, "maxnreg": None, "ir_override": None}
@@ -22,7 +22,7 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
         choice, built = kernel._tuner.resolve(sample, may_measure=False)
         # What "cached" and "off" make do with would outlive the mode.
         is_final = choice.lasting and (choice.report.source != "fallback" or modes.current().measures)
-        if is_final and _is_plain(built) and _torch_sees_its_writes(built, sample):
+        if is_final and _is_plain(built) and _torch_keeps_its_writes(built, traced, sample):
             return kernel._announce(choice, built, sample)
     except Exception as error:  # If the real arguments are at fault too, the launch will raise it.
         log.logger.debug("%s: no winner while tracing: %s", kernel.base_fn.__name__, error)
@@ -44,10 +44,13 @@ def _is_plain(built: Any) -> bool:
     return has_usual_options and not built.config.pre_hook and built.backend.target is built.backend.jit
 
 
-def _torch_sees_its_writes(built: Any, sample: Call) -> bool:
-    """Its analysis misses some, such as an atomic through a descriptor, and the graph then loses them."""
+def _torch_keeps_its_writes(built: Any, traced: Call, sample: Call) -> bool:
+    """It may give each written argument a copy of its own, which parts it from its aliases. And its analysis misses
+    some writes, such as an atomic through a descriptor, which the graph then loses."""
+    if built.writes is None or aliases_of(built.writes, traced.named):
+        return False
     jit, table = built.backend.jit, kernel_side_table
     keywords = built.backend.complete(sample.grid, sample.args, {**sample.kwargs, **built.config})
     arguments = {name: value for name, value in {**sample.named, **keywords}.items() if name in jit.arg_names}
     seen = get_mutated_tensors(table.add_kernel(jit), table.add_constant_args({}), arguments, {})
-    return built.writes is not None and built.writes <= set(seen)
+    return set(seen).issuperset(built.writes)

@@ -16,7 +16,7 @@ from autotune.backends.triton.compiling import operator
 from autotune.backends.triton.compiling.grids import tabulate
 from autotune.backends.triton.compiling.inlining import winner_to_inline
 from autotune.backends.triton.compiling.operator import READ, SIZES, WRITTEN, Operand, Site
-from autotune.backends.triton.compiling.samples import sample_of
+from autotune.backends.triton.compiling.samples import aliases_of, sample_of
 from autotune.backends.triton.compiling.tracers import DynamoTracer, Tracer
 from autotune.call import Call, is_descriptor
 from autotune.config import Config
@@ -42,18 +42,19 @@ def trace_launch(hopifier: Any, variable: Any, args: Sequence[Any], kwargs: Mapp
         sample = symbolic.map(sample_of)
         winner = winner_to_inline(kernel, symbolic, sample)
     if winner is None:
-        return _defer(tracer, args, kwargs, sample)
+        return _defer(tracer, args, kwargs, symbolic, sample)
     alone = tritons_autotune([copy.deepcopy(winner)], key=[])(kernel.fn)
     replaced = copy.copy(variable)
     hopifier.init_variable(replaced, alone, None, variable.grid)
     return hopifier.call_triton_kernel(replaced, args, kwargs, tx)
 
 
-def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], sample: Call) -> Any:
+def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbolic: Call, sample: Call) -> Any:
     kernel = tracer.variable.kernel
     with _disable_current_modes():
         allowed = _allowed(kernel, sample)
         writes = _writes(kernel, allowed or kernel._tuner.candidates, sample)
+        writes = {*writes, *aliases_of(writes, symbolic.named)}  # Or else they would be left with the old values.
     operands: tuple[list[Any], ...] = [], [], []
     read_only: set[str] = set()
 

@@ -1,8 +1,10 @@
-"""Concrete stand-ins for the values that torch traces with, for a lookup and for the compiler."""
+"""What can be told of the values that torch traces with, and concrete stand-ins for them."""
 
 from __future__ import annotations
 
 import copy
+import itertools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +27,17 @@ def is_symbolic(value: Any) -> bool:
     tensor = value.base if is_descriptor(value) else value
     sizes = (*tensor.shape, *tensor.stride()) if isinstance(tensor, torch.Tensor) else (value,)
     return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def aliases_of(names: Collection[str], arguments: Mapping[str, Any]) -> set[str]:
+    """The arguments that torch knows to share a base with another, which is one of `names`.
+
+    Not all that share memory: torch would give the rest copies of their own, and write one back over another.
+    """
+    values = {name: value.base if is_descriptor(value) else value for name, value in arguments.items()}
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    bases = {name: tensor if tensor._base is None else tensor._base for name, tensor in tensors.items()}
+    return {other for name, other in itertools.permutations(bases, 2) if name in names and bases[name] is bases[other]}
 
 
 def sample_of(value: Any) -> Any:

@@ -251,6 +251,32 @@ def test_a_winner_whose_writes_torch_would_miss_is_not_given_to_it():
     assert Compiled(count)(torch.zeros(1)).item() == 2
 
 
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("in_an_op", [False, True])
+def test_arguments_that_share_memory_see_each_others_writes(warm, in_an_op):
+    @computing.jit
+    def relay(first, second, seen, view, out):
+        tl.store(first, tl.load(first) + 1)
+        tl.store(second, tl.load(second) * 2)
+        tl.store(out, tl.load(seen))
+        tl.store(out + 1, tl.load(view))
+
+    kernel = tuned([{"num_warps": 2}, {"num_warps": 4}], [], relay)
+
+    def model(x: torch.Tensor) -> torch.Tensor:
+        shared, out = x + 1, x.new_empty(2)
+        launcher = torch.library.wrap_triton(kernel) if in_an_op else kernel
+        launcher[(1,)](shared, shared, shared, shared.view(1, 1), out)
+        return torch.cat([shared, out])
+
+    fn = torch.library.triton_op(f"test::relay_{id(kernel)}", model, mutates_args=()) if in_an_op else model
+    if warm:
+        assert fn(torch.ones(1)).tolist() == [6, 6, 6]
+    shared, seen, through_the_view = Compiled(lambda x: fn(x))(torch.ones(1)).tolist()
+    assert shared == seen == 6
+    assert through_the_view == 6 or in_an_op  # There torch does not know what a view is a view of.
+
+
 def test_pruning_sees_the_real_device_while_tracing():
     seen = set()
     pruning = {"early_config_prune": lambda configs, args, **_: seen.add(args["x"].device.type) or configs}
