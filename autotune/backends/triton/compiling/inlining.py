@@ -8,10 +8,11 @@ import torch
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 
 from autotune import log, modes
-from autotune.backends.triton.compiling.samples import aliases_of, is_symbolic
+from autotune.backends.triton.compiling.samples import aliases_of, is_symbolic, without_address
 from autotune.call import Call, is_descriptor
 
-_DROPPED_BY_INDUCTOR = {"num_ctas": 1, "maxnreg": None, "ir_override": None}
+_KEPT_BY_INDUCTOR = {"num_warps", "num_stages"}
+_USUAL = {"num_ctas": 1}  # And None for any other option.
 
 
 def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
@@ -22,7 +23,8 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
         choice, built = kernel._tuner.resolve(sample, may_measure=False)
         # What "cached" and "off" make do with would outlive the mode.
         is_final = choice.lasting and (choice.report.source != "fallback" or modes.current().measures)
-        if is_final and _is_plain(built) and _torch_keeps_its_writes(built, traced, sample):
+        is_launchable = is_final and _is_plain(built, sample) and _torch_can_run_its_heuristics(built, sample)
+        if is_launchable and _torch_keeps_its_writes(built, traced, sample):
             return kernel._announce(choice, built, sample)
     except Exception as error:  # If the real arguments are at fault too, the launch will raise it.
         log.logger.debug("%s: no winner while tracing: %s", kernel.base_fn.__name__, error)
@@ -39,9 +41,29 @@ def _is_settled(kernel: Any, name: str, value: Any) -> bool:
     return not (matters and is_symbolic(value))
 
 
-def _is_plain(built: Any) -> bool:
-    has_usual_options = all(built.config.get(name, usual) == usual for name, usual in _DROPPED_BY_INDUCTOR.items())
-    return has_usual_options and not built.config.pre_hook and built.backend.target is built.backend.jit
+def _is_plain(built: Any, sample: Call) -> bool:
+    """torch refuses hooks and wrappers, drops most options, and leaves out the default of a parameter."""
+    backend, parameters = built.backend, built.backend.jit.arg_names
+    computed, keywords = {name for name, _ in backend.heuristics}, {**sample.kwargs, **built.config}
+    options = {name for name, value in keywords.items() if name not in parameters and value != _USUAL.get(name)}
+    return (
+        backend.target is backend.jit
+        and not built.config.pre_hook
+        and options <= _KEPT_BY_INDUCTOR
+        and computed.issubset(parameters)
+        and {*keywords, *computed}.issuperset(parameters[len(sample.args) :])
+    )
+
+
+def _torch_can_run_its_heuristics(built: Any, sample: Call) -> bool:
+    """It shows them no options, addresses or data."""
+    parameters, blind = built.backend.jit.arg_names, sample.map(without_address)
+    keywords = {name: value for name, value in {**blind.kwargs, **built.config}.items() if name in parameters}
+    try:
+        built.backend.complete(blind.grid, blind.args, keywords)
+    except Exception:
+        return False
+    return True
 
 
 def _torch_keeps_its_writes(built: Any, traced: Call, sample: Call) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -21,6 +21,20 @@ class _Sample(torch.Tensor):
     place: torch.device
     device = property(lambda self: self.place)
     is_cuda = property(lambda self: self.place.type == "cuda")
+
+
+class _Unaddressed(_Sample):
+    def data_ptr(self) -> NoReturn:
+        raise RuntimeError("a traced tensor has no address")
+
+
+def without_address(sample: Any) -> Any:
+    """A sample's own address is 0, for the compiler to see it as aligned."""
+    if not isinstance(sample, _Sample):
+        return sample
+    unaddressed = sample.as_subclass(_Unaddressed)
+    unaddressed.place = sample.place
+    return unaddressed
 
 
 def is_symbolic(value: Any) -> bool:

@@ -172,6 +172,33 @@ def test_hooks_and_options_that_torch_refuses_or_drops_are_kept():
     assert add_into.launches[-1]["maxnreg"] == 64
 
 
+@computing.jit
+def scale(x, out, BLOCK: tl.constexpr, FACTOR: tl.constexpr = 3):
+    tl.store(out, tl.load(x) * FACTOR)
+
+
+@pytest.mark.parametrize(
+    ("config", "keywords", "heuristics", "is_inlined"),
+    [
+        ({}, {"FACTOR": 3, "num_warps": 8}, {}, True),
+        ({}, {}, {"FACTOR": lambda args: args["x"].numel() + 2}, True),
+        ({}, {}, {}, False),
+        ({"enable_fp_fusion": False}, {"FACTOR": 3}, {}, False),
+        ({}, {"FACTOR": 3, "maxnreg": 64}, {}, False),
+        ({}, {"FACTOR": 3}, {"num_warps": lambda args: 8}, False),
+        ({"num_warps": 2}, {}, {"FACTOR": lambda args: args["num_warps"] + 1}, False),
+        ({}, {}, {"FACTOR": lambda args: 3 + args["x"].data_ptr() % 4}, False),
+    ],
+)
+def test_a_winner_is_inlined_only_if_torch_would_launch_it_as_we_do(config, keywords, heuristics, is_inlined):
+    inner = triton.heuristics(heuristics)(scale) if heuristics else scale
+    kernel = tuned([{"BLOCK": size, **config} for size in (16, 32)], [], inner)
+    launch, x, out = lambda x, out: kernel[(1,)](x, out, **keywords), torch.ones(1), torch.zeros(1)
+    launch(x, torch.zeros(1))
+    (compiled := Compiled(launch))(x, out)
+    assert (out.item(), len(compiled.configs_given_to_torch)) == (3, is_inlined)
+
+
 @pytest.mark.parametrize(
     "any_grid",
     [
