@@ -75,5 +75,5 @@ $(OLDEST_TRITON)/installed: | .venv/installed
 
 # Without their dependencies, which would replace torch and Triton.
 $(LIBRARIES)/installed: Makefile | .venv/installed
-	$(PIP) --no-deps --upgrade --target $(LIBRARIES) fla-core==0.6.0 liger-kernel==0.8.5 einops==0.8.2
+	$(PIP) --no-deps --upgrade --target $(LIBRARIES) fla-core==0.6.2 liger-kernel==0.8.5 einops==0.8.2
 	@touch $@

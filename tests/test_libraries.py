@@ -16,6 +16,7 @@ from triton.runtime.autotuner import Autotuner
 import profiler
 from autotune import patch_triton
 from autotune.kernel import TunedKernel
+from profiler.timing import Schedule
 
 pytestmark = [
     pytest.mark.libraries,
@@ -51,6 +52,12 @@ def tuned(logged):
     return names
 
 
+@pytest.fixture
+def timed_once(monkeypatch):
+    """In place of the race, which takes minutes over Liger's configs. All are still run and checked."""
+    monkeypatch.setattr("autotune.runners.timers.schedule_of", lambda options: Schedule(warmup_iters=0, iters=1))
+
+
 def our_kernels():
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(("fla.", "liger_kernel."))]
     values = [value for module in modules for value in vars(module).values()]
@@ -72,7 +79,7 @@ def assert_matches(op, reference, *inputs):
 
 
 def test_flas_rotary_in_place_rotates_once(tuned):
-    from fla.modules.rotary.ops import rotary_embedding
+    from fla.modules.rotary.ops import rotary_embedding, rotary_embedding_inplace_kernel
 
     angles = torch.randn(24, 8)
     cos, sin = angles.cos(), angles.sin()
@@ -88,7 +95,8 @@ def test_flas_rotary_in_place_rotates_once(tuned):
         return rotated
 
     assert_matches(in_place, reference, randn(1, 24, 2, 16))
-    assert tuned() == {"rotary_embedding_kernel"}
+    assert tuned() == {"_rotary_embedding_kernel"}
+    assert (rotary_embedding_inplace_kernel.restore_value, len(rotary_embedding_inplace_kernel.cache)) == (["x"], 1)
 
 
 def test_flas_rms_norm(tuned):
@@ -136,7 +144,7 @@ def test_flas_gated_recurrence(tuned):
     assert tuned() == {"fused_recurrent_hgrn_fwd_kernel", "fused_recurrent_hgrn_bwd_kernel"}
 
 
-def test_ligers_fused_moe_which_sums_with_atomics(tuned):
+def test_ligers_fused_moe_which_sums_with_atomics(tuned, timed_once):
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     tokens, hidden, inner, experts = 6, 72, 72, 2
@@ -157,7 +165,7 @@ def test_ligers_fused_moe_which_sums_with_atomics(tuned):
     assert {"_fused_up_proj_swiglu_kernel", "_moe_bwd_down_proj_kernel", "_moe_bwd_dW1_kernel"} < tuned()
 
 
-def test_ligers_mlp_which_shapes_descriptors_in_hooks_and_reads_best_config(tuned):
+def test_ligers_mlp_which_shapes_descriptors_in_hooks_and_reads_best_config(tuned, timed_once):
     mlp = importlib.import_module("liger_kernel.ops.mlp")
     x, gate, up, down = randn(1, 70, 32), randn(48, 32, scale=0.2), randn(48, 32, scale=0.2), randn(32, 48, scale=0.2)
     expected = F.silu(x @ gate.T) * (x @ up.T)
@@ -195,7 +203,7 @@ def test_the_kernel_under_one_of_flas_can_be_launched_with_a_config_of_the_calle
     assert tuned() == set()
 
 
-def test_fla_finds_the_parameter_that_it_looks_for():
+def test_fla_finds_the_parameters_that_it_looks_for():
     from fla.utils import autotune_cache_kwargs
 
-    assert autotune_cache_kwargs == {"cache_results": True}
+    assert autotune_cache_kwargs == {"cache_results": True, "do_bench": None}
