@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
+import torch
 import triton
 
 from autotune import autotune
@@ -36,6 +38,7 @@ def run(device: str = "cpu") -> Iterator[Result]:
     hooked = [triton.Config(config.kwargs, pre_hook=hook) for config in subjects.ADD_CONFIGS]
     yield _compare("warm launch, add, with a config hook", hooked, *add[1:], subjects.add_grid, 1.0, 1.0)
     yield from _python_kernels(device)
+    yield _in_a_graph(device)
 
 
 def _compare(
@@ -83,6 +86,30 @@ def _python_kernels(device: str) -> Iterator[Result]:
         us = host_us({"ours": ours, "bare": bare, "triton.autotune": lambda: peer[subjects.add_grid](x, y, out, n)})
         added = (us["ours"] - us["bare"]) / us["triton.autotune"]
         yield Result(f"added to a warm call, {name}", added, _describe(us), 0.20, 0.10)
+
+
+def _in_a_graph(device: str) -> Result:
+    """The node that torch.compile traces before a winner is known, without torch's own work around a graph."""
+    ours, theirs = (
+        tuner(subjects.ADD_CONFIGS, ["n"], do_bench=subjects.one_launch, cache_results=False)(subjects.add_kernel())
+        for tuner in (autotune, triton.autotune)
+    )
+    args = subjects.add_arguments(device)
+    calls: dict[str, Callable[[], object]] = {
+        "eager": lambda: ours[subjects.add_grid](*args),
+        "triton.autotune": lambda: theirs[subjects.add_grid](*args),
+    }
+
+    def keep(graph: Any, inputs: list[Any]) -> Any:
+        calls["operator"] = functools.partial(graph.forward, *inputs)
+        return graph.forward
+
+    with mock.patch("torch.utils._triton.has_triton", lambda: True):  # It looks for a GPU.
+        torch.compile(lambda *args: ours[subjects.add_grid](*args), backend=keep, fullgraph=True, dynamic=False)(*args)
+    us = host_us(calls)
+    return Result(
+        "warm launch, add, as torch.compile's operator", us["operator"] / us["triton.autotune"], _describe(us)
+    )
 
 
 def _describe(us: dict[str, float]) -> str:
