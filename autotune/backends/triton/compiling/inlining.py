@@ -42,13 +42,14 @@ def _is_settled(kernel: Any, name: str, value: Any) -> bool:
 
 
 def _is_plain(built: Any, sample: Call) -> bool:
-    """torch refuses hooks and wrappers, drops most options, and leaves out the default of a parameter."""
+    """torch refuses hooks and wrappers, cannot analyse a tuple, drops most options, and leaves out defaults."""
     backend, parameters = built.backend, built.backend.jit.arg_names
     computed, keywords = {name for name, _ in backend.heuristics}, {**sample.kwargs, **built.config}
     options = {name for name, value in keywords.items() if name not in parameters and value != _USUAL.get(name)}
     return (
         backend.target is backend.jit
         and not built.config.pre_hook
+        and not any(isinstance(value, tuple) for value in sample.named.values())
         and options <= _KEPT_BY_INDUCTOR
         and computed.issubset(parameters)
         and {*keywords, *computed}.issuperset(parameters[len(sample.args) :])

@@ -183,6 +183,7 @@ def scale(x, out, BLOCK: tl.constexpr, FACTOR: tl.constexpr = 3):
         ({}, {"FACTOR": 3, "num_warps": 8}, {}, True),
         ({}, {}, {"FACTOR": lambda args: args["x"].numel() + 2}, True),
         ({}, {}, {}, False),
+        ({}, {"FACTOR": 3, "BLOCK": (4, 4)}, {}, False),
         ({"enable_fp_fusion": False}, {"FACTOR": 3}, {}, False),
         ({}, {"FACTOR": 3, "maxnreg": 64}, {}, False),
         ({}, {"FACTOR": 3}, {"num_warps": lambda args: 8}, False),
@@ -192,7 +193,8 @@ def scale(x, out, BLOCK: tl.constexpr, FACTOR: tl.constexpr = 3):
 )
 def test_a_winner_is_inlined_only_if_torch_would_launch_it_as_we_do(config, keywords, heuristics, is_inlined):
     inner = triton.heuristics(heuristics)(scale) if heuristics else scale
-    kernel = tuned([{"BLOCK": size, **config} for size in (16, 32)], [], inner)
+    kernel = tuned([{"num_stages": stages, **config} for stages in (2, 3)], [], inner)
+    keywords = {"BLOCK": 16, **keywords}
     launch, x, out = lambda x, out: kernel[(1,)](x, out, **keywords), torch.ones(1), torch.zeros(1)
     launch(x, torch.zeros(1))
     (compiled := Compiled(launch))(x, out)
