@@ -20,7 +20,7 @@ from autotune.tuned_files.rows import slot
 
 _POLL_SECONDS = 0.1
 _MOST_LOSSES = 3  # Of one shape, which may be what brings the nodes down.
-REPLACEMENT_SECONDS = 300.0
+_PATIENCE_SECONDS = 300  # With nothing being tuned, for a worker to start or for a lost one to be replaced.
 
 
 @dataclass
@@ -129,15 +129,19 @@ class Driver:
                 pool.send(worker, self._busy[worker])
 
     def _is_over(self, pool: Pool) -> bool:
-        if self._busy or pool.is_starting:
+        if self._busy or (pool.is_starting and not self._queues):
             self._last_active = time.monotonic()
             return False
+        is_patient = time.monotonic() < self._last_active + _PATIENCE_SECONDS
+        if pool.is_starting:  # It may have another model of device, or a broken one that will never answer.
+            if is_patient:
+                return False
+            self.summary.failures.append(f"a worker was given up, since it did not start in {_PATIENCE_SECONDS} s")
         if not self._queues and self._any_lost:
             self.summary.failures.append("every shape: no worker could be started")
             return True
         stranded = {site: queue.shapes for site, queue in self._queues.items() if queue.shapes}
-        may_wait = pool.can_grow and time.monotonic() < self._last_active + REPLACEMENT_SECONDS
-        if not self._queues or (stranded and may_wait):  # At first, nodes may be queued for hours.
+        if not self._queues or (stranded and pool.can_grow and is_patient):  # At first, nodes may be queued for hours.
             log.warn("waiting for workers to join the cluster", once=(self, self._last_active))
             return False
         for site, shapes in stranded.items():

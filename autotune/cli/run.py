@@ -83,7 +83,8 @@ def _run(arguments: argparse.Namespace) -> int:
     else:
         tuned.save()
     _print(work.summary, time.monotonic() - started)
-    print(f"{arguments.output} has {len(tuned)} rows. To use it, set AUTOTUNE_CONFIGS={arguments.output.resolve()}")
+    hint = f" To use it, set AUTOTUNE_CONFIGS={arguments.output.resolve()}" if len(tuned) else ""
+    print(f"{arguments.output} has {len(tuned)} rows.{hint}")
     return int(bool(work.summary.failures or work.summary.faults))
 
 

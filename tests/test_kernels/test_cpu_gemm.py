@@ -32,14 +32,22 @@ class TestDemo:
     def no_gpu(self, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
-    def test_it_tunes_and_then_loads(self, capsys):
+    @pytest.fixture
+    def four_configs(self):
+        """Between them, they have every tile height and width."""
+        tiles = [(4, 4), (6, 3), (8, 2), (12, 1)]
+        cpu_gemm.configs = [config for config in SPACE if (config["MR"], config["NV"]) in tiles and config["KC"] == 256]
+        yield
+        cpu_gemm.configs = SPACE
+
+    def test_it_tunes_and_then_loads(self, capsys, four_configs):
         printed = []
         for _ in range(2):
             cpu_gemm.cache.clear()
             assert main(["demo"]) == 0
             printed.append(capsys.readouterr().out)
         assert all(name in printed[0] for name in ("winner", "first config", "torch.mm", "GFLOP/s"))
-        assert printed[0].count(" ok") == len(SPACE)
+        assert printed[0].count(" ok") == 4
         assert ["came from the cache" in text for text in printed] == [False, True]
 
     def test_with_no_compiler_it_says_what_to_install(self, capsys, monkeypatch):

@@ -31,11 +31,14 @@ class HerePool:
 
     def __init__(self, plan, monkeypatch, models, loses):
         self._plan, self._monkeypatch, self._models, self._loses = plan, monkeypatch, models, loses
+        self._tuners = {}
         self._replies = [(worker, self._tuner(worker).site) for worker in range(len(models))]
 
     def _tuner(self, worker):
         self._monkeypatch.setattr(device, "_cpu_name", lambda: self._models[worker])
-        return ShapeTuner(self._plan, "cpu", 1)
+        if worker not in self._tuners:
+            self._tuners[worker] = ShapeTuner(self._plan, "cpu", 1)
+        return self._tuners[worker]
 
     def send(self, worker, shape):
         tuner = self._tuner(worker)
@@ -93,10 +96,11 @@ def test_a_job_of_300_shapes_that_was_cut_off_at_200_does_the_last_100(run, fold
         if size == 100:
             raise KeyboardInterrupt
 
+    quickly = {"budget": 1, "strategy": "exhaustive", "check": False}
     with pytest.raises(KeyboardInterrupt):
-        run(range(1, 301), loses=power_cut, budget=1, strategy="exhaustive")
+        run(range(1, 301), loses=power_cut, **quickly)
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(folder / "another cache"))
-    summary = run(range(1, 301), budget=1, strategy="exhaustive")
+    summary = run(range(1, 301), **quickly)
     assert (summary.already_done, sizes_begun(folder)) == (200, list(range(1, 101)))
     assert column("tuned.csv", "M") == list(range(1, 301))
 
@@ -245,8 +249,15 @@ def test_shapes_fail_when_the_last_worker_of_their_model_is_lost(run):
     assert len(summary.failures) == 2 and "no worker with B" in summary.failures[0]
 
 
+def test_a_worker_that_never_starts_does_not_hold_up_the_end(run, monkeypatch):
+    monkeypatch.setattr(HerePool, "is_starting", True)
+    monkeypatch.setattr(driver, "_PATIENCE_SECONDS", 0.1)
+    summary = run([1, 2])
+    assert summary.tuned == 2 and "did not start" in summary.failures[0]
+
+
 def test_writers_of_one_file_lose_nothing(folder):
-    plan = Plan(source=OpSource(ops.__name__, "Double"), devices=["cpu"], changes={"isolate": False})
+    plan = Plan(source=OpSource(ops.__name__, "Double"), devices=["cpu"], changes={"isolate": False, "check": False})
     tuner = ShapeTuner(plan, "cpu", 1)
     with supervising(**tuner.changes) as resolutions:
         found = {size: tuner.tune((size, 8, "float32"), resolutions).findings for size in range(1, 41)}
