@@ -138,20 +138,20 @@ def test_gradients_and_the_state_of_enums_and_cached_properties_arrive():
 
 
 def test_modules_are_seen_as_the_caller_has_them_however_the_code_reaches_them(tmp_path, monkeypatch):
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "conf.py").write_text("import enum\nclass Act(enum.Enum): RELU = 1\nSCALE = TABLE = 1\n")
-    (tmp_path / "mine" / "locked.py").write_text("import threading\nLOCK = threading.Lock()\n")
+    (tmp_path / "lender").mkdir()
+    (tmp_path / "lender" / "conf.py").write_text("import enum\nclass Act(enum.Enum): RELU = 1\nSCALE = TABLE = 1\n")
+    (tmp_path / "lender" / "locked.py").write_text("import threading\nLOCK = threading.Lock()\n")
     monkeypatch.syspath_prepend(tmp_path)
-    conf, _ = importlib.import_module("mine.conf"), importlib.import_module("mine.locked")
+    conf, _ = importlib.import_module("lender.conf"), importlib.import_module("lender.locked")
     conf.TABLE = torch.tensor([7])
 
     def look(act, module):
-        from mine.conf import Act
+        from lender.conf import Act
 
         return act is Act.RELU, module.SCALE, module.TABLE.item(), hasattr(module, "OTHER")
 
     def needs_an_import():
-        from mine.locked import LOCK
+        from lender.locked import LOCK
 
         return LOCK.locked()
 
@@ -160,7 +160,7 @@ def test_modules_are_seen_as_the_caller_has_them_however_the_code_reaches_them(t
             assert seen_in_worker(look, conf.Act.RELU, conf) == f"(True, {conf.SCALE}, 7, False)"
         assert seen_in_worker(needs_an_import) == "False"
     finally:
-        for name in "mine", "mine.conf", "mine.locked":
+        for name in "lender", "lender.conf", "lender.locked":
             del sys.modules[name]
 
 
