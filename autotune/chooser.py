@@ -23,7 +23,9 @@ from autotune.supervision import Resolution
 from autotune.tuned_files import serving
 
 _MANY_TUNINGS = 32
-_HOW_TO_RETRY = "\nFaults are stored. If the data or the check was to blame, use tune() or AUTOTUNE_MODE=retune."
+_HOW_TO_RETRY = (
+    "\nFaults are stored. If the data or the check was to blame, use tune(), AUTOTUNE_MODE=retune or run --retune."
+)
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,6 @@ class Case:
         return configs
 
     def unrivalled(self) -> Config | None:
-        """The only allowed config, if there is no check of the user's own to make on it."""
+        """The only allowed config, unless the user's own check or a supervisor wants it tried."""
         first, *others = self.require_configs()
-        return None if others or self.subject.options.checks_explicitly else first
+        return None if others or self.subject.options.checks_explicitly or self.mode.supervisor else first

@@ -123,7 +123,7 @@ class ShapeTuner:
         if self._kernel_of(resolution) is None:
             return f"{name} was called, and gets no row, since it is not in {self._op.name}.kernels"
         if report.source == "fallback":
-            return f"{name} has one config and no check, so there is nothing to tune and it gets no row"
+            return f"{name} could not be measured on this call, and gets no row"
         launched = next((trial.config.id for trial in report.trials if trial.config == report.best), None)
         if entry and launched and launched != entry.winner:
             return f"{name} shares its row with a shape whose winner it may not use, so the file will not serve it"

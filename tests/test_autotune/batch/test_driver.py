@@ -114,6 +114,14 @@ def test_a_shape_that_fails_does_not_stop_the_rest_and_is_tried_again(run, folde
     assert sizes_begun(folder) == [ops.RAISES]
 
 
+@pytest.mark.parametrize("configs", [Space(BLOCK=[2]), Space(BLOCK=[2, 4]).where(lambda BLOCK, M: BLOCK <= M)])
+def test_a_config_with_no_rival_and_no_check_is_tried_like_any_other(run, monkeypatch, configs):
+    kernel = autotune(configs, key=["M", "N"], do_bench=ops.scripted)(ops.double)
+    monkeypatch.setattr(ops.Double, "kernels", (kernel,))
+    run([2, 3])
+    assert column("tuned.csv", "M") == [2, 3]
+
+
 def test_an_op_that_calls_no_kernel_fails(run):
     assert "called none of its kernels" in run([1], op="Idle").failures[0]
 
