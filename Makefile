@@ -11,7 +11,9 @@ demo: compiler .venv/installed
 	$(BIN)/autotune demo
 
 # Triton chooses between compiling and interpreting as it is imported, so the tests take two runs.
+# They start many interpreters, each of which would compile the package again where bytecode is not written.
 test: compiler .venv/installed
+	@$(BIN)/python -m compileall -q autotune profiler kernels
 	@$(MAKE) --no-print-directory -j2 test-compiled test-interpreted
 
 test-compiled: compiler .venv/installed

@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[1]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build" / "triton-cache"))
-for variable in "AUTOTUNE_LOG", "TRITON_PRINT_AUTOTUNING":
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Tests share the cores, and spinning threads would hog them.
+for variable in "AUTOTUNE_LOG", "AUTOTUNE_MODE", "AUTOTUNE_ISOLATE", "AUTOTUNE_CONFIGS", "TRITON_PRINT_AUTOTUNING":
     os.environ.pop(variable, None)
 
 if importlib.util.find_spec("hypothesis"):  # The GPU tests run without it.

@@ -13,7 +13,7 @@ from autotune.results import Status
 from autotune.source.commands import Command, Ending, execute
 
 _IDLE_BUILD = r"(?:g?make{level}|ninja): (?:.* is up to date|Nothing to be done for .*|no work to do)\."
-_CHANGE_OF_FOLDER = re.compile(r"\S+: (?:Entering|Leaving) directory .*")
+_CHATTER = re.compile(r"\S+: (?:(?:Entering|Leaving) directory|warning: jobserver unavailable).*")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 
 
@@ -52,7 +52,7 @@ class Recipe:
 
     def build(self) -> None:
         output = self._execute("build", self.build_command).output
-        lines = [line for line in output.splitlines() if not _CHANGE_OF_FOLDER.fullmatch(line)]
+        lines = [line for line in output.splitlines() if not _CHATTER.fullmatch(line)]
         if lines and all(map(_is_idle, lines)):
             raise ValueError(
                 f'the file changed, but the build said "{lines[-1]}" So every candidate would run the same program, '

@@ -115,6 +115,7 @@ def test_values_and_file_names_reach_no_shell():
 @pytest.mark.parametrize("level", ["0", "2"])
 def test_a_makefile_that_ignores_the_header_picks_no_winner(level, monkeypatch):
     monkeypatch.setenv("MAKELEVEL", level)
+    monkeypatch.setenv("MAKEFLAGS", "" if level == "0" else "-j2 --jobserver-auth=98,99")  # As from a Makefile.
     Path("Makefile").write_text("out:\n\ttouch out\n")
     with pytest.raises(ValueError, match="every candidate would run the same program"):
         tune({"X": [1, 2]}, build="LC_ALL=C make", apply=True)
