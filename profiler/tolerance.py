@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from profiler.tensors import Block, blocks
+from profiler.tensors import BLOCK_ELEMENTS, Block, blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ def compare(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> Itera
     """Compare block by block, so that the extra memory does not grow with the tensors."""
     overall = rms(ref) if tolerance.scaled and tolerance.relative else 0.0
     exact_integers = tolerance.exact and not is_inexact(out.dtype) and not is_inexact(ref.dtype)
-    for block in blocks(out.shape):
+    for block in _blocks_of(out):
         got, expected = out[block], ref[block].to(out.device)
         if exact_integers:  # float64 cannot tell large integers apart.
             got, expected = got.to(torch.int64), expected.to(torch.int64)
@@ -115,7 +115,7 @@ def mismatches(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> to
 def rms(tensor: torch.Tensor) -> float:
     """The root mean square of the ordinary elements, without overflow at any scale."""
     total = torch.zeros((), dtype=torch.float64, device=tensor.device)
-    for block in blocks(tensor.shape):
+    for block in _blocks_of(tensor):
         magnitudes = _magnitudes(tensor[block])
         largest = magnitudes.max().clamp(min=1e-300)
         total.hypot_(torch.linalg.vector_norm(magnitudes / largest) / math.sqrt(tensor.numel()) * largest)
@@ -124,7 +124,12 @@ def rms(tensor: torch.Tensor) -> float:
 
 def largest(tensor: torch.Tensor) -> float:
     """The largest magnitude among the ordinary elements."""
-    return max(float(_magnitudes(tensor[block]).max()) for block in blocks(tensor.shape))
+    return max(float(_magnitudes(tensor[block]).max()) for block in _blocks_of(tensor))
+
+
+def _blocks_of(tensor: torch.Tensor) -> Iterator[Block]:
+    """Smaller on the host, whose allocator is slow to reuse what each block has freed."""
+    return blocks(tensor.shape, BLOCK_ELEMENTS // 2 if tensor.is_cpu else BLOCK_ELEMENTS)
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
