@@ -14,7 +14,7 @@ from autotune import settings
 from autotune.backends import Backend
 from autotune.call import Call
 from autotune.config import Config
-from autotune.runners import quiet
+from autotune.runners import parsing, quiet
 from profiler.device import Device
 
 _Result = TypeVar("_Result")
@@ -25,6 +25,7 @@ class PinnedPool:
     thread that made the pool, and its context variables, which is where Triton keeps its allocator."""
 
     def __init__(self, device: Device, width: int | None) -> None:
+        parsing.make_thread_safe()
         self.width = width or settings.compile_threads()
         self._pins = [device.pin(), _pin_torch_modes()]
         if "triton" in sys.modules:

@@ -1,4 +1,6 @@
+import ast
 import contextvars
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 from autotune import autotune
-from tests.support import InOrder, blocks
+from tests.support import InOrder, blocks, statuses
 
 
 def test_configs_build_side_by_side_and_launch_on_the_calling_thread():
@@ -136,3 +138,35 @@ def test_a_kernel_can_be_tuned_inside_the_build_or_the_run_of_another():
         return lambda x: inner(x) + one
 
     assert outer()(torch.zeros(3)).tolist() == [2, 2, 2]
+
+
+@pytest.fixture
+def crossed_parse():
+    """Parse a source while, in the middle of it, a garbage collection lets another thread parse too."""
+    crossing = threading.local()
+
+    def let_another_thread_parse(phase, details):
+        if getattr(crossing, "is_due", False):
+            crossing.is_due = False
+            other = threading.Thread(target=ast.parse, args=["pass"])
+            other.start()
+            other.join()
+
+    def parse():
+        gc.collect(0)  # So that the next one comes among the nodes of the tree.
+        crossing.is_due = True
+        return ast.parse("x = y + 1\n" * gc.get_threshold()[0])
+
+    gc.callbacks.append(let_another_thread_parse)
+    yield parse
+    gc.callbacks.remove(let_another_thread_parse)
+
+
+def test_threads_that_parse_at_once_cost_no_config(crossed_parse):
+    @autotune(blocks(1, 2), factory=True, do_bench=InOrder(), workers=1)
+    def make(BLOCK):
+        crossed_parse()
+        return lambda x: x + 1
+
+    make()(torch.ones(1))
+    assert statuses(make.report) == {1: "ok", 2: "ok"}
