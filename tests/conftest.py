@@ -1,6 +1,7 @@
 import importlib.util
 import logging
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,9 @@ os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build" / "triton-cache"))
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Tests share the cores, and spinning threads would hog them.
 for variable in "AUTOTUNE_LOG", "AUTOTUNE_MODE", "AUTOTUNE_ISOLATE", "AUTOTUNE_CONFIGS", "TRITON_PRINT_AUTOTUNING":
     os.environ.pop(variable, None)
+
+# A job in the background inherits an ignored Ctrl-C, and would pass that on to every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if importlib.util.find_spec("hypothesis"):  # The GPU tests run without it.
     from hypothesis import HealthCheck, settings

@@ -1,6 +1,5 @@
 """An interrupted run finds X=1 slow. Then it becomes the fastest, which only a new measurement can show."""
 
-import signal
 from pathlib import Path
 
 import pytest
@@ -16,10 +15,8 @@ def tune(run=RUN):
 
 def interrupt():
     Path("../calm").unlink(missing_ok=True)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background, it is ignored.
     with pytest.raises(KeyboardInterrupt):
         tune()
-    signal.signal(signal.SIGINT, handler)
     Path("../calm").touch()
 
 
