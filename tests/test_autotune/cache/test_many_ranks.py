@@ -11,7 +11,9 @@ from autotune.cache import listing
 
 RANKS = """
     import json, os, random, signal, sys, time, torch
-    from autotune import Space, autotune
+    from autotune import Space, autotune, chooser
+
+    chooser._MANY_TUNINGS = SIGNATURES + 1  # Else a rank that gets ahead of the others would suggest buckets.
 
     def noise(call, quantiles):
         return random.random()  # Two ranks that tuned one signature would disagree.
