@@ -126,7 +126,7 @@ def shares_memory(first: Any, second: Any) -> bool:
     return any(overlap(one, other) for one in memory_of(first) for other in memory_of(second))
 
 
-def blocks(shape: Sequence[int], limit: int = BLOCK_ELEMENTS) -> Iterator[Block]:
+def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
     """Indices that tile `shape` in pieces of at most `limit` elements, keeping rows whole where they fit."""
     if math.prod(shape) <= limit:
         yield tuple(slice(0, size) for size in shape)
