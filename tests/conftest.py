@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 import os
@@ -8,6 +9,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+from tests import emulation
 
 ROOT = Path(__file__).parents[1]
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -30,7 +33,9 @@ if importlib.util.find_spec("hypothesis"):  # The GPU tests run without it.
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="use the real GPU, in place of the stand-in driver")
+    parser.addoption(
+        "--gpu", action="store_true", help="use torch.cuda, real or emulated, in place of the stand-in driver"
+    )
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +46,11 @@ def pytest_runtest_setup(item):
         import torch
 
         if not on_gpu or INTERPRETING or not torch.cuda.is_available():
-            pytest.skip("needs a GPU; run make gpu-check")
+            pytest.skip("needs a GPU; run make gpu-check, or make test-cuda for an emulated one")
+    if (mark := item.get_closest_marker("real_gpu")) and emulation.ACTIVE:
+        pytest.skip(f"needs a real GPU: {mark.kwargs['reason']}")
+    if (mark := item.get_closest_marker("emulated_gpu")) and not emulation.ACTIVE:
+        pytest.skip(f"needs the emulation: {mark.kwargs['reason']}")
     if "interpreter" in marks and not INTERPRETING:
         pytest.skip("needs TRITON_INTERPRET=1")
     if "standin" in marks and (INTERPRETING or on_gpu):
@@ -68,6 +77,25 @@ def cuda():
     api.reset()
     yield api
     api.reset()
+
+
+@pytest.fixture
+def leave_free():
+    """leave_free(mib) fills the current GPU, real or emulated, until that much is free, to the nearest 2 MiB above."""
+    import torch
+
+    filler = []
+
+    def fill(mib):
+        gc.collect()
+        torch.cuda.empty_cache()
+        excess = torch.cuda.mem_get_info()[0] - (mib << 20)
+        assert excess >= 10 << 20, "below 10 MiB, torch would reserve more than it is asked for"
+        filler.append(torch.empty(excess >> 21 << 21, dtype=torch.uint8, device="cuda"))
+
+    yield fill
+    filler.clear()
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -5,17 +5,15 @@ A launch computes nothing. This shows what the host does, and never how long a G
 
 import ctypes
 import functools
-import hashlib
 import os
-import subprocess
-import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import triton
+
+from tests.native import build_driver
 
 
 class Launch(NamedTuple):
@@ -124,7 +122,7 @@ class Driver(triton.backends.backends["nvidia"].driver):
     """A class of its own, which is how a worker process gets the driver that its caller uses."""
 
     def __init__(self):
-        path = _build()
+        path = build_driver("standin")
         os.environ["TRITON_LIBCUDA_PATH"] = str(path.parent)
         self.api = api = StandIn(ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL))
         super().__init__()
@@ -144,18 +142,3 @@ def install():
     """Make the stand-in Triton's active driver, for the rest of the process."""
     triton.runtime.driver.set_active(driver := Driver())
     return driver.api
-
-
-def _build():
-    source = Path(__file__).with_name("libcuda.c")
-    version = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
-    library = Path(__file__).parents[2] / "build" / f"standin-{version}" / "libcuda.so.1"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-            draft = Path(folder, library.name)
-            flags = ["-O2", "-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{library.name}"]
-            subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", draft], check=True)
-            draft.replace(library)
-    return library

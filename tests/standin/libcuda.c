@@ -5,14 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda.h"
+#include "standin.h"
 
-enum { DEVICES = 2, MOST_PARAMETERS = 128, MOST_BYTES = 4096 };
-
-typedef struct {
-  uint64_t hash;
-  int device, registers, local_bytes, count, sizes[MOST_PARAMETERS];
-} Module;
+enum { MOST_BYTES = 4096 };
 
 typedef struct {
   uint64_t binary, stream;
@@ -20,13 +15,13 @@ typedef struct {
   unsigned char parameters[MOST_BYTES];
 } Launch;
 
-static __thread int current;  // As in CUDA, a new thread starts on device 0.
+__thread int standin_device;  // As in CUDA, a new thread starts on device 0.
 atomic_long standin_launches[DEVICES], standin_loads[DEVICES], standin_unloads;
 Launch standin_last;
 int standin_fatal_threads, standin_is_poisoned;  // A launch with that many threads makes an illegal access.
 int standin_recording;  // Off for benchmarks, where a launch should cost next to nothing.
 
-void standin_select(int device) { current = device; }
+void standin_select(int device) { standin_device = device; }
 
 enum { FRAME_SIZE = 0x11, PARAMETER = 0x17, REGISTER_COUNT = 0x2f };
 
@@ -45,29 +40,35 @@ static void read_attributes(Module *module, const uint8_t *at, const uint8_t *en
   }
 }
 
+uint64_t standin_hash(const uint8_t *cubin) {
+  uint64_t hash = 0;
+  for (uint64_t i = 0; i < ((const Elf64_Ehdr *)cubin)->e_shoff; i++) hash = (hash ^ cubin[i]) * 0x100000001b3;
+  return hash;
+}
+
 CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
   const uint8_t *bytes = image;
   const Elf64_Ehdr *header = image;
   const Elf64_Shdr *sections = (const Elf64_Shdr *)(bytes + header->e_shoff);
   const char *names = (const char *)bytes + sections[header->e_shstrndx].sh_offset;
   Module *module = calloc(1, sizeof *module);
-  for (uint64_t i = 0; i < header->e_shoff; i++) module->hash = (module->hash ^ bytes[i]) * 0x100000001b3;
+  module->hash = standin_hash(bytes);
   for (const Elf64_Shdr *s = sections; s < sections + header->e_shnum; s++)
     if (!strncmp(names + s->sh_name, ".nv.info", 8))
       read_attributes(module, bytes + s->sh_offset, bytes + s->sh_offset + s->sh_size);
-  module->device = current;
-  standin_loads[current]++;
+  module->device = standin_device;
+  standin_loads[standin_device]++;
   *handle = (CUmodule)module;
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+REPLACEABLE CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
   if (standin_is_poisoned) return CUDA_ERROR_ILLEGAL_ADDRESS;
   standin_is_poisoned = config->blockDimX == standin_fatal_threads;  // As on a GPU, a later call reports it.
-  standin_launches[current]++;
+  standin_launches[standin_device]++;
   if (!standin_recording) return CUDA_SUCCESS;
   const Module *module = (const Module *)function;
-  Launch launch = {module->hash, (uint64_t)config->hStream, current, module->device,
+  Launch launch = {module->hash, (uint64_t)config->hStream, standin_device, module->device,
                    {config->gridDimX, config->gridDimY, config->gridDimZ},
                    config->blockDimX, config->sharedMemBytes, config->numAttrs};
   for (int i = 0; i < module->count; launch.size += module->sizes[i++])
@@ -94,12 +95,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
                                 const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  *map = (CUtensorMap){{(uint64_t)address}};
+  *map = (CUtensorMap){{(uint64_t)address, fill}};
   for (unsigned i = 0; i < rank; i++) map->opaque[2 + 2 * i] = shape[i], map->opaque[3 + 2 * i] = box[i];
   return CUDA_SUCCESS;
 }
 
-#define SUCCEEDS(call, ...) CUresult call { __VA_ARGS__; return CUDA_SUCCESS; }
+#define SUCCEEDS(call, ...) REPLACEABLE CUresult call { __VA_ARGS__; return CUDA_SUCCESS; }
 SUCCEEDS(cuInit(unsigned flags))
 SUCCEEDS(cuDriverGetVersion(int *version), *version = 13020)
 SUCCEEDS(cuGetErrorString(CUresult error, const char **text),
@@ -107,9 +108,9 @@ SUCCEEDS(cuGetErrorString(CUresult error, const char **text),
 SUCCEEDS(cuDeviceGetCount(int *count), *count = DEVICES)
 SUCCEEDS(cuDeviceGet(CUdevice *device, int ordinal), *device = ordinal)
 SUCCEEDS(cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device), *context = (CUcontext)(device + 1L))
-SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = (CUcontext)(current + 1L))
-SUCCEEDS(cuCtxSetCurrent(CUcontext context), current = (long)context - 1)
-SUCCEEDS(cuCtxGetDevice(CUdevice *device), *device = current)
+SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = (CUcontext)(standin_device + 1L))
+SUCCEEDS(cuCtxSetCurrent(CUcontext context), standin_device = (long)context - 1)
+SUCCEEDS(cuCtxGetDevice(CUdevice *device), *device = standin_device)
 SUCCEEDS(cuCtxGetLimit(size_t *value, CUlimit limit), *value = 0)
 SUCCEEDS(cuCtxSetLimit(CUlimit limit, size_t value))
 SUCCEEDS(cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name), *function = (CUfunction)module)
