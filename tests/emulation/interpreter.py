@@ -19,6 +19,7 @@ from tests.emulation import driver, narrow_floats
 
 # Interpreting replaces parts of `triton.language` for the whole process, so the compiler's front end has to wait.
 _language = threading.RLock()
+_functions = {}
 
 
 class IllegalAccess(Exception):
@@ -80,13 +81,14 @@ def _host_nanoseconds():
 
 def _as_python(kernel):
     """The function that the interpreter runs. It is made from the source that was compiled, which may have no file."""
-    if getattr(kernel, "_interpreted", (None,))[0] != kernel.src:
+    key = id(kernel), kernel.src
+    if key not in _functions:
         tree = ast.fix_missing_locations(_Rewriter().visit(ast.parse(kernel.src)))
         scope = {name: _with_semantic(value) for name, value in kernel.get_capture_scope().items()}
         scope["interpreter_semantic"] = interpreter_semantic
         exec(compile(tree, f"<{kernel.__name__}>", "exec"), scope, defined := {})
-        kernel._interpreted = kernel.src, *defined.values()
-    return kernel._interpreted[1]
+        _functions[key] = *defined.values(), kernel  # Holding the kernel keeps its id from being reused.
+    return _functions[key][0]
 
 
 def _with_semantic(value):
