@@ -45,13 +45,14 @@ def on_gpu(size: int = 4096, device: str = "cuda") -> Iterator[Demo]:
 
     a, b, c = (torch.randn(size, size, dtype=torch.float16, device=device) for _ in range(3))
     grid, arguments = launch_arguments(a, b, c)
+    where = torch.cuda.get_device_name(a.device) if a.is_cuda else "the CPU"
 
     def run() -> Report:
         gemm(a, b, c)
         return gemm_kernel.report  # type: ignore[no-any-return]
 
     yield Demo(
-        title=f"A float16 GEMM in Triton, {size}x{size}x{size}.",
+        title=f"A float16 GEMM in Triton, {size}x{size}x{size}, on {where}.",
         device=device,
         flops=2 * size**3,
         run=run,

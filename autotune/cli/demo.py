@@ -16,10 +16,12 @@ from autotune import settings
 from autotune.decorator import require_own_profiler
 from autotune.results import Report
 
+_LARGEST_SIZE = 32768  # Its operands and their float32 reference take 18 GiB.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Demo:
-    """What an entry point in the group `jit_autotune.demos` gives, as a context manager."""
+    """What an entry point in the group `jit_autotune.demos` gives, as a context manager. It may be passed a size."""
 
     title: str
     device: str
@@ -32,14 +34,16 @@ class Demo:
 
 def add_to(commands: Any) -> None:
     summary = "tune a GEMM, on the GPU if there is one, and compare the winner with torch"
-    commands.add_parser("demo", help=summary, description=summary).set_defaults(run=run)
+    parser = commands.add_parser("demo", help=summary, description=summary)
+    parser.add_argument("--size", type=_size, metavar="N", help="the GEMM's side (default: 4096 on a GPU, else 512)")
+    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     require_own_profiler()
     import torch
 
-    with _find("gpu" if torch.cuda.is_available() else "cpu") as demo:
+    with _find("gpu" if torch.cuda.is_available() else "cpu", arguments.size) as demo:
         print(f"{demo.title}\n", flush=True)
         started = time.perf_counter()
         report = demo.run()
@@ -54,9 +58,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _find(name: str) -> AbstractContextManager[Demo]:
+def _size(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _LARGEST_SIZE:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_LARGEST_SIZE}")
+    return int(text)
+
+
+def _find(name: str, size: int | None) -> AbstractContextManager[Demo]:
     for entry_point in importlib.metadata.entry_points(group="jit_autotune.demos", name=name):
-        return entry_point.load()()  # type: ignore[no-any-return]
+        demo = entry_point.load()
+        return demo() if size is None else demo(size)  # type: ignore[no-any-return]
     raise ImportError("the demo's kernels were not found; install the package with pip first")
 
 

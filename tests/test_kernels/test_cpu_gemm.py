@@ -50,6 +50,16 @@ class TestDemo:
         assert printed[0].count(" ok") == 4
         assert ["came from the cache" in text for text in printed] == [False, True]
 
+    def test_it_takes_a_size(self, capsys, four_configs):
+        assert main(["demo", "--size", "37"]) == 0
+        assert "37x37x37" in capsys.readouterr().out
+
+    @pytest.mark.parametrize("size", ["0", "-1", "1.5", "32769"])
+    def test_a_bad_size_is_refused(self, size, capsys):
+        with pytest.raises(SystemExit, match="2"):
+            main(["demo", "--size", size])
+        assert "is not a whole number from 1 to 32768" in capsys.readouterr().err
+
     def test_with_no_compiler_it_says_what_to_install(self, capsys, monkeypatch):
         monkeypatch.setattr(module, "COMPILER", ["no-such-cc"])
         assert main(["demo"]) == 1
