@@ -38,6 +38,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # These tests do the same on a machine that has a GPU.
+
+
 def pytest_runtest_setup(item):
     # One process has one driver, and Triton chooses between compiling and interpreting as it is imported.
     marks = {mark.name for mark in item.iter_markers()}
@@ -47,10 +52,15 @@ def pytest_runtest_setup(item):
 
         if not on_gpu or INTERPRETING or not torch.cuda.is_available():
             pytest.skip("needs a GPU; run make gpu-check, or make test-cuda for an emulated one")
+        if "two_gpus" in marks and torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
     if (mark := item.get_closest_marker("real_gpu")) and emulation.ACTIVE:
         pytest.skip(f"needs a real GPU: {mark.kwargs['reason']}")
     if (mark := item.get_closest_marker("emulated_gpu")) and not emulation.ACTIVE:
         pytest.skip(f"needs the emulation: {mark.kwargs['reason']}")
+    for module in (module for mark in item.iter_markers("needs") for module in mark.args):
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"needs {module}, which is not installed")
     if "interpreter" in marks and not INTERPRETING:
         pytest.skip("needs TRITON_INTERPRET=1")
     if "standin" in marks and (INTERPRETING or on_gpu):

@@ -1,4 +1,4 @@
-"""torch.compile with Inductor's own launcher and CUDA graphs. `make gpu-check` runs these."""
+"""torch.compile with Inductor's own launcher and CUDA graphs."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def grid(meta):
     return (triton.cdiv(meta["n"], meta["BLOCK"]),)
 
 
-def ones(n=1 << 16):
+def ones(n=1 << 12):
     return torch.ones(n, device="cuda")
 
 
@@ -42,7 +42,7 @@ def as_triton_op(kernel):
 
 def model_on(add):
     def model(x):
-        out = x * 10
+        out = x * 2  # Near enough to x for the vote to notice a config that fails to add it.
         add(x, out)
         return out * 2
 
@@ -62,7 +62,7 @@ def test_a_first_call_tunes_and_the_next_compilation_holds_only_the_winner(wrap)
     model = model_on(wrap(kernel))
     for expected in "torch.ops.autotune.launch", "configs=[{'BLOCK': 1024, 'num_warps': 4, 'num_stages': 3}]":
         out, code = run_and_get_code(torch.compile(model, fullgraph=True), ones())
-        assert out.unique().tolist() == [22]
+        assert out.unique().tolist() == [6]
         assert expected in "".join(code)
         torch.compiler.reset()
     assert statuses(kernel.report) == {64: "ok", 256: "ok", 1024: "ok", 2048: "wrong"}
@@ -75,9 +75,17 @@ def test_tuning_happens_in_the_warm_up_of_torchs_cuda_graphs(dynamic, logged):
     with torch.inference_mode():
         for n in 1000, 5000:
             for step in range(1, 5):  # Warm up, record, replay.
-                assert model(ones(n) * step).unique().tolist() == [22 * step]
+                assert model(ones(n) * step).unique().tolist() == [6 * step]
     assert (kernel.report.source, len(kernel.cache), logged()) == ("tuned", 2, [])
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.needs("tenacity")
+def test_a_worker_can_be_used_after_an_inductor_kernel_has_run():
+    assert torch.compile(lambda x: x * 2 + 1)(ones()).unique().tolist() == [3]  # It sets Triton's allocator.
+    kernel, out = autotune(blocks(64, 256), ["n"], isolate=True)(add_into), ones()
+    kernel[grid](ones(), out, len(out))
+    assert (statuses(kernel.report), out.unique().tolist()) == ({64: "ok", 256: "ok"}, [2])
 
 
 def test_a_kernel_that_is_first_met_in_a_backward_is_tuned_in_autograds_thread():

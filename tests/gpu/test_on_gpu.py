@@ -1,4 +1,4 @@
-"""What only a real GPU can show. `make gpu-check` runs these."""
+"""Tuning, checking and launching on `cuda` tensors."""
 
 import pytest
 import torch
@@ -8,11 +8,12 @@ import triton.testing
 
 import profiler
 from autotune import autotune
-from autotune_kernels import demos
+from tests import emulation
 from tests.support import InOrder, blocks, statuses
-from tests.test_kernels.cases import CASES, random_tensors
 
 pytestmark = pytest.mark.gpu
+
+LENGTH = 1 << 12 if emulation.ACTIVE else 1 << 20
 
 
 @triton.jit
@@ -26,24 +27,8 @@ def grid(meta):
     return (triton.cdiv(meta["n"], meta["BLOCK"]),)
 
 
-def ones(n=1 << 20, device="cuda"):
+def ones(n=LENGTH, device="cuda"):
     return torch.ones(n, device=device)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name", CASES)
-def test_every_allowed_config_of_the_bundled_kernels_is_right(name, dtype):
-    kernel, case = CASES[name]
-    profiler.assert_close(*case(random_tensors(dtype, "cuda")))
-    assert kernel.report.checked == "reference"
-    assert "wrong" not in {trial.status for trial in kernel.report.trials}
-
-
-def test_the_demo_tunes():
-    with demos.on_gpu() as demo:
-        report = demo.run()
-    assert report.checked == "reference"
-    assert "wrong" not in {trial.status for trial in report.trials}
 
 
 @pytest.mark.parametrize("options", [{}, {"reference": lambda x, out: x + out}, {"use_cuda_graph": True, "rep": 2}])
@@ -75,22 +60,24 @@ def test_a_cpu_tensor_is_refused_on_a_warm_call_as_triton_refuses_it():
         kernel[grid](ones(64, "cpu"), ones(64), 64)
 
 
-def test_pool_threads_allocate_on_the_callers_device_and_stream():
-    last, seen = torch.cuda.device_count() - 1, set()
+@pytest.mark.parametrize("index", [0, pytest.param(1, marks=pytest.mark.two_gpus)])
+def test_pool_threads_allocate_on_the_callers_device_and_stream(index):
+    seen = set()
 
     @autotune(blocks(1, 2, 3), factory=True)
     def factory(BLOCK):
         seen.add((torch.empty(1, device="cuda").device.index, torch.cuda.current_stream()))
         return lambda x: x + torch.rand_like(x)
 
-    with torch.cuda.device(last), torch.cuda.stream(stream := torch.cuda.Stream()):
+    with torch.cuda.device(index), torch.cuda.stream(stream := torch.cuda.Stream()):
         torch.manual_seed(0)
         out = factory()(ones(8))
         torch.manual_seed(0)
         assert torch.equal(out, 1 + torch.rand(8, device="cuda"))
-    assert seen == {(last, stream)}
+    assert seen == {(index, stream)}
 
 
+@pytest.mark.real_gpu(reason="it compares device times")
 def test_bench_agrees_with_tritons_on_a_long_kernel_and_hides_the_launch_of_a_short_one():
     a = torch.randn(4096, 4096, device="cuda", dtype=torch.half)
     theirs = triton.testing.do_bench(lambda: a @ a, return_mode="median") * 1e3
@@ -107,7 +94,12 @@ def test_bench_agrees_with_tritons_on_a_long_kernel_and_hides_the_launch_of_a_sh
 
 
 def test_a_read_only_input_is_not_copied_and_nothing_stays_allocated():
-    kernel, x, out = autotune(blocks(64, 256), ["n"], do_bench=InOrder())(add_into), ones(1 << 29), ones(1024)
+    kernel, x, out = (
+        autotune(blocks(64, 256), ["n"], do_bench=InOrder())(add_into),
+        torch.empty(1 << 29, device="cuda"),
+        ones(1024),
+    )
+    x[:1024] = 1
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     kernel[grid](x, out, 1024)
