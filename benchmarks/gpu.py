@@ -15,12 +15,15 @@ import triton.testing
 from autotune import autotune
 from benchmarks import launch, subjects
 from benchmarks.harness import Result, in_new_process
+from tests import emulation
 
 _SIZES = 2048, 512, 4096
 
 
 def run() -> Iterator[Result]:
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    if emulation.ACTIVE:
+        raise SystemExit("The GPU benchmarks need a real GPU: the emulation's times are the host's.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}", flush=True)
     outcomes = []
     for tuner in "ours", "triton":
         with tempfile.TemporaryDirectory() as empty:

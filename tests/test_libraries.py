@@ -44,7 +44,10 @@ def tuned(logged):
         fresh = [kernel for kernel in our_kernels() if kernel.report is not before.get(kernel)]
         for kernel in fresh:
             report = kernel.report
-            assert [trial.status for trial in report.trials] == ["ok"] * len(set(kernel.configs)), str(report)
+            # On a GPU, some of a library's configs need more shared memory than there is.
+            fitting = [trial.status for trial in report.trials if "out of resource" not in (trial.message or "")]
+            assert len(report.trials) == len(set(kernel.configs)) <= 2 * len(fitting), str(report)
+            assert set(fitting) == {"ok"}, str(report)
             assert (report.source, report.checked) == ("tuned", "consensus"), str(report)
         assert logged() == []
         return {kernel.base_fn.__name__ for kernel in fresh}

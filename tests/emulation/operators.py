@@ -81,7 +81,8 @@ def _run(op, cuda_kernel, /, *args, **kwargs):
         with _host_modes(), seeded():
             values = _call_on_host(op, host_args, host_kwargs)
             for output, value in zip(outputs, _tensors(values), strict=bool(outputs)):
-                output.copy_(value.reshape(output.shape))
+                if output.numel():  # CUDA leaves out some results that only the CPU's backward needs.
+                    output.copy_(value.reshape(output.shape))
 
     driver.enqueue(stream, compute)
     return result
@@ -136,6 +137,10 @@ def _call_on_host(op, args, kwargs):
     try:
         return op(*args, **kwargs)
     except NotImplementedError as error:
+        from torch._decomp import decomposition_table
+
+        if op in decomposition_table:
+            return decomposition_table[op](*args, **kwargs)
         raise NotImplementedError(f"not emulated: {op} has no CPU kernel for these arguments") from error
 
 
