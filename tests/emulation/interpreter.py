@@ -71,6 +71,7 @@ def _language_replacements():
     return [
         *replacements,
         (JITFunction, "__call__", lambda kernel, *args, **kwargs: _as_python(kernel)(*args, **kwargs)),
+        (tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())),  # Triton 3.6's fails under NumPy 2.4.
         (tl.extra.cuda, "globaltimer", _host_nanoseconds),
     ]
 

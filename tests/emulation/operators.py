@@ -75,14 +75,15 @@ def _run(op, cuda_kernel, /, *args, **kwargs):
         result = _allocate_results(op, args, kwargs, written, device, seeded)
 
     host_args, host_kwargs = _map(_on_host, args), {name: _map(_on_host, value) for name, value in kwargs.items()}
-    outputs = [] if written else [_on_host(tensor) for tensor in _tensors(result)]
+    # CUDA leaves empty some results that only the CPU's backward needs.
+    new = [(index, tensor) for index, tensor in enumerate(_tensors(result)) if tensor.numel()]
+    outputs = {index: _on_host(tensor) for index, tensor in new if not _is_among(tensor, written)}
 
     def compute():
         with _host_modes(), seeded():
-            values = _call_on_host(op, host_args, host_kwargs)
-            for output, value in zip(outputs, _tensors(values), strict=bool(outputs)):
-                if output.numel():  # CUDA leaves out some results that only the CPU's backward needs.
-                    output.copy_(value.reshape(output.shape))
+            values = _tensors(_call_on_host(op, host_args, host_kwargs))
+            for index, output in outputs.items():
+                output.copy_(values[index].reshape(output.shape))
 
     driver.enqueue(stream, compute)
     return result
@@ -117,8 +118,7 @@ def _allocate_results(op, args, kwargs, written, device, seeded):
     """The results of an operator whose dry run stopped short, in the shapes that the CPU's operator gives them."""
 
     def trial_argument(value):
-        is_written = any(value is tensor for tensor in written)
-        return _on_host(value).clone() if is_written else _on_host(value)
+        return _on_host(value).clone() if _is_among(value, written) else _on_host(value)
 
     with _host_modes(), seeded():
         trial_kwargs = {name: _map(trial_argument, value) for name, value in kwargs.items()}
@@ -192,6 +192,10 @@ def _on_host(value):
     torch._C._set_conj(alias, value.is_conj())
     torch._C._set_neg(alias, value.is_neg())
     return alias
+
+
+def _is_among(value, tensors):
+    return any(value is tensor for tensor in tensors)
 
 
 def _map(function, value):

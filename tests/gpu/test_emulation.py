@@ -23,6 +23,8 @@ EXPRESSIONS = [
     "x.half().double().cumsum(0)",
     "F.conv2d(x[None, None], x[None, None, :1])",
     "F.rms_norm(x, (3,))",
+    "F.logsigmoid(x)",
+    "torch._native_batch_norm_legit(x, None, None, x[0] * 0, x[1] * 1, True, 0.1, 1e-5)[0]",
 ]
 
 
