@@ -9,15 +9,21 @@ import sys
 import pytest
 import torch
 
+from tests.native import ROOT
+
 pytestmark = pytest.mark.gpu
 
-OP = """
+NEEDS_TWO_CONTEXTS = pytest.mark.xfail(strict=True, reason="autotune run needs two contexts on a GPU")
+EXCLUSIVE = pytest.param(True, marks=[pytest.mark.emulated_gpu(reason="it sets the compute mode"), NEEDS_TWO_CONTEXTS])
+FILES = "-i", "shapes.csv", "-o", "tuned.csv", "--profile-file", "trials.csv"
+
+OP_ON_BOTH_CARDS = """
 import os, pathlib, time
 import torch
 from autotune_kernels.rmsnorm import RmsNorm
 
 
-class Meeting(RmsNorm):
+class OnBothCards(RmsNorm):
     \"""Each shape waits until both cards have one, so that neither card can do all the work.\"""
 
     def run(self, shape, device):
@@ -29,11 +35,35 @@ class Meeting(RmsNorm):
         super().run(shape, device)
 """
 
+OP_WITH_BAD_CONFIGS = """
+import torch
+from autotune import Space, autotune
+from autotune.batch import Op
+from tests.gpu.test_faults_on_gpu import double
 
-def command(*arguments, folder, **variables):
+# 64 makes an illegal access, and 512 hangs.
+space = Space(BLOCK=[32, 64, 512, 128]).where(lambda BLOCK, n: BLOCK != 512 or n > 100)
+kernel = autotune(space, ["n"], reference=lambda x: 2 * x)(double)
+
+
+class Double(Op):
+    columns = ("n",)
+    kernels = (kernel,)
+
+    def run(self, shape, device):
+        x, out = torch.randn(shape.n, device=device), torch.zeros(shape.n, device=device)
+        kernel[lambda meta: (-(-shape.n // meta["BLOCK"]),)](x, out, shape.n)
+        assert torch.equal(out, 2 * x)
+"""
+
+
+def command(*arguments, folder, exclusive=False, status=0, **variables):
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    if exclusive:
+        variables["EMULATED_CUDA_EXCLUSIVE"] = str(folder)
     options = {"cwd": folder, "env": {**os.environ, **variables}, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-m", "autotune", *arguments], **options)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 
 
@@ -54,19 +84,34 @@ def test_the_demo_tunes_and_checks_the_triton_gemm_and_a_second_process_loads_th
 
 @pytest.mark.two_gpus
 @pytest.mark.needs("tenacity")
-@pytest.mark.parametrize(
-    "exclusive", [False, pytest.param(True, marks=pytest.mark.emulated_gpu(reason="it sets the compute mode"))]
-)
+@pytest.mark.parametrize("exclusive", [False, EXCLUSIVE])
 def test_run_shares_shapes_between_two_devices(exclusive, tmp_path):
-    (tmp_path / "op.py").write_text(OP)
+    (tmp_path / "op.py").write_text(OP_ON_BOTH_CARDS)
     (tmp_path / "shapes.csv").write_text("M,N\n4,64\n4,128\n4,192\n")
     (cards := tmp_path / "cards").mkdir()
-    variables = {"CARDS": str(cards)} | ({"EMULATED_CUDA_EXCLUSIVE": str(tmp_path)} if exclusive else {})
-    files = "-i", "shapes.csv", "-o", "tuned.csv", "--profile-file", "trials.csv"
-    command("run", "op.py:Meeting", "--gpus", "0,1", *files, folder=tmp_path, **variables)
+    command("run", "op.py:OnBothCards", "--gpus", "0,1", *FILES, folder=tmp_path, exclusive=exclusive, CARDS=str(cards))
 
     assert {card.name for card in cards.iterdir()} == {str(torch.cuda.get_device_properties(i).uuid) for i in (0, 1)}
     tuned, trials = rows(tmp_path / "tuned.csv"), rows(tmp_path / "trials.csv")
     assert [(row["N"], row["checked"]) for row in tuned] == [(n, "reference") for n in ("64", "128", "192")]
     assert {row["device"] for row in tuned} == {torch.cuda.get_device_name()}
     assert {row["status"] for row in trials} == {"ok"} and len(trials) > len(tuned)
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="the config that hangs reads NVIDIA's clock")
+@pytest.mark.needs("tenacity")
+@pytest.mark.parametrize("exclusive", [False, EXCLUSIVE])
+def test_run_records_a_fault_and_a_hang_and_tunes_every_shape(exclusive, tmp_path):
+    (tmp_path / "op.py").write_text(OP_WITH_BAD_CONFIGS)
+    (tmp_path / "shapes.csv").write_text("n\n100\n200\n")
+    options = "--gpus", "0", "--timeout", "10"
+    command("run", "op.py:Double", *options, *FILES, folder=tmp_path, exclusive=exclusive, status=1)
+
+    tuned, trials = rows(tmp_path / "tuned.csv"), rows(tmp_path / "trials.csv")
+    assert [(row["n"], row["checked"]) for row in tuned] == [("100", "reference"), ("200", "reference")]
+    assert {row["BLOCK"] for row in tuned} <= {"32", "128"}
+    outcomes = {n: {row["BLOCK"]: row["status"] for row in trials if row["n"] == n} for n in ("100", "200")}
+    assert outcomes == {
+        "100": {"32": "ok", "64": "fault", "128": "ok"},
+        "200": {"32": "ok", "64": "fault", "512": "timeout", "128": "ok"},
+    }

@@ -1,11 +1,14 @@
 """torch.compile with Inductor's own launcher and CUDA graphs."""
 
+import os
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
+from triton.runtime._allocation import NullAllocator
 
 from autotune import autotune
 from tests.support import InOrder, blocks, statuses
@@ -18,6 +21,14 @@ def add_into(x, out, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = i < (n // 2 if BLOCK == 2048 else n)  # That one is wrong.
     tl.store(out + i, tl.load(out + i, inside) + tl.load(x + i, inside), inside)
+
+
+@triton.jit
+def add_into_by_descriptors(x, out, n, BLOCK: tl.constexpr):
+    """Where the card has TMA, each launch asks Triton's allocator for the descriptors' memory."""
+    source, target = tl.make_tensor_descriptor(x, [n], [1], [BLOCK]), tl.make_tensor_descriptor(out, [n], [1], [BLOCK])
+    at = tl.program_id(0) * BLOCK
+    target.store([at], target.load([at]) + source.load([at]))
 
 
 def grid(meta):
@@ -54,6 +65,8 @@ def fresh_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     torch.compiler.reset()
     counters.clear()
+    yield
+    triton.set_allocator(NullAllocator())  # Inductor leaves its own.
 
 
 @pytest.mark.parametrize("wrap", [directly, as_triton_op])
@@ -80,12 +93,32 @@ def test_tuning_happens_in_the_warm_up_of_torchs_cuda_graphs(dynamic, logged):
     assert not counters["inductor"]["cudagraph_skips"]
 
 
-@pytest.mark.needs("tenacity")
-def test_a_worker_can_be_used_after_an_inductor_kernel_has_run():
-    assert torch.compile(lambda x: x * 2 + 1)(ones()).unique().tolist() == [3]  # It sets Triton's allocator.
-    kernel, out = autotune(blocks(64, 256), ["n"], isolate=True)(add_into), ones()
+def tune_in_a_worker(jitted):
+    kernel, out = autotune(blocks(64, 256), ["n"], isolate=True)(jitted), ones()
     kernel[grid](ones(), out, len(out))
-    assert (statuses(kernel.report), out.unique().tolist()) == ({64: "ok", 256: "ok"}, [2])
+    return statuses(kernel.report), out.unique().tolist()
+
+
+@pytest.mark.xfail(strict=True, reason="Inductor's allocator cannot be pickled")
+@pytest.mark.needs("tenacity")
+@pytest.mark.parametrize("jitted", [add_into, add_into_by_descriptors], ids=["pointers", "descriptors"])
+def test_a_worker_can_be_used_after_an_inductor_kernel_has_run(jitted):
+    assert torch.compile(lambda x: x * 2 + 1)(ones()).unique().tolist() == [3]  # It sets Triton's allocator.
+    assert tune_in_a_worker(jitted) == ({64: "ok", 256: "ok"}, [2])
+
+
+@pytest.mark.needs("tenacity")
+def test_a_worker_uses_the_allocator_that_the_program_set(tmp_path):
+    if torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a card with TMA")
+
+    def allocate(size, alignment, stream):
+        (tmp_path / f"{os.getpid()}.allocated").touch()
+        return torch.empty(size, dtype=torch.int8, device="cuda")
+
+    triton.set_allocator(allocate)
+    assert tune_in_a_worker(add_into_by_descriptors) == ({64: "ok", 256: "ok"}, [2])
+    assert len(list(tmp_path.glob("*.allocated"))) == 2  # The worker, and this process for the winner.
 
 
 def test_a_kernel_that_is_first_met_in_a_backward_is_tuned_in_autograds_thread():

@@ -171,3 +171,17 @@ for device in range(torch.cuda.device_count()):
     busy = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
     assert python(holder, CUDA_VISIBLE_DEVICES="1", **variables).splitlines() == ["64", busy]
     assert python(other, **variables).splitlines() == ["64", "64"]
+
+
+@pytest.mark.emulated_gpu(reason="it sets the mode of the devices")
+def test_the_driver_reports_the_compute_mode_once_it_has_started(python, tmp_path):
+    script = """
+        import ctypes
+        COMPUTE_MODE, cuda, mode = 20, ctypes.CDLL("libcuda.so.1"), ctypes.c_int(-1)
+        too_early = cuda.cuDeviceGetAttribute(ctypes.byref(mode), COMPUTE_MODE, 0)
+        assert too_early and not cuda.cuInit(0) and not cuda.cuDeviceGetAttribute(ctypes.byref(mode), COMPUTE_MODE, 0)
+        print({0: "default", 3: "exclusive process"}[mode.value])
+    """
+    assert python(script) == "default"
+    assert python(script, EMULATED_CUDA_EXCLUSIVE=str(tmp_path)) == "exclusive process"
+    assert not list(tmp_path.glob("*.lock")), "asking must not make a context"

@@ -14,3 +14,4 @@ typedef struct {
 } Module;
 
 extern __thread int standin_device;
+int standin_attribute(CUdevice_attribute attribute);

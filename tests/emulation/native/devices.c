@@ -34,9 +34,11 @@ static int check_ordinal(int device) {
   return start_driver() ?: device >= 0 && device < visible ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
+static const char *exclusive_folder(void) { return getenv("EMULATED_CUDA_EXCLUSIVE"); }
+
 // In exclusive-process mode a context holds a lock, which the kernel releases when the process ends.
 static int claim(int card) {
-  const char *folder = getenv("EMULATED_CUDA_EXCLUSIVE");
+  const char *folder = exclusive_folder();
   if (!folder) return cudaSuccess;
   char path[PATH_MAX];
   snprintf(path, sizeof path, "%s/card-%d.lock", folder, card);
@@ -119,6 +121,14 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
 
 CUresult cuInit(unsigned flags) { return start_driver(); }
 CUresult cuDeviceGetCount(int *count) { return (CUresult)cudaGetDeviceCount(count); }
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  if (!started_in) return CUDA_ERROR_NOT_INITIALIZED;  // Unlike the runtime, the driver does not start by itself.
+  TRY(check_ordinal(device));
+  bool is_exclusive = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE && exclusive_folder();
+  *value = is_exclusive ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : standin_attribute(attribute);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   *context = (CUcontext)(device + 1L);
