@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from profiler.mismatch import Mismatch, describe
+from profiler.mismatch import Mismatch, Summary
 from profiler.tensors import as_tensor, wraps_tensor
-from profiler.tolerance import Tolerance, chosen_tolerance, compare, default_tolerance, largest, rms
+from profiler.tolerance import Tolerance, chosen_tolerance, compare, default_tolerance, largest, norm, rms
 
 
 def assert_close(
@@ -124,20 +124,18 @@ def _difference(
     on_gpu = out.is_cuda or ref.is_cuda
     tolerance = chosen_tolerance(rtol, atol) or default_tolerance(out.dtype, ref.dtype, on_gpu=on_gpu)
 
-    bad = torch.zeros((), dtype=torch.int64, device=out.device)
-    squares = torch.zeros((), dtype=torch.float64, device=out.device)
-    for piece in compare(out, ref, tolerance):
-        bad += piece.bad.sum()
+    size = rms(ref) if tolerance.scaled and tolerance.relative else 0.0
+    summary, error = Summary(out, ref, tolerance), 0.0
+    for piece in compare(out, ref, tolerance, size):
+        summary.add(piece)
         if tolerance.l2:  # The elements that are let off stay out of the norm too.
-            squares += piece.error.masked_fill(piece.bad, 0.0).square_().sum()
-    if int(bad) > max_mismatch * out.numel():
-        return describe(out, ref, tolerance)
+            error = math.hypot(error, norm(piece.error.masked_fill_(piece.bad, 0.0), over=math.sqrt(out.numel())))
+    if summary.bad > max_mismatch * out.numel():
+        return str(summary)
     # On a few elements, one of which may have cancelled, a norm averages nothing out.
-    if tolerance.l2 and out.numel() >= 64:
-        error, size = math.sqrt(float(squares) / out.numel()), rms(ref)
-        if error > tolerance.l2 * size + tolerance.absolute:
-            return (
-                f"each element is close, but the error's rms is {error:.3g} where the reference's is "
-                f"{size:.3g}; allowed: {tolerance.l2:.3g} of it"
-            )
+    if tolerance.l2 and out.numel() >= 64 and error > tolerance.l2 * size + tolerance.absolute:
+        return (
+            f"each element is close, but the error's rms is {error:.3g} where the reference's is "
+            f"{size:.3g}; allowed: {tolerance.l2:.3g} of it"
+        )
     return None

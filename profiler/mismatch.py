@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 
-from profiler.tolerance import Tolerance, compare
+from profiler.tolerance import Piece, Tolerance, compare, count
 
 _RUNS_SHOWN = 4
 _BINS = 1 << 16  # A longer axis is reported in ranges, which bounds the memory.
@@ -16,38 +19,56 @@ class Mismatch(AssertionError):
 
 
 def describe(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> str:
-    """Counts, the worst element and where errors cluster. Only these summaries leave the device."""
-    count = not_finite = 0
-    worst_error, worst = -1.0, (0,) * out.ndim
-    widths = [-(-size // _BINS) for size in out.shape]
-    hits = [torch.zeros(min(size, _BINS), dtype=torch.bool, device=out.device) for size in out.shape]
+    """The message for two tensors that differ."""
+    summary = Summary(out, ref, tolerance)
     for piece in compare(out, ref, tolerance):
-        if not (found := int(piece.bad.sum())):
-            continue
-        count += found
-        not_finite += int(piece.error.isinf().sum())
-        error, position = piece.error.masked_fill(~piece.bad, -1.0).flatten().max(0)
-        if float(error) > worst_error:
-            offsets = np.unravel_index(int(position), piece.bad.shape)
-            worst = tuple(axis.start + int(offset) for axis, offset in zip(piece.block, offsets, strict=True))
-            worst_error = float(error)
-        for axis, extent in enumerate(piece.block):
-            along = piece.bad.movedim(axis, 0).reshape(piece.bad.shape[axis], -1).any(1)
-            hits[axis][(along.nonzero().flatten() + extent.start) // widths[axis]] = True
+        summary.add(piece)
+    return str(summary)
 
-    lines = [
-        f"{count} of {out.numel()} elements differ ({count / out.numel():.2%}); allowed: {tolerance}",
-        f"worst at {list(worst)}: got {_show(out[worst])}, expected {_show(ref[worst])}",
-    ]
-    if not_finite:
-        lines.append(f"{not_finite} of them are NaN or infinite on one side")
-    if clusters := [
-        f"{_axis_name(axis, out.ndim)} {where}"
-        for axis, hit in enumerate(hits)
-        if (where := _runs(hit, widths[axis], out.shape[axis]))
-    ]:
-        lines.append(f"only in {'; '.join(clusters)}")
-    return "\n".join(lines)
+
+class Summary:
+    """The counts, the worst element and the clusters of a comparison's errors. Only these leave the device."""
+
+    def __init__(self, out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> None:
+        self._out, self._ref, self._tolerance = out, ref, tolerance
+        self.bad = self._not_finite = 0
+        self._worst_error, self._worst = -1.0, (0,) * out.ndim
+        self._widths = [-(-size // _BINS) for size in out.shape]
+        self._hits = [np.zeros(min(size, _BINS), dtype=bool) for size in out.shape]
+
+    def add(self, piece: Piece) -> None:
+        if not piece.bad.any():
+            return
+        self.bad += count(piece.bad)
+        error, position = piece.error.where(piece.bad, -1.0).flatten().max(0)
+        if (worst_error := float(error)) > self._worst_error:
+            offsets = np.unravel_index(int(position), piece.bad.shape)
+            self._worst = tuple(axis.start + int(offset) for axis, offset in zip(piece.block, offsets, strict=True))
+            self._worst_error = worst_error
+        if worst_error == math.inf:
+            self._not_finite += count(piece.error == math.inf)
+        for axis, (extent, width) in enumerate(zip(piece.block, self._widths, strict=True)):
+            along = piece.bad.movedim(axis, 0).reshape(piece.bad.shape[axis], -1).any(1)
+            first, offset = divmod(extent.start, width)
+            if width > 1:
+                along = torch.constant_pad_nd(along, (offset, -(offset + len(along)) % width)).view(-1, width).any(1)
+            self._hits[axis][first : first + len(along)] |= along.cpu().numpy()
+
+    def __str__(self) -> str:
+        out, worst = self._out, self._worst
+        lines = [
+            f"{self.bad} of {out.numel()} elements differ ({self.bad / out.numel():.2%}); allowed: {self._tolerance}",
+            f"worst at {list(worst)}: got {_show(out[worst])}, expected {_show(self._ref[worst])}",
+        ]
+        if self._not_finite:
+            lines.append(f"{self._not_finite} of them are NaN or infinite on one side")
+        if clusters := [
+            f"{_axis_name(axis, out.ndim)} {where}"
+            for axis, hit in enumerate(self._hits)
+            if (where := _runs(hit, self._widths[axis], out.shape[axis]))
+        ]:
+            lines.append(f"only in {'; '.join(clusters)}")
+        return "\n".join(lines)
 
 
 def _show(element: torch.Tensor) -> str:
@@ -61,11 +82,9 @@ def _axis_name(axis: int, ndim: int) -> str:
     return {ndim - 1: "columns", ndim - 2: "rows"}.get(axis, f"dimension {axis} at")
 
 
-def _runs(hit: torch.Tensor, width: int, size: int) -> str:
+def _runs(hit: np.ndarray[Any, Any], width: int, size: int) -> str:
     """The ranges of an axis that hold errors, or nothing if they are all along it."""
-    edge = hit.new_zeros(1)
-    padded = torch.cat([edge, hit, edge])
-    runs = ((padded[1:] != padded[:-1]).nonzero().view(-1, 2) * width).clamp(max=size)
+    runs = (np.flatnonzero(np.diff(hit, prepend=False, append=False)).reshape(-1, 2) * width).clip(max=size)
     shown = runs[:_RUNS_SHOWN].tolist()
     if shown == [[0, size]]:
         return ""

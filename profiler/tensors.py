@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-BLOCK_ELEMENTS = 1 << 19
+_BLOCK_ELEMENTS = 1 << 22
 Block = tuple[slice, ...]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -148,7 +148,7 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if _is_words(first) and _is_words(second):
         first, second = first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)
-    pieces = blocks(first.shape, 8 * BLOCK_ELEMENTS)
+    pieces = blocks(first.shape, _BLOCK_ELEMENTS)
     return all(torch.equal(first[block], second[block].to(first.device)) for block in pieces)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from profiler.tensors import BLOCK_ELEMENTS, Block, blocks
+from profiler.tensors import Block, blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,9 @@ class Tolerance:
 
 
 _MASK_VALUE = -1e4
+# A comparison holds two widened blocks and a few masks. On a GPU they are large, since each operation is a launch.
+# On the host they are small, since its allocator is slow to reuse what each block has freed.
+_GPU_BLOCK_BYTES, _HOST_BLOCK_ELEMENTS = 32 << 20, 1 << 18
 # By the distance from 1.0 to the next number: (relative, l2).
 _BY_EPSILON: dict[float, tuple[float, float | None]] = {
     2.0**-52: (1e-10, None),  # float64
@@ -73,35 +76,26 @@ def chosen_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None
     return Tolerance(relative=rtol or 0.0, absolute=atol or 0.0, scaled=atol is None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Piece:
-    """One block of a comparison, on the output's device."""
+    """One block of a comparison, on the output's device. It is freed when the next block is asked for."""
 
     block: Block
     bad: torch.Tensor
     error: torch.Tensor  # Infinite where only one side is finite.
 
 
-def compare(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> Iterator[Piece]:
+def compare(
+    out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance, ref_rms: float | None = None
+) -> Iterator[Piece]:
     """Compare block by block, so that the extra memory does not grow with the tensors."""
-    overall = rms(ref) if tolerance.scaled and tolerance.relative else 0.0
-    exact_integers = tolerance.exact and not is_inexact(out.dtype) and not is_inexact(ref.dtype)
-    for block in _blocks_of(out):
-        got, expected = out[block], ref[block].to(out.device)
-        if exact_integers:  # float64 cannot tell large integers apart.
-            got, expected = got.to(torch.int64), expected.to(torch.int64)
-            yield Piece(block, got != expected, (got - expected).double().abs())
-            continue
-        got, expected = _widen(got), _widen(expected)
-        error = (got - expected).abs().nan_to_num_(nan=math.inf, posinf=math.inf)
-        error.masked_fill_((got == expected) | (got.isnan() & expected.isnan()), 0.0)
-        size = expected.abs().nan_to_num_(nan=0.0, posinf=0.0)
-        if overall:
-            size = size.clamp_(min=overall)
-            if ref.ndim > 1:
-                rows = (_magnitudes(ref[block]).to(out.device) / overall).square_().mean(-1, keepdim=True)
-                size = torch.maximum(size, rows.sqrt_() * overall)
-        yield Piece(block, error > size.mul_(tolerance.relative).add_(tolerance.absolute), error)
+    overall = (rms(ref) if ref_rms is None else ref_rms) if tolerance.scaled and tolerance.relative else 0.0
+    for block in _blocks_of(out, ref):
+        piece = Piece(block, *_compare_block(out[block], ref[block], tolerance, overall))
+        if overall and ref.ndim > 1 and ref.shape[-1] > 1 and piece.bad.any():  # A row can only widen the bound.
+            piece.bad &= piece.error > _bound(_row_rms(ref[block], piece.error), tolerance)
+        yield piece
+        del piece.bad, piece.error
 
 
 def mismatches(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
@@ -112,37 +106,94 @@ def mismatches(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> to
     return mask
 
 
+def count(mask: torch.Tensor) -> int:
+    """The true elements in one block's mask. A plain `sum` would first copy the mask to int64."""
+    return int(mask.sum(dtype=torch.float32))
+
+
 def rms(tensor: torch.Tensor) -> float:
     """The root mean square of the ordinary elements, without overflow at any scale."""
-    total = torch.zeros((), dtype=torch.float64, device=tensor.device)
-    for block in _blocks_of(tensor):
-        magnitudes = _magnitudes(tensor[block])
-        largest = magnitudes.max().clamp(min=1e-300)
-        total.hypot_(torch.linalg.vector_norm(magnitudes / largest) / math.sqrt(tensor.numel()) * largest)
-    return float(total)
+    norms = (norm(_ordinary(tensor[block]), over=math.sqrt(tensor.numel())) for block in _blocks_of(tensor))
+    return math.hypot(*norms)
+
+
+def norm(values: torch.Tensor, over: float) -> float:
+    """The Euclidean norm of `values`, divided by `over`, without overflow. It overwrites `values`."""
+    scale = _normalise(values)
+    return float(torch.linalg.vector_norm(values)) / over * scale
 
 
 def largest(tensor: torch.Tensor) -> float:
     """The largest magnitude among the ordinary elements."""
-    return max(float(_magnitudes(tensor[block]).max()) for block in _blocks_of(tensor))
+    return max(float(_ordinary(tensor[block]).abs_().max()) for block in _blocks_of(tensor))
 
 
-def _blocks_of(tensor: torch.Tensor) -> Iterator[Block]:
-    """Smaller on the host, whose allocator is slow to reuse what each block has freed."""
-    return blocks(tensor.shape, BLOCK_ELEMENTS // 2 if tensor.is_cpu else BLOCK_ELEMENTS)
+def _compare_block(
+    out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance, overall: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask of bad elements and the errors. It works in place, on one copy of each side."""
+    exact_integers = tolerance.exact and not is_inexact(out.dtype) and not is_inexact(ref.dtype)
+    dtype = torch.int64 if exact_integers else _wide_dtype(out, ref)  # float64 cannot tell large integers apart.
+    got, expected = _copy(out, dtype, out.device), _copy(ref, dtype, out.device)
+    if exact_integers:
+        got -= expected
+        del expected
+        return got != 0, got.double().abs_()
+    same = got.isnan().logical_and_(expected.isnan()).logical_or_(got == expected)
+    error = _abs(got.sub_(expected)).nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0.0)
+    size = _abs(expected).nan_to_num_(nan=0.0, posinf=0.0).clamp_(min=min(overall, torch.finfo(dtype).max))
+    return error > _bound(size, tolerance), error
 
 
-def _widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+def _bound(size: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
+    """The allowed error, in place of `size`. It stays finite, so that an infinite error exceeds it."""
+    return size.mul_(tolerance.relative).add_(tolerance.absolute).clamp_(max=torch.finfo(size.dtype).max)
 
 
-def _magnitudes(tensor: torch.Tensor) -> torch.Tensor:
-    """Absolute values, with NaN, infinities and mask values counted as zero.
+def _row_rms(ref: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    values = _ordinary(ref, like.device)
+    scale = _normalise(values) / math.sqrt(values.shape[-1])
+    rows: torch.Tensor = torch.linalg.vector_norm(values, dim=-1, keepdim=True).mul_(scale)
+    return rows.to(like.dtype)
+
+
+def _normalise(values: torch.Tensor) -> float:
+    """Divide `values` by their largest magnitude, so that their squares stay in range, and return that divisor."""
+    scale = max(float(torch.linalg.vector_norm(values, math.inf)), torch.finfo(values.dtype).tiny)
+    values.div_(scale)
+    return scale
+
+
+def _ordinary(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """A real, widened copy, with NaN, infinities and mask values set to zero.
 
     A mask value is a large negative one that fills several places, as -1e9 does in attention scores.
     """
-    values = _widen(tensor).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    values = _copy(tensor, _wide_dtype(tensor), device or tensor.device).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
     if tensor.is_floating_point():
-        masked = values <= 0.99 * values.min().clamp(max=_MASK_VALUE)
-        values.masked_fill_(masked & (masked.sum() > 1), 0.0)
-    return values.abs()
+        limit = 0.99 * min(lowest := float(values.min()), _MASK_VALUE)
+        if lowest <= limit and float((values <= limit).sum(dtype=torch.bfloat16)) > 1:  # The smallest copy.
+            torch.threshold_(values, limit, 0.0)
+    return values.abs() if values.is_complex() else values
+
+
+def _blocks_of(*tensors: torch.Tensor) -> Iterator[Block]:
+    dtype = _wide_dtype(*tensors)
+    on_gpu = _GPU_BLOCK_BYTES // dtype.itemsize // (2 if dtype.is_complex else 1)  # Complex `abs` is not in place.
+    return blocks(tensors[0].shape, _HOST_BLOCK_ELEMENTS if tensors[0].is_cpu else on_gpu)
+
+
+def _wide_dtype(*tensors: torch.Tensor) -> torch.dtype:
+    """The dtype to compute in: single precision if that holds every value of these tensors, else double."""
+    single = all(is_inexact(tensor.dtype) and torch.finfo(tensor.dtype).bits <= 32 for tensor in tensors)
+    if any(tensor.is_complex() for tensor in tensors):
+        return torch.complex64 if single else torch.complex128
+    return torch.float32 if single else torch.float64
+
+
+def _copy(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=dtype, device=device).copy_(tensor)
+
+
+def _abs(values: torch.Tensor) -> torch.Tensor:
+    return values.abs() if values.is_complex() else values.abs_()

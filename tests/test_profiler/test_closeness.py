@@ -74,9 +74,13 @@ def test_rounding_to_any_format_is_accepted_and_a_third_more_is_not(dtype):
         assert_close((ref * 1.33).to(dtype), ref)
 
 
-def test_a_small_bias_in_bfloat16_is_caught_by_the_norm():
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_small_bias_in_bfloat16_is_caught_by_the_norm(dtype, scale):
+    ref = (normal(4096) * scale).to(dtype)
+    assert_close(ref.bfloat16(), ref)
     with pytest.raises(Mismatch, match="each element is close"):
-        assert_close((normal(4096) * 1.03).bfloat16(), normal(4096))
+        assert_close((ref * 1.03).bfloat16(), ref)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +137,34 @@ def test_the_message_has_counts_the_worst_element_and_the_cluster():
     assert counts.startswith("2048 of 1200000 elements differ (0.17%)")
     assert worst == "worst at [880, 130]: got 7, expected 1"
     assert cluster == "only in rows 864-895; columns 128-191"
+
+
+def test_errors_along_a_long_axis_are_placed_across_blocks():
+    ref = torch.ones(600_001)  # Reported in ranges of 10, which the blocks' edges do not respect.
+    out = ref.clone()
+    out[262_143:262_152], out[-1] = 2, math.nan
+    with pytest.raises(Mismatch) as raised:
+        assert_close(out, ref)
+    assert str(raised.value).splitlines()[1:] == [
+        "worst at [600000]: got nan, expected 1",
+        "1 of them are NaN or infinite on one side",
+        "only in elements 262140-262159, 600000",
+    ]
+
+
+def test_a_large_row_widens_only_its_own_bound():
+    ref = torch.zeros(10_000, 4)
+    ref[0, 0] = 2e4  # The rms is 100, and that of this row 10,000.
+    assert_close(ref.index_put((torch.tensor(0), torch.tensor(1)), torch.tensor(0.9)), ref)
+    for row, error in (0, 1.1), (1, 0.011):
+        with pytest.raises(Mismatch, match="1 of 40000"):
+            assert_close(ref.index_put((torch.tensor(row), torch.tensor(1)), torch.tensor(error)), ref)
+
+
+@pytest.mark.parametrize("options", [{"rtol": 9.0}, {"atol": 1e300}])
+def test_a_bound_beyond_float32s_range_still_rejects_nan(options):
+    with pytest.raises(Mismatch, match="NaN"):
+        assert_close(torch.tensor([[math.nan, 3e38]]), torch.full((1, 2), 3e38), **options)
 
 
 @pytest.mark.parametrize(
