@@ -133,7 +133,8 @@ class Vote:
             return not (bad & ~ours).any()  # What it writes is right, so it must write all of it.
         if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size and (ours & (result != 0)).any():
             return True  # Footprint and values both differ: another layout.
-        first, second = result[theirs | ours], agreed[theirs | ours]
+        # As bits, since CUDA cannot index uint16, uint32 or uint64.
+        first, second = (bits(values)[theirs | ours].view(values.dtype) for values in (result, agreed))
         if self._random and _same_distribution(first, second):
             return True
         return _is_permutation(first, second) or _same_total(first, second)

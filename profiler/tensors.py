@@ -15,8 +15,7 @@ _BLOCK_ELEMENTS = 1 << 22
 Block = tuple[slice, ...]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Packed or exponent-only formats, on which torch does no arithmetic. They are handled as bytes.
-_CODES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+_PLAIN_INTEGERS = {*_INTEGERS.values(), torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64}
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
 
 
@@ -74,10 +73,17 @@ def _views(array: torch.Tensor | np.ndarray[Any, Any]) -> Iterator[torch.Tensor]
     elif array.layout != torch.strided:
         yield from _views(array._values() if array.is_sparse else array.values())
     elif has_data(array):
-        dtype = _INTEGERS[array.element_size()] if array.is_quantized or array.dtype in _CODES else array.dtype
+        dtype = _INTEGERS[array.element_size()] if _is_code(array.dtype) else array.dtype
         view = torch.empty(0, dtype=dtype, device=array.device)
         view.set_(array.untyped_storage(), array.storage_offset(), array.shape, array.stride())
         yield torch.view_as_real(view) if view.is_complex() else view
+
+
+def _is_code(dtype: torch.dtype) -> bool:
+    """Whether torch does no arithmetic on a dtype, as on packed and quantised ones. Such values are handled as bits."""
+    if dtype.is_floating_point:
+        return dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+    return not dtype.is_complex and dtype not in _PLAIN_INTEGERS
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
@@ -94,7 +100,7 @@ def as_tensor(value: Any) -> torch.Tensor:
     if wraps_tensor(value):
         value = value.base
     if isinstance(value, torch.Tensor):
-        tensor = bits(value) if value.dtype in _CODES else value
+        tensor = bits(value) if _is_code(value.dtype) else value
         return tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     array = np.asarray(value)
     if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):

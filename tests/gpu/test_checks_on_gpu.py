@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import profiler
+from autotune import autotune
 from tests import emulation
+from tests.support import InOrder, statuses
 
 pytestmark = pytest.mark.gpu
 
@@ -32,3 +34,40 @@ def test_comparing_16_mi_elements_takes_few_operations_and_bounded_memory(kind):
     assert torch.cuda.max_memory_allocated() - allocated < 100 << 20
     if emulation.ACTIVE:  # Only it counts them.
         assert emulation.operations() - operations <= 150
+
+
+# Not the quantised ones, which no plain tensor can have.
+DTYPES = sorted(
+    {value for name, value in vars(torch).items() if isinstance(value, torch.dtype) and name[0] != "q"}, key=str
+)
+
+
+def bytes_of(values, dtype):
+    """Those values in that dtype, or as codes where torch cannot convert to it."""
+    values = values > 10 if dtype == torch.bool else values
+    try:
+        return values.to(dtype).view(torch.uint8).cuda()
+    except RuntimeError:
+        return values.to(torch.uint8).repeat_interleave(dtype.itemsize).cuda()
+
+
+@pytest.mark.filterwarnings("ignore:.*Complex.* support is experimental")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("style", ["written", "returned", "reference"])
+def test_a_wrong_config_loses_in_every_dtype(dtype, style):
+    counting = torch.arange(64)
+    right, wrong = bytes_of(counting + 20, dtype), bytes_of(counting // 8 * 2 + 1, dtype)
+    options = {"reference": lambda: right.view(dtype)} if style == "reference" else {}
+
+    @autotune([{"BLOCK": size} for size in (1, 2, 3)], do_bench=InOrder(), **options)
+    def fill(out, seed, BLOCK):
+        answer = wrong if BLOCK == 3 else right
+        if style == "returned":
+            return answer.clone().view(dtype)
+        out.view(torch.uint8).copy_(answer)
+
+    memory = bytes_of(torch.ones_like(counting), dtype)
+    fill(memory.view(dtype), 0)
+    assert statuses(fill.report) == {1: "ok", 2: "ok", 3: "wrong"}
+    assert fill.report.checked == ("reference" if options else "consensus")
+    assert style == "returned" or torch.equal(memory, right)
