@@ -121,9 +121,9 @@ class GraphClock:
 
 
 def _flush_buffer(device: Gpu) -> torch.Tensor | None:
-    """Twice the L2's size, since its eviction is not strictly oldest first. A full device goes unflushed."""
+    """A full device goes unflushed."""
     try:
-        return torch.empty(2 * device.l2_bytes // 4, dtype=torch.int32, device=device.memory)
+        return torch.empty(device.flush_bytes // 4, dtype=torch.int32, device=device.memory)
     except torch.OutOfMemoryError:
         return None
 

@@ -76,8 +76,14 @@ class Gpu:
         return str(self._properties.uuid if self._backed_by_torch else self.index)
 
     @property
-    def l2_bytes(self) -> int:
-        return int(self._properties.L2_cache_size) if self._backed_by_torch else 0
+    def flush_bytes(self) -> int:
+        """How many bytes to overwrite to evict the last level of cache.
+
+        That is twice the L2, whose eviction is not strictly oldest first. AMD has up to 256 MiB of Infinity Cache
+        behind the L2, which torch does not report.
+        """
+        l2_bytes = int(self._properties.L2_cache_size) if self._backed_by_torch else 0
+        return max(2 * l2_bytes, 256 << 20 if torch.version.hip else 0)
 
     def synchronize(self) -> None:
         self.api.synchronize(self.index)
@@ -98,12 +104,37 @@ class Gpu:
             self.api._sleep(cycles)
 
     def capture(self, work: Callable[[], object]) -> Any:
-        """Record `work` as a graph, to be run with its `replay()`."""
-        graph = self.api.CUDAGraph()
-        # Thread-local, so that what other threads of the program do meanwhile is not an error.
-        with self.api.graph(graph, stream=self.api.Stream(self.index), capture_error_mode="thread_local"):
-            work()
+        """Record `work` as a graph, to be run with its `replay()`. A failure leaves torch's state as it was."""
+        api, cause = self.api, None
+        graph, pool, stream = api.CUDAGraph(), api.graph_pool_handle(), api.Stream(self.index)
+        try:
+            # torch stays on the stream if the capture cannot end, and cannot end it if `work` has left the stream.
+            # Thread-local, so that what other threads of the program do meanwhile is not an error.
+            with api.stream(stream), api.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                try:
+                    with api.stream(stream):
+                        work()
+                except BaseException as error:
+                    cause = error
+                    raise
+        except BaseException as error:
+            if error is not cause:
+                self._clean_up_capture(pool)
+            # Ending a broken capture raises an error of its own, which says only that an earlier one occurred.
+            raise (cause or error) from (cause or error).__cause__
+        finally:
+            del cause  # Its traceback holds this frame, and so the graph's memory.
         return graph
+
+    def _clean_up_capture(self, pool: tuple[int, int]) -> None:
+        """Before 2.13, torch leaves its allocator and its generators in capture mode when a capture cannot end."""
+        with contextlib.suppress(RuntimeError):  # A later torch has done this.
+            torch._C._cuda_endAllocateToPool(self.index, pool)
+            torch._C._cuda_releasePool(self.index, pool)
+        with contextlib.suppress(RuntimeError), self.api.stream(self.api.Stream(self.index)):
+            (graph := self.api.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            self.spin(1)
+            graph.capture_end()  # Only a capture that ends resets the generators.
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:

@@ -87,6 +87,12 @@ class QueuedGpu:
     def Stream(self, index):
         return None
 
+    def stream(self, stream):
+        return contextlib.nullcontext()
+
+    def graph_pool_handle(self):
+        return None
+
     def CUDAGraph(self):
         graph = types.SimpleNamespace(work=[])
         graph.replay = lambda: self.queue(sum(us for us, _ in graph.work))
@@ -94,7 +100,7 @@ class QueuedGpu:
         return graph
 
     @contextlib.contextmanager
-    def graph(self, graph, stream, capture_error_mode):
+    def graph(self, graph, pool, stream, capture_error_mode):
         self.captured = graph.work
         yield
         self.captured = None
@@ -113,7 +119,7 @@ def test_launch_overhead_is_kept_out_of_a_short_kernels_time(monkeypatch, launch
 
 def test_the_flush_is_sized_to_the_device_and_can_be_left_out(monkeypatch):
     flushed, api = [], QueuedGpu(monkeypatch)
-    monkeypatch.setattr(Gpu, "l2_bytes", 4096)
+    monkeypatch.setattr(Gpu, "flush_bytes", 8192)
     monkeypatch.setattr(torch.Tensor, "zero_", lambda tensor: flushed.append(tensor.nbytes), raising=False)
     for flush_l2 in True, False:
         clock_for(Gpu(0, torch.device("cpu"), api), flush_l2=flush_l2).sample(Task(dict), 2)
