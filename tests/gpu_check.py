@@ -1,6 +1,7 @@
 """`make gpu-check`: the GPU tests and benchmarks, the most valuable first, within a time limit.
 
 Each step has a process of its own, so that a failure or a corrupted context costs no other step.
+On the emulation the demo is small, and there are no benchmarks.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import tempfile
 import time
 from typing import NamedTuple
 
+from tests import emulation
 from tests.native import ROOT
 
 TOTAL_SECONDS = 470
@@ -28,10 +30,12 @@ def _pytest(*files):
 
 
 def _steps():
+    size = ["--size", "64"] if emulation.ACTIVE else []
+    benchmarks = [] if emulation.ACTIVE else [Step("benchmarks", 130, ["-m", "benchmarks", "gpu"])]
     named = [
-        Step("the demo", 60, ["-m", "autotune", "demo"]),
+        Step("the demo", 60, ["-m", "autotune", "demo", *size]),
         Step("tuning, checking and launching", 60, _pytest("tests/gpu/test_on_gpu.py")),
-        Step("benchmarks", 130, ["-m", "benchmarks", "gpu"]),
+        *benchmarks,
         Step("faults", 90, _pytest("tests/gpu/test_faults_on_gpu.py")),
         Step("torch.compile", 90, _pytest("tests/gpu/test_compile_on_gpu.py")),
         Step("the bundled kernels", 90, _pytest("tests/gpu/test_kernels_on_gpu.py")),
@@ -69,13 +73,14 @@ def _run_step(arguments, seconds):
 
 
 def main():
+    started = time.monotonic()
     probe = "import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__, sep=', ')"
     if subprocess.run([sys.executable, "-c", probe], check=False).returncode:
         sys.exit(f"gpu-check needs a GPU, and torch and Triton for it in {sys.executable}. Without one: make test-cuda")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["AUTOTUNE_CACHE_DIR"] = cache
         os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build" / "triton-cache"))
-        sys.exit(not run(_steps(), TOTAL_SECONDS))
+        sys.exit(not run(_steps(), TOTAL_SECONDS - (time.monotonic() - started)))
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ _callbacks = []
 _graphs = collections.defaultdict(list)
 
 
-class DryRunOutcome(ctypes.Structure):
-    _fields_ = [("operations", c_long), ("stopped", c_int)]
+class _DryRun(ctypes.Structure):
+    _fields_ = [("kind", c_int), ("stopped", c_int), ("operations", c_long)]
 
 
 def _function(name, result, *parameters):
@@ -30,19 +30,24 @@ hash_binary = _function("standin_hash", c_uint64, c_char_p)
 can_access = _function("emulation_can_access", c_bool, c_int, c_void_p, c_size_t)
 capture_of = _function("emulation_capture_of", c_uint64, c_void_p)
 set_sticky_error = _function("emulation_set_sticky_error", None, c_int)
-set_dry_run = _function("emulation_set_dry_run", c_int, c_int)
-dry_run_outcome = _function("emulation_dry_run_outcome", POINTER(DryRunOutcome))
+_this_threads_dry_run = _function("emulation_dry_run", POINTER(_DryRun))
 _unsupported = _function("unsupported", c_int, c_char_p)
 
 
+def in_dry_run():
+    return bool(_this_threads_dry_run().contents.kind)
+
+
 @contextlib.contextmanager
-def dry_run(kind):
-    """Drop this thread's launches and copies, or with a kind of 0 stop dropping them."""
-    previous = set_dry_run(kind)
+def dry_run(kind=DRY_RUN):
+    """Drop this thread's launches and copies. Inside the block, the value says how many, and what stopped them."""
+    state = _this_threads_dry_run().contents
+    outer_kind, outer_operations = state.kind, state.operations
+    state.kind, state.stopped, state.operations = kind, 0, 0
     try:
-        yield
+        yield state
     finally:
-        set_dry_run(previous)
+        state.kind, state.stopped, state.operations = outer_kind, 0, outer_operations + state.operations
 
 
 def enqueue(stream, work):
@@ -68,7 +73,6 @@ def set_callback(name, function, *parameters):
 
     _callbacks.append(ctypes.CFUNCTYPE(c_int, *parameters)(guarded))
     c_void_p.in_dll(_library, name).value = ctypes.cast(_callbacks[-1], c_void_p).value
-    return guarded
 
 
 def _replay(graph):

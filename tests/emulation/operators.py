@@ -7,7 +7,6 @@ a GPU, and queues launches that are dropped. Then the CPU's operator computes th
 import contextlib
 import functools
 import itertools
-import threading
 import warnings
 
 import numpy as np
@@ -21,19 +20,11 @@ _LEFT_ALONE = {"empty", "empty_strided", "_local_scalar_dense", "_resize_output_
 # These have no CUDA kernel of their own, and reach the device without going through another operator that has.
 _COMPOSITES = ["aten::copy_", "aten::convolution"]
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-_libraries = []
-
-
-class _Thread(threading.local):
-    in_dry_run = False
-
-
-_thread = _Thread()
+_library = torch.library.Library("aten", "IMPL")
 _captured_draws = itertools.count(1)
 
 
 def install():
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of overriding a kernel.
         for name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_COMPOSITES}:
@@ -44,21 +35,17 @@ def install():
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if not op.is_view and torch.Tag.inplace_view not in op.tags:
                 kernel = functools.partial(_run, op, torch.library.get_kernel(op, "CUDA"))
-                library.m.impl(rest, "CUDA", kernel, False)
-    torch._C._cuda_sleep = driver.dry_run(driver.DRY_RUN)(torch._C._cuda_sleep)  # It computes nothing.
-    hide_from_dynamo(_run)
-
-
-def hide_from_dynamo(function):
-    """Dynamo would trace these frames, where on a GPU there is no Python to trace."""
+                _library.m.impl(rest, "CUDA", kernel, False)
+    torch._C._cuda_sleep = driver.dry_run()(torch._C._cuda_sleep)  # It computes nothing.
+    # Dynamo would trace these frames, where on a GPU there is no Python to trace.
     skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    eval_frame.set_code_exec_strategy(_run.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def _run(op, cuda_kernel, /, *args, **kwargs):
     cuda_args = _with_numbers_as_tensors(op, args)
     # Indexing with a mask calls nonzero, and must know its size to get as far as its own kernel.
-    if _thread.in_dry_run and op is not torch.ops.aten.nonzero.default:
+    if driver.in_dry_run() and op is not torch.ops.aten.nonzero.default:
         return cuda_kernel.call_boxed(_CUDA, *cuda_args, **kwargs)
     result, launched, stopped = _dry_run(op, cuda_kernel, cuda_args, kwargs)
     if not launched and not stopped:
@@ -68,7 +55,7 @@ def _run(op, cuda_kernel, /, *args, **kwargs):
     device = device or torch.device("cuda", torch.cuda.current_device())
     stream = torch._C._cuda_getCurrentRawStream(device.index)
     if stopped == driver.STOPPED_AT_READ:
-        torch.cuda.current_stream(device).synchronize()
+        torch.cuda.current_stream(device).synchronize()  # As the read would, which breaks a capture.
     written = _written(op, args, kwargs)
     seeded = _seeded(op, kwargs, device, stream)
     if stopped:
@@ -91,18 +78,13 @@ def _run(op, cuda_kernel, /, *args, **kwargs):
 
 def _dry_run(op, cuda_kernel, args, kwargs):
     """CUDA's result, how many operations it queued, and why it stopped short, if it did."""
-    outcome = driver.dry_run_outcome().contents
-    before, outcome.stopped = outcome.operations, 0
-    was_in_dry_run, _thread.in_dry_run = _thread.in_dry_run, True
-    try:
-        with driver.dry_run(driver.DRY_COPY if op is torch.ops.aten.copy_.default else driver.DRY_RUN):
-            return cuda_kernel.call_boxed(_CUDA, *args, **kwargs), outcome.operations - before, 0
-    except RuntimeError:
-        if not outcome.stopped:
-            raise
-        return None, outcome.operations - before, outcome.stopped
-    finally:
-        _thread.in_dry_run, outcome.stopped = was_in_dry_run, 0
+    with driver.dry_run(driver.DRY_COPY if op is torch.ops.aten.copy_.default else driver.DRY_RUN) as state:
+        try:
+            return cuda_kernel.call_boxed(_CUDA, *args, **kwargs), state.operations, 0
+        except RuntimeError:
+            if not state.stopped:
+                raise
+            return None, state.operations, state.stopped
 
 
 def _with_numbers_as_tensors(op, args):

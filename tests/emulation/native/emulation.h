@@ -31,8 +31,5 @@ int capture_error(cudaStream_t stream);
 int forbid_during_capture(void);
 uint64_t emulation_capture_of(cudaStream_t stream);
 
-// launches.c. In a dry run, one of torch's own CUDA operators checks its arguments and allocates, and moves no data.
-enum { DRY_RUN = 1, DRY_COPY = 2 };
-extern __thread int dry_run;
-int stop_dry_run(bool reads_device);
+// launches.c
 int queue_operation(cudaStream_t stream);

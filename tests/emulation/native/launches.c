@@ -3,43 +3,38 @@
 
 #include "emulation.h"
 
-enum { STOPPED_AT_LIBRARY = 1, STOPPED_AT_READ = 2 };
-
+// In a dry run, one of torch's own CUDA operators checks its arguments and allocates, and moves no data.
+// driver.py has the same definitions.
 typedef struct {
+  enum { NOT_DRY, DRY_RUN, DRY_COPY } kind;  // Only a copy may read the device and go on.
+  enum { NOT_STOPPED, STOPPED_AT_LIBRARY, STOPPED_AT_READ } stopped;
   long operations;
-  int stopped;
 } DryRun;
 
 int (*emulation_launch)(uint64_t binary, int device, CUstream stream, const unsigned *grid, int count, const int *sizes,
                         void **parameters);
 atomic_long emulation_operations;
-__thread int dry_run;
-static __thread DryRun outcome;
+static __thread DryRun dry_run;
 
-int emulation_set_dry_run(int kind) {
-  int previous = dry_run;
-  dry_run = kind;
-  return previous;
-}
-
-DryRun *emulation_dry_run_outcome(void) { return &outcome; }
+DryRun *emulation_dry_run(void) { return &dry_run; }
 
 // An operator cannot go on once it needs a library, or values that its dropped kernels would have written.
-int stop_dry_run(bool reads_device) {
+static int stop_dry_run(int reason) {
   emulation_operations++;
-  outcome.stopped = reads_device ? STOPPED_AT_READ : STOPPED_AT_LIBRARY;
+  dry_run.stopped = reason;
   return unsupported("the rest of this operator");
 }
 
 int queue_operation(cudaStream_t stream) {
   int error = require_context() ?: capture_error(stream);
-  if (!error) emulation_operations++, outcome.operations++;
+  if (!error) emulation_operations++, dry_run.operations++;
   return error;
 }
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
                              cudaStream_t stream) {
-  TRY(queue_operation(stream) ?: dry_run ? cudaSuccess : unsupported("a CUDA C++ kernel outside an ATen operator"));
+  TRY(queue_operation(stream));
+  TRY(dry_run.kind ? cudaSuccess : unsupported("a CUDA C++ kernel outside an ATen operator"));
   return cudaSuccess;
 }
 
@@ -65,15 +60,16 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, 
 }
 
 static int queue_transfer(cudaStream_t stream) {
-  bool is_lost = !dry_run && emulation_capture_of(stream);
+  bool is_lost = !dry_run.kind && emulation_capture_of(stream);
   return queue_operation(stream) ?: is_lost ? unsupported("capturing a copy outside an ATen operator") : cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
-  if (kind == cudaMemcpyDeviceToHost && dry_run == DRY_RUN) return reported(stop_dry_run(true));
-  if (kind == cudaMemcpyDeviceToHost && !dry_run) TRY(cudaStreamSynchronize(stream));  // The caller is about to.
+  if (kind == cudaMemcpyDeviceToHost && dry_run.kind == DRY_RUN) return reported(stop_dry_run(STOPPED_AT_READ));
+  // Torch would wait for this copy, which a capture forbids.
+  if (kind == cudaMemcpyDeviceToHost && !dry_run.kind) TRY(cudaStreamSynchronize(stream));
   TRY(queue_transfer(stream));
-  if (!dry_run) memmove(to, from, size);
+  if (!dry_run.kind) memmove(to, from, size);
   return cudaSuccess;
 }
 
@@ -89,7 +85,7 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int f
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) {
   TRY(queue_transfer(stream));
-  if (!dry_run) memset(to, value, size);
+  if (!dry_run.kind) memset(to, value, size);
   return cudaSuccess;
 }
 
@@ -97,7 +93,7 @@ cudaError_t cudaMemset(void *to, int value, size_t size) { return cudaMemsetAsyn
 
 // Each of NVIDIA's libraries starts by making a handle, and 1 is a failure in all of them.
 #define STOPS_DRY_RUN(name) \
-  int name(void *handle) { return stop_dry_run(false), 1; }
+  int name(void *handle) { return stop_dry_run(STOPPED_AT_LIBRARY), 1; }
 STOPS_DRY_RUN(cublasCreate_v2)
 STOPS_DRY_RUN(cublasLtCreate)
 STOPS_DRY_RUN(cudnnCreate)
@@ -111,7 +107,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   if (module->device != standin_device) return CUDA_ERROR_INVALID_HANDLE;
   if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535) return CUDA_ERROR_INVALID_VALUE;
   int error = queue_operation(config->hStream);
-  if (error || dry_run) return error;
+  if (error || dry_run.kind) return error;
   if (!emulation_launch) return unsupported("a kernel that Triton did not compile");
   return emulation_launch(module->hash, module->device, config->hStream, grid, module->count, module->sizes, parameters);
 }
