@@ -1,9 +1,9 @@
 """An autotuner for JIT GPU kernels. Importing it imports neither torch nor Triton."""
 
+from autotune.core.results import Report, Trial, TuningError
+from autotune.core.space import Space
 from autotune.decorator import autotune
-from autotune.modes import mode
 from autotune.patching import patch_triton
-from autotune.results import Report, Trial, TuningError
-from autotune.space import Space
+from autotune.tuning.policy import mode
 
 __all__ = ["Report", "Space", "Trial", "TuningError", "autotune", "mode", "patch_triton"]

@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from autotune.callback import Callback
-from autotune.candidates import parse_configs
-from autotune.options import Options, parse_buckets, parse_names, parse_pruning
-from autotune.space import Space
+from autotune.core.call import Callback
+from autotune.core.config_set import parse_configs
+from autotune.core.options import Options, parse_buckets, parse_names, parse_pruning
+from autotune.core.space import Space
 
 
 def autotune(
@@ -125,7 +125,7 @@ def wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
     if ("triton", "KernelInterface") in bases:
         if factory:
             raise TypeError("factory=True is for a function that builds a callable; remove it from this Triton kernel")
-        from autotune.backends.triton.autotuner import TritonAutotuner
+        from autotune.frontend.triton import TritonAutotuner
 
         return TritonAutotuner(fn, configs, options)
     if ("tilelang", "JITImpl") in bases:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from autotune import log
+from autotune.base import log
+from autotune.base.import_hooks import when_imported
 from autotune.decorator import autotune
-from autotune.importing import when_imported
 
 
 class Patch:

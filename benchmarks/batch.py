@@ -17,12 +17,11 @@ from typing import Any
 
 from autotune.batch import loading
 from autotune.batch.driver import Driver
-from autotune.batch.jobs import Outcome, Plan
-from autotune.batch.output import Output
-from autotune.batch.profile_file import ProfileFile
-from autotune.batch.shape_tuner import ShapeTuner
+from autotune.batch.messages import Outcome, Plan
+from autotune.batch.output import Output, ProfileFile
 from autotune.batch.shapes import read_shapes
-from autotune.supervision import supervising
+from autotune.batch.worker import ShapeTuner
+from autotune.tuning.policy import supervising
 from benchmarks.harness import Result, in_new_process
 from tests.local_cluster import local_cluster
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from autotune import Space, autotune
-from autotune.cache.entry import loads
-from autotune.cache.files import FileStore
+from autotune.core.entry import loads
+from autotune.store.cache import FileStore
 from benchmarks.harness import Result, host_us
 
 

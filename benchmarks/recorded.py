@@ -8,15 +8,15 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from autotune.call import Call
-from autotune.candidates import Candidates
-from autotune.config import Config
-from autotune.planning import domain_of
-from autotune.results import Trial, fastest
-from autotune.search import Search
+from autotune.core.call import Call
+from autotune.core.config import Config
+from autotune.core.config_set import Candidates
+from autotune.core.protocols import Search
+from autotune.core.results import Trial, fastest
+from autotune.search.basic import Limited
 from autotune.search.domain import Domain
-from autotune.search.limited import Limited
-from autotune.tuning import tune
+from autotune.tuning.loop import tune
+from autotune.tuning.search_plan import domain_of
 
 _NOT_PARAMETERS = ("time_ms", "status", "compile_ms", "samples_ms")
 

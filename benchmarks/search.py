@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import mean
 
 from autotune import Space
-from autotune.call import Call
-from autotune.candidates import Candidates
-from autotune.planning import domain_of
-from autotune.results import Trial
-from autotune.search.at_random import in_random_order
-from autotune.search.exhaustive import Exhaustive
-from autotune.search.model import History, Model
+from autotune.core.call import Call
+from autotune.core.config_set import Candidates
+from autotune.core.results import Trial
+from autotune.search.basic import Exhaustive
+from autotune.search.bayesian import History, Model
+from autotune.search.domain import in_random_order
+from autotune.tuning.search_plan import domain_of
 from benchmarks.harness import Result, in_new_process
 from benchmarks.recorded import Recorded
 from tests.support import peak_mib

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autotune import log
-from autotune.cache.entry import Entry, Key
-from autotune.tuned_files import updating
-from autotune.tuned_files.rows import place_of
-from autotune.tuned_files.tables import BadInput
+from autotune.base import log
+from autotune.core.entry import Entry, Key
+from autotune.store.tuned_files import updating
+from autotune.store.tuned_files.csv_reader import BadInput
+from autotune.store.tuned_files.rows import place_of
 
 Configs = dict[str, dict[str, int]]
 

@@ -72,7 +72,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     """The cache folder, empty for each test."""
-    from autotune import log
+    from autotune.base import log
 
     monkeypatch.setattr(log, "_warned", set())
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "cache"))

@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner
 
 import profiler
 from autotune import patch_triton
-from autotune.kernel import TunedKernel
+from autotune.frontend.kernel import TunedKernel
 from profiler.timing import Schedule
 
 pytestmark = [

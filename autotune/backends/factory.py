@@ -9,24 +9,23 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune import modes
-from autotune.backends import Candidate
 from autotune.backends.function import FunctionBackend, Opaque, PythonKernel
-from autotune.call import Call, Parameters
-from autotune.choice import Choice
-from autotune.config import Config
-from autotune.dispatch import SCALARS, Dispatcher, Slot, Source
-from autotune.isolation import WorkerError
-from autotune.names import require_known
-from autotune.options import Options
-from autotune.recovery import explaining_workers, isolated
-from autotune.results import Report
-from autotune.runners.assignment import Assignment
-from autotune.runners.claims import claiming
-from autotune.runners.pool import build_all
-from autotune.runners.watcher import Unwatched
-from autotune.signature import hashable
-from autotune.untraced import untraced
+from autotune.base.errors import require_known
+from autotune.core.call import Call, Parameters
+from autotune.core.config import Config
+from autotune.core.faults import WorkerError
+from autotune.core.options import Options
+from autotune.core.protocols import Candidate, Unwatched
+from autotune.core.results import Report
+from autotune.core.signature import hashable
+from autotune.frontend.dispatch import SCALARS, Dispatcher, Slot, Source
+from autotune.frontend.untraced import untraced
+from autotune.runners.compile_pool import build_all
+from autotune.runners.locks import claiming
+from autotune.runners.request import Assignment
+from autotune.tuning import policy
+from autotune.tuning.request import Choice
+from autotune.tuning.session import explaining_workers, isolated
 from profiler.device import Gpu
 
 
@@ -171,7 +170,7 @@ class TunedCallable:
 
     @contextlib.contextmanager
     def _name_reader(self, call: Call) -> Iterator[Callable[[Config], tuple[str, ...]]]:
-        backend, mode = self._kernel._backend, modes.current()
+        backend, mode = self._kernel._backend, policy.current()
         subject = self._kernel._tuner.subject.under(mode)
 
         def build_here(config: Config) -> tuple[str, ...]:

@@ -11,18 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotune.backends import Identity, hook_arguments
-from autotune.call import Call, Parameters
-from autotune.candidates import Candidates
-from autotune.config import Config
-from autotune.dispatch import Handler, Slot, Source
-from autotune.kernel import TunedKernel
-from autotune.options import Options
-from autotune.results import Report
-from autotune.runners.claims import claiming
-from autotune.runners.pool import build_all
-from autotune.untraced import untraced
-from autotune.validation import validate
+from autotune.core.call import Call, Parameters
+from autotune.core.config import Config
+from autotune.core.config_set import Candidates
+from autotune.core.options import Options
+from autotune.core.protocols import Identity, hook_arguments
+from autotune.core.results import Report
+from autotune.frontend.dispatch import Handler, Slot, Source
+from autotune.frontend.kernel import TunedKernel, validate
+from autotune.frontend.untraced import untraced
+from autotune.runners.compile_pool import build_all
+from autotune.runners.locks import claiming
 from profiler.device import Device, device_of
 from profiler.tensors import arrays_in
 

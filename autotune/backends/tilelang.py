@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import tilelang
 
-from autotune.backends import Identity
 from autotune.backends.factory import Built, FactoryBackend, TunedFactory
 from autotune.backends.function import FunctionBackend, Opaque, TunedFunction
-from autotune.call import Call
-from autotune.config import Config
-from autotune.isolation.functions import Reduction, names_in_source
-from autotune.options import Options
+from autotune.core.call import Call
+from autotune.core.config import Config
+from autotune.core.options import Options
+from autotune.core.protocols import Identity
+from autotune.runners.isolated.pickle_code import Reduction, names_in_source
 
 if TYPE_CHECKING:
-    from autotune.isolation.packing import Packer
+    from autotune.runners.isolated.pickling import Packer
 
 
 def tune_tilelang(jit: Any, configs: object, options: Options) -> TunedFactory | TunedFunction:

@@ -8,15 +8,14 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from autotune import log, settings
-from autotune.batch.jobs import Lost, Outcome, Pool, Site, Stamp
+from autotune.base import log, settings
+from autotune.batch.messages import Lost, Outcome, Pool, Site, Stamp
 from autotune.batch.op import Op, Shape, show, sort_key
-from autotune.batch.output import Output
-from autotune.batch.profile_file import ProfileFile
+from autotune.batch.output import Output, ProfileFile
 from autotune.batch.progress import RunProgress
-from autotune.cache.entry import Entry
-from autotune.cache.files import FileStore
-from autotune.tuned_files.rows import slot
+from autotune.core.entry import Entry
+from autotune.store.cache import FileStore
+from autotune.store.tuned_files.rows import slot
 
 _POLL_SECONDS = 0.1
 _MOST_LOSSES = 3  # Of one shape, which may be what brings the nodes down.

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autotune.kernel import TunedKernel
+    from autotune.frontend.kernel import TunedKernel
 
 Shape = tuple[Any, ...]  # A value for each of an op's columns.
 
@@ -100,7 +100,7 @@ def sort_key(op: Op) -> Callable[[Shape], Shape]:
 
 def kernels_of(op: Op) -> list[TunedKernel]:
     """The decorated kernels themselves, from under any `@triton.heuristics`."""
-    from autotune.kernel import TunedKernel  # It imports torch.
+    from autotune.frontend.kernel import TunedKernel  # It imports torch.
 
     found = []
     for kernel in op.kernels:

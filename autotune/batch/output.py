@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import operator
+import os
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune.batch.jobs import Finding, Site, Stamp, stamp_of
+from autotune.batch.messages import Finding, Site, Stamp, stamp_of
 from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key
-from autotune.tuned_files import formats, updating
-from autotune.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
+from autotune.store.tuned_files import csv_reader, formats, updating
+from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
 
 # A save rewrites the file. So that saving stays a small part of any run, the next waits for this many times as long.
 _REST = 9
@@ -148,3 +149,48 @@ class Output:
             {name: theirs for name, ours, theirs in zip(self._names, own, other, strict=True) if theirs != ours}
             for other in sorted(others, key=self._sort_key)
         ]
+
+
+class ProfileFile:
+    def __init__(self, path: Path) -> None:
+        formats.require_suffix(path, (".csv", ".tsv"))
+        updating.require_writable(path)
+        self._path, self._header, self._columns = path, b"", [""]
+        if path.exists():
+            with updating.locked(path):
+                self._rewrite([])
+
+    def append(self, rows: Sequence[Row]) -> None:
+        if not rows:
+            return
+        with updating.locked(self._path):
+            if not self._can_append(rows):
+                self._rewrite(rows)
+                return
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write("".join(f"{formats.render_row(self._path, self._columns, row)}\n" for row in rows))
+
+    def _can_append(self, rows: Sequence[Row]) -> bool:
+        """Not if there are new columns, or another run has changed the header or was killed in mid-line."""
+        if formats.widened(self._columns, rows) != self._columns or not self._path.exists():
+            return False
+        with self._path.open("rb") as file:
+            if file.read(len(self._header)) != self._header:
+                return False
+            file.seek(-1, os.SEEK_END)
+            return file.read() == b"\n"
+
+    def _rewrite(self, new: Sequence[Row]) -> None:
+        path, content = self._path, updating.present_bytes(self._path)
+        try:
+            contents = updating.to_update(path, content, "profile")
+        except csv_reader.BadInput:
+            whole_lines = content[: content.rfind(b"\n") + 1]  # The last may have been cut short.
+            contents = updating.to_update(path, whole_lines, "profile")
+            if "status" not in contents.columns:
+                raise
+        self._columns = formats.widened(contents.columns, new)
+        self._header = formats.render(path, self._columns, [], contents.comments)
+        if new:
+            lines = (formats.render_row(path, self._columns, row) for row in (*(r for _, r in contents.rows), *new))
+            updating.replace(path, formats.render(path, self._columns, lines, contents.comments))

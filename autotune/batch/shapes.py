@@ -10,13 +10,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from autotune import log
+from autotune.base import log
 from autotune.batch.loading import describe
 from autotune.batch.op import Column, Op, Shape, columns_of, kernels_of, named, names_of, plain, show, spellings
-from autotune.tuned_files import formats, tables
-from autotune.tuned_files.cells import to_cell
-from autotune.tuned_files.rows import shapes_of
-from autotune.tuned_files.tables import BadInput, Table
+from autotune.store.tuned_files import csv_reader, formats
+from autotune.store.tuned_files.csv_reader import BadInput, Table
+from autotune.store.tuned_files.formats import to_cell
+from autotune.store.tuned_files.rows import shapes_of
 
 _LARGEST_SIZE = 2**63 - 1
 _WHOLE = re.compile(r"[-+]?(\d{1,30}|\d{1,3}([ _']\d{3}){1,9})([.,]0+)?", re.ASCII)
@@ -75,11 +75,11 @@ class _Header:
 
 def read_shapes(path: Path, op: Op) -> list[Shape]:
     """The distinct shapes, in the file's order."""
-    text, columns = tables.decode(path, tables.read_bytes(path)), columns_of(op)
+    text, columns = csv_reader.decode(path, csv_reader.read_bytes(path)), columns_of(op)
     if formats.is_json(text):
         return _shapes(path, op, _tuned_cells(path, text, op), ",")
     # The header is that of a tuned file, or has the op's columns.
-    table = tables.find_table(path, text, lambda names: _lacks(columns, names) if formats.lacks(names) else [])
+    table = csv_reader.find_table(path, text, lambda names: _lacks(columns, names) if formats.lacks(names) else [])
     rows = _table_cells(table, op) if formats.lacks(table.header) else _tuned_cells(path, text, op)
     return _shapes(path, op, rows, table.separator)
 

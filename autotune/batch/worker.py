@@ -1,59 +1,181 @@
-"""The main function of a process that tunes shapes."""
+"""Tuning one shape after another, in a process that has one device."""
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
+import functools
+import inspect
 import os
-import select
-import signal
-from multiprocessing.connection import Connection
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from autotune.batch.loading import describe
+from autotune.batch.messages import Finding, Outcome, Plan, Site, stamp_of
+from autotune.batch.op import Op, Shape, kernels_of, named
+from autotune.core.call import Call
+from autotune.core.entry import Key, Record
+from autotune.core.fingerprint import Json, digest, fingerprint
+from autotune.core.options import bucket_from
+from autotune.core.results import TuningError
+from autotune.store.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts
+from autotune.tuning import cache_policy, policy
+from autotune.tuning.policy import Resolution, supervising
+from autotune.tuning.request import Subject
+from profiler.device import Gpu, device_at
+
+_MOST_NUMBERED = 100_000  # Numbering a space means walking it.
 
 
-def main(channel: int, lifeline: int) -> None:
-    for descriptor in channel, lifeline:
-        os.set_inheritable(descriptor, False)
-    _die_with(lifeline)
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(channel))
+class _Kernel:
+    """What the rows of one kernel have in common."""
+
+    def __init__(self, subject: Subject, device: str, op: Op) -> None:
+        self._subject, candidates = subject, subject.candidates
+        identity = subject.backend.identity(Call((), {}, {"": torch.empty(0, device=device)}))
+        self.key = Key(kernel=subject.name, code=subject.code.digest, signature={}, **vars(identity))
+        key, buckets = subject.options.key, list(map(_opened, subject.options.buckets.values()))
+        rules = *(where.fn for where in candidates.filters), *candidates.pruning.values(), *buckets
+        self.terms = digest(
+            f"({_as_released(subject.terms)}, {key!r}, {[fingerprint(r).digest for r in rules]}, {_calls(op)})"
+        )
+        self.has_buckets = bool(buckets)
+
+    @functools.cached_property
+    def config_ids(self) -> dict[str, int]:
+        candidates = self._subject.candidates
+        numbered = enumerate(candidates if candidates.extent[0] <= _MOST_NUMBERED else ())
+        return {config.id: number for number, config in numbered}
 
 
-def _serve(connection: Connection) -> None:
-    """A request is a shape, or None to ask for the site. A reply comes with whether it is this process's last."""
-    from autotune.batch.jobs import Lost
-    from autotune.batch.loading import describe
-    from autotune.batch.shape_tuner import ShapeTuner
-    from autotune.supervision import supervising
-    from autotune.tuned_files.tables import BadInput
+class ShapeTuner:
+    """`tune` must be called under `supervising(**changes)`."""
 
-    plan, device, threads = connection.recv()
+    def __init__(self, plan: Plan, device: str, threads: int) -> None:
+        self._plan, self._op, self._device = plan, plan.source.load(), device
+        self.changes = {"isolate": True, "workers": threads, "turns": _turns_file(device), **plan.changes}
+        with supervising(**self.changes):
+            subjects = [kernel._tuner.subject.under(policy.current()) for kernel in kernels_of(self._op)]
+        kernels = [_Kernel(subject, device, self._op) for subject in subjects]
+        self._kernels = {(kernel.key.kernel, kernel.key.code): kernel for kernel in kernels}
+
+    @property
+    def site(self) -> Site:
+        rows = [origin(kernel.key) | {"terms": kernel.terms} for kernel in self._kernels.values()]
+        name = next(iter(self._kernels.values())).key.device
+        return Site(name, frozenset(texts(row, *PLACE) for row in rows), frozenset(map(stamp_of, rows)))
+
+    def tune(self, values: Shape, resolutions: list[Resolution]) -> Outcome:
+        shape, failure = named(self._op, values), None
+        resolutions.clear()
+        for kernel in kernels_of(self._op):
+            kernel.cache.clear()  # A warm call would tell the supervisor nothing.
+        torch.manual_seed(0)
+        try:
+            self._op.run(shape, self._device)
+            device_at(self._device).synchronize()
+        except (Exception, SystemExit) as error:
+            failure = str(error) if isinstance(error, TuningError) else describe(error)
+        met = list({resolution.key.id: resolution for resolution in resolutions}.values())
+        ours = [resolution for resolution in met if self._kernel_of(resolution) is not None]
+        if not ours and failure is None:
+            failure = f"{self._op.name}.run called none of its kernels"
+        try:
+            findings = [self._finding(resolution, shape) for resolution in ours]
+        except Exception as error:  # In the op's `flops` or `bytes`.
+            findings, failure = [], describe(error)
+        faults = [fault for resolution in ours for fault in _faults(resolution)]
+        remarks = [remark for resolution in met if (remark := self._remark(resolution))]
+        return Outcome(findings=findings, failure=failure, faults=faults, remarks=remarks)
+
+    def release_memory(self) -> None:
+        """Raises if an error has spoilt this process's context."""
+        device = device_at(self._device)
+        device.synchronize()
+        device.release_cached_memory()
+
+    def _kernel_of(self, resolution: Resolution) -> _Kernel | None:
+        return self._kernels.get((resolution.key.kernel, resolution.key.code))
+
+    def _finding(self, resolution: Resolution, shape: Any) -> Finding:
+        key, entry, report = resolution.key, resolution.entry, resolution.report
+        kernel, measured = self._kernels[key.kernel, key.code], report.source == "tuned"
+        # A time from the cache may be that of another shape with this signature, and would give a false rate.
+        is_exact = measured or (not kernel.has_buckets and _sizes(vars(shape)) <= _sizes(key.signature))
+        flops, size = (self._op.flops(shape, key), self._op.bytes(shape, key)) if is_exact else (None, None)
+
+        def row(record: Record, **more: Json) -> Row:
+            rates = {"tflops": _rate(flops, record, 1e6), "gbps": _rate(size, record, 1e3)}
+            number = kernel.config_ids.get(record.id)
+            return row_for(key, record, vars(shape), op=self._op.name, config_id=number, **rates, **more)
+
+        records = entry.records if entry else [Record.of(trial) for trial in report.trials]
+        winner = next((record for record in records if entry and record.id == entry.winner), None)
+        tried = records if self._plan.wants_trials else ()
+        return Finding(
+            row=row(winner, terms=kernel.terms) if winner else None,
+            measured=measured,
+            trials=[row(record, status=record.status, message=_headline(record.message) or None) for record in tried],
+            entry=entry if self._plan.wants_entries else None,
+        )
+
+    def _remark(self, resolution: Resolution) -> str | None:
+        name, entry, report = resolution.key.kernel, resolution.entry, resolution.report
+        if self._kernel_of(resolution) is None:
+            return f"{name} was called, and gets no row, since it is not in {self._op.name}.kernels"
+        if report.source == "fallback":
+            return f"{name} could not be measured on this call, and gets no row"
+        launched = next((trial.config.id for trial in report.trials if trial.config == report.best), None)
+        if entry and launched and launched != entry.winner:
+            return f"{name} shares its row with a shape whose winner it may not use, so the file will not serve it"
+        return None
+
+
+def _as_released(terms: cache_policy.Terms) -> str:
+    """The settings as the `terms` column of tuned files hashes them. A change here makes every stored row stale."""
+    fields = "timer", "check", "budget", "max_seconds", "declared_count", "declared", "timeout"
+    return f"Terms({', '.join(f'{name}={getattr(terms, name)!r}' for name in fields)})"
+
+
+def _opened(bucket: Any) -> object:
+    """A fingerprint takes our own functions by name, so it would miss the edges that they close over."""
+    if getattr(bucket, "__module__", None) != bucket_from.__module__:
+        return bucket
+    return [_opened(value) for value in inspect.getclosurevars(bucket).nonlocals.values() if value is not bucket]
+
+
+def _calls(op: Op) -> tuple[list[str], str]:
+    """What decides the calls that a shape makes. Not a fingerprint, which random tensors in a global would change."""
+    names = [kernel._tuner.subject.name for kernel in kernels_of(op)]
     try:
-        tuner = ShapeTuner(plan, device, threads)
-    except Exception as error:
-        connection.recv()
-        connection.send((Lost(str(error) if isinstance(error, BadInput) else describe(error)), True))
-        return
-    with supervising(retune=plan.retune, **tuner.changes) as resolutions:
-        while True:
-            shape = connection.recv()
-            reply = tuner.site if shape is None else tuner.tune(shape, resolutions)
-            try:
-                tuner.release_memory()
-            except RuntimeError:
-                connection.send((reply, True))
-                return
-            connection.send((reply, False))
+        return names, inspect.getsource(op.run)
+    except (OSError, TypeError):
+        return names, ""
 
 
-def _die_with(lifeline: int) -> None:
-    """Have the kernel kill this process group when the pipe's other end closes, which it does however its owner dies.
+def _faults(resolution: Resolution) -> Iterator[str]:
+    for trial in resolution.report.trials if resolution.report.source == "tuned" else ():
+        if trial.status in ("fault", "timeout"):
+            yield f"{trial.status} in {resolution.key.kernel} with {trial.config}: {_headline(trial.message)}"
 
-    A watching thread could be kept from the GIL, and PR_SET_PDEATHSIG follows the parent's thread, not its process.
-    """
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    poll = select.poll()
-    poll.register(lifeline)
-    if poll.poll(0):  # It had closed already.
-        os._exit(1)
+
+def _headline(message: str) -> str:
+    return message.partition("\n")[0]
+
+
+def _rate(amount: float | None, record: Record, unit: float) -> float | None:
+    return rounded(amount / record.us / unit) if amount is not None and record.us and record.status == "ok" else None
+
+
+def _sizes(value: Json) -> set[int]:
+    if isinstance(value, (dict, list)):
+        return set().union(*map(_sizes, value.values() if isinstance(value, dict) else value))
+    return {value} if type(value) is int else set()
+
+
+def _turns_file(kind: str) -> str:
+    """Named for the device itself, so that other runs on this machine take turns with this one too."""
+    device = device_at(kind)
+    name = f"jit-autotune-{os.getuid()}-{device.uuid if isinstance(device, Gpu) else 'cpu'}.turn"
+    return os.path.join(tempfile.gettempdir(), name)

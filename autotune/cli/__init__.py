@@ -12,7 +12,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from autotune.results import TuningError
+from autotune.core.results import TuningError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,10 +7,10 @@ import json
 import sys
 from typing import Any
 
-from autotune import settings
-from autotune.cache.selection import Filter, Stored, survey, unreadable, why_none
+from autotune.base import settings
+from autotune.base.text import count, printable
 from autotune.report import terminal
-from autotune.report.words import count, printable
+from autotune.store.query import Filter, Stored, survey, unreadable, why_none
 
 
 def add_to(commands: Any) -> None:
@@ -76,7 +76,7 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    from autotune.cache.clearing import clear
+    from autotune.store.clear import clear
 
     root, wanted = settings.cache_dir(), filter_from(arguments)
     found = survey(root)

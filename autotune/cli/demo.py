@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from autotune import settings
+from autotune.base import settings
+from autotune.core.results import Report
 from autotune.decorator import require_own_profiler
-from autotune.results import Report
 
 _LARGEST_SIZE = 32768  # Its operands and their float32 reference take 18 GiB.
 

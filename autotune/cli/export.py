@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from autotune import settings
+from autotune.base import settings
 
 
 def add_to(commands: Any) -> None:
@@ -21,7 +21,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.tuned_files.tables import BadInput
+    from autotune.store.tuned_files.csv_reader import BadInput
 
     try:
         return _in_layout(arguments) if arguments.format else _as_tuned_file(arguments)
@@ -31,23 +31,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_tuned_file(arguments: argparse.Namespace) -> int:
-    from autotune.tuned_files import exporting, formats
+    from autotune.store.tuned_files import export, formats
 
     formats.require_suffix(arguments.out)
-    entries = exporting.winners(arguments.kernel)
+    entries = export.winners(arguments.kernel)
     if not entries:
         print(f"autotune export: the cache in {settings.cache_dir()} has no winners", file=sys.stderr)
     # An empty cache is more often the wrong folder than a wish to empty the file.
-    rows = exporting.export(arguments.out, entries, append=arguments.append or not entries)
+    rows = export.export(arguments.out, entries, append=arguments.append or not entries)
     print(f"Exported {len(entries)} winners. {arguments.out} has {rows} rows.")
     return 0
 
 
 def _in_layout(arguments: argparse.Namespace) -> int:
     from autotune.batch import loading
-    from autotune.tuned_files import exporting
+    from autotune.store.tuned_files import export
 
     write = loading.layout(arguments.format)
-    for path in write(arguments.out, exporting.winners(arguments.kernel), arguments.append):
+    for path in write(arguments.out, export.winners(arguments.kernel), arguments.append):
         print(f"Wrote {path}")
     return 0

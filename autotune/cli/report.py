@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from autotune.base.text import count
 from autotune.cli.cache import add_filters, select
 from autotune.report.terminal import show
-from autotune.report.words import count
 
 
 def add_to(commands: Any) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autotune.batch.driver import Summary
-    from autotune.batch.jobs import Plan, Pool
+    from autotune.batch.messages import Plan, Pool
 
 _MOST_LOAD = 64
 
@@ -41,7 +41,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.tuned_files.tables import BadInput
+    from autotune.store.tuned_files.csv_reader import BadInput
 
     try:
         return _run(arguments)
@@ -51,9 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from autotune.batch import driver, jobs, loading, output, profile_file, shapes
+    from autotune.batch import driver, loading, messages, output, shapes
     from autotune.batch.op import names_of
-    from autotune.tuned_files.cells import to_cell
+    from autotune.store.tuned_files.formats import to_cell
 
     _check_files(arguments)
     source = loading.find(arguments.op)
@@ -64,9 +64,9 @@ def _run(arguments: argparse.Namespace) -> int:
         return 0
 
     tuned = output.Output(arguments.output, op)
-    profile = profile_file.ProfileFile(arguments.profile_file) if arguments.profile_file else None
+    profile = output.ProfileFile(arguments.profile_file) if arguments.profile_file else None
     asked = {"budget": "budget", "timeout": "timeout", "warmup_iters": "warmup", "iters": "iters"}
-    plan = jobs.Plan(
+    plan = messages.Plan(
         source=source,
         devices=tuple(op.devices),
         changes={option: value for option, flag in asked.items() if (value := getattr(arguments, flag)) is not None},
@@ -89,7 +89,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _check_files(arguments: argparse.Namespace) -> None:
-    from autotune.tuned_files.tables import BadInput
+    from autotune.store.tuned_files.csv_reader import BadInput
 
     if arguments.output is None and not arguments.dry_run:
         raise BadInput("name the tuned file with -o, or pass --dry-run")
@@ -98,9 +98,9 @@ def _check_files(arguments: argparse.Namespace) -> None:
 
 
 def _pool(plan: Plan, scheduler: str | None) -> Pool:
-    from autotune.batch import cluster, processes
+    from autotune.batch import dask_pool, local_pool
 
-    return processes.LocalPool(plan) if scheduler is None else cluster.ClusterPool(plan, scheduler)
+    return local_pool.LocalPool(plan) if scheduler is None else dask_pool.ClusterPool(plan, scheduler)
 
 
 def _print(summary: Summary, seconds: float) -> None:

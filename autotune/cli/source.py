@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autotune import log, settings
+from autotune.base import log, settings
+from autotune.core.results import TuningError
 from autotune.report.terminal import show
-from autotune.results import TuningError
 
 _EXAMPLE = """example:
   autotune source gemm-config.h --param TILE_M=16,32,64 --param TILE_N=32,64 \\
@@ -82,7 +82,7 @@ def parse_params(params: Sequence[str]) -> dict[str, list[object]]:
 
 def _split(values: str) -> Iterator[str]:
     """At the commas outside brackets, quotes and template arguments."""
-    from autotune.source.tokens import Code, tokenize
+    from autotune.source.c_parser import Code, tokenize
 
     code, start, at = Code(list(tokenize(values))), 0, 0
     while code.text(at):

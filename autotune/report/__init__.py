@@ -1,0 +1,1 @@
+"""Cache entries as text and as an HTML page."""

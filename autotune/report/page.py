@@ -8,13 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from autotune.cache.entry import Record
-from autotune.cache.selection import Stored, by_version
-from autotune.report.markup import Markup, tag
-from autotune.report.plots import Plots, is_timed
-from autotune.report.tables import ranked, trial_table
-from autotune.report.winners import SHADES, Winners
-from autotune.report.words import (
+from autotune.base.text import (
     assignments,
     best_of,
     bounded,
@@ -26,6 +20,12 @@ from autotune.report.words import (
     telling_apart,
     varying,
 )
+from autotune.core.entry import Record
+from autotune.core.markup import Markup, tag
+from autotune.core.table import ranked, trial_table
+from autotune.report.plots import Plots, is_timed
+from autotune.report.winners import SHADES, Winners
+from autotune.store.query import Stored, by_version
 
 _HEAD = Markup(
     '<meta charset="utf-8"/><meta name="viewport" content="width=device-width, initial-scale=1"/>'

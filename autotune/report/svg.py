@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from autotune.report.markup import Markup, tag
-from autotune.report.words import bounded, duration
+from autotune.base.text import bounded, duration
+from autotune.core.markup import Markup, tag
 
 Point = tuple[float, float]
 

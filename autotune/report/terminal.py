@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from autotune.cache.entry import record_fields
-from autotune.cache.selection import Stored, by_version
-from autotune.report.tables import cells, ranked
-from autotune.report.words import assignments, best_of, count, duration, printable, telling_apart
+from autotune.base.text import assignments, best_of, count, duration, printable, telling_apart
+from autotune.core.entry import record_fields
+from autotune.core.table import cells, ranked
+from autotune.store.query import Stored, by_version
 
 
 def show(lines: Iterable[str]) -> None:

@@ -14,18 +14,17 @@ from typing import Any
 
 import torch
 
-from autotune.backends import Candidate
-from autotune.config import Config
-from autotune.results import Status, Trial, fastest, ran_out_of_memory
-from autotune.runners import quiet
-from autotune.runners.assignment import Assignment
-from autotune.runners.audit import Audit
-from autotune.runners.faults import ConfigFailed, let_go
-from autotune.runners.pool import PinnedPool
+from autotune.core.config import Config
+from autotune.core.faults import ConfigFailed, let_go
+from autotune.core.protocols import BEAT_SECONDS, Candidate, Watcher, step
+from autotune.core.results import Status, Trial, fastest, ran_out_of_memory
+from autotune.runners import locks
+from autotune.runners.compile_pool import PinnedPool
+from autotune.runners.launcher import Entrant, Workbench
+from autotune.runners.locks import turn
+from autotune.runners.memory_guard import Audit
+from autotune.runners.request import Assignment
 from autotune.runners.timers import Job, Time, Timer, timer_for
-from autotune.runners.turns import turn
-from autotune.runners.watcher import BEAT_SECONDS, Watcher, step
-from autotune.runners.workbench import Entrant, Workbench
 
 # A crash loses the configs that were not yet timed, so timing comes this often. It has to stop the compilers.
 _CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS_WHILE_COMPILING = 1.0, 30.0
@@ -193,7 +192,7 @@ class InProcessRunner:
             return
         ids = {job: id for id, job in self._jobs.items()}
         self._bench.snapshot.restore()
-        with quiet.timing(), turn(self._options.turns, alone=True):
+        with locks.timing(), turn(self._options.turns, alone=True):
             for job, taken in how(jobs):
                 config = self._running[ids[job]].config
                 self._trials[config.id] = Trial(config=config, status="ok", us=taken.us, spread_us=taken.spread_us)

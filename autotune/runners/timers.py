@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from autotune.fingerprint import fingerprint
-from autotune.options import Options
+from autotune.core.fingerprint import fingerprint
+from autotune.core.options import Options
 from profiler import race
 from profiler.clocks import Task, clock_for
 from profiler.device import Device

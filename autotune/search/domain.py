@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.config import Config
-from autotune.fingerprint import Json
+from autotune.core.config import Config
+from autotune.core.fingerprint import Json
 
 Encoded = Mapping[str, Json]
 Point = tuple[int, ...]  # For each parameter, the position of its value.
@@ -79,3 +79,12 @@ class Domain:
                 self.values[axis].append(value)
             codes[positions[text]] = True
         return list(codes)
+
+
+def in_random_order(domain: Domain, seed: int) -> Iterator[Config]:
+    """For `Exhaustive` to walk. Each allowed config comes once, even if several parts of a space hold it."""
+    seen = set()
+    for point in domain.shuffled(np.random.default_rng(seed)):
+        if point not in seen and (config := domain.config(point)) is not None:
+            seen.add(point)
+            yield config

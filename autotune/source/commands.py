@@ -8,10 +8,13 @@ import re
 import selectors
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
+
+from autotune.base import log
 
 Command = str | Sequence[str | os.PathLike[str]]  # A line for the shell, or a program and its arguments.
 
@@ -125,3 +128,41 @@ def _watchdog() -> Iterator[Callable[[int], object]]:
             yield lambda group: pipe.write(b"%d\n" % group)
         finally:
             watchdog.kill()
+
+
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Interrupted(KeyboardInterrupt):
+    pass
+
+
+class HeldSignals:
+    """A handler that raised could do so in the middle of a write, or of the restore. These only take note, and
+    `check` raises where it is safe to. On leaving, the signal goes to whatever would have had it."""
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> HeldSignals:
+        if threading.current_thread() is threading.main_thread():
+            for number in _ENDINGS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # As under nohup; or set outside Python.
+                    self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self._received is not None:
+            if isinstance(error, Exception):  # The signal may end the process before anybody can show it.
+                log.warn(str(error))
+            signal.raise_signal(self._received)
+
+    def check(self) -> None:
+        if self._received is not None:
+            raise Interrupted(signal.Signals(self._received).name)
+
+    def _note(self, number: int, frame: object) -> None:
+        self._received = self._received or number

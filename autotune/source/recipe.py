@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from autotune.results import Status
+from autotune.core.results import Status
 from autotune.source.commands import Command, Ending, execute
 
 _IDLE_BUILD = r"(?:g?make{level}|ninja): (?:.* is up to date|Nothing to be done for .*|no work to do)\."

@@ -5,13 +5,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from autotune import log
-from autotune.config import Config
-from autotune.journal import CONVINCING_STRIKES, Journal
-from autotune.results import Checked, Trial, fastest
-from autotune.source.guard import Guard
-from autotune.source.header import Header
+from autotune.base import log
+from autotune.core.config import Config
+from autotune.core.results import Checked, Trial, fastest
+from autotune.source.backup import Guard
 from autotune.source.recipe import Recipe, StepFailed
+from autotune.source.rewrite import Header
+from autotune.store.journal import CONVINCING_STRIKES, Journal
 
 _FINALISTS, _RUNS_A_TURN = 3, 2
 

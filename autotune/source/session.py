@@ -11,26 +11,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune import log
-from autotune.cache.entry import Record
-from autotune.call import Call
-from autotune.candidates import Allowed, Candidates
-from autotune.config import config_id
-from autotune.journal import Journal
-from autotune.names import require_known
-from autotune.results import Report, Trial, TuningError, fastest, reasons
-from autotune.search import Search
-from autotune.search.exhaustive import Exhaustive
-from autotune.search.limited import Limited
-from autotune.source.commands import Command
-from autotune.source.guard import Guard
-from autotune.source.header import Header
+from autotune.base import log
+from autotune.base.errors import require_known
+from autotune.core.call import Call
+from autotune.core.config import config_id
+from autotune.core.config_set import Allowed, Candidates
+from autotune.core.entry import Record
+from autotune.core.protocols import Search
+from autotune.core.results import Report, Trial, TuningError, fastest, reasons
+from autotune.core.space import Space
+from autotune.search.basic import Exhaustive, Limited
+from autotune.source.backup import Guard
+from autotune.source.commands import Command, HeldSignals, Interrupted
 from autotune.source.recipe import Recipe, StepFailed, compile_metric
-from autotune.source.resuming import journal_path, resumed, surroundings
+from autotune.source.resume import journal_path, resumed, surroundings
+from autotune.source.rewrite import Header
 from autotune.source.runner import SourceRunner, describe
-from autotune.source.signals import HeldSignals, Interrupted
-from autotune.space import Space
-from autotune.tuning import tune
+from autotune.store.journal import Journal
+from autotune.tuning.loop import tune
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,8 +156,8 @@ def _every_other(allowed: Allowed, earlier: Sequence[Trial]) -> Search:
 
 
 def _modelled(allowed: Allowed, earlier: Sequence[Trial]) -> Search:
+    from autotune.search.bayesian import Model
     from autotune.search.domain import Domain  # These import NumPy, which would double the start-up time.
-    from autotune.search.model import Model
 
     domain = Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
     return Model(domain, seed=0, known=[(trial.config.encoded, trial.cost) for trial in earlier])

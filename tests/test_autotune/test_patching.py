@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.runtime import autotuner
 
 from autotune import autotune, patch_triton
-from autotune.kernel import TunedKernel
+from autotune.frontend.kernel import TunedKernel
 from tests.support import InOrder, blocks
 
 TRITONS = autotuner.autotune

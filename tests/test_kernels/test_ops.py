@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from autotune.batch import loading
-from autotune.batch.jobs import Plan
-from autotune.batch.shape_tuner import ShapeTuner
+from autotune.batch.messages import Plan
 from autotune.batch.shapes import read_shapes
-from autotune.cache.entry import Entry, Key, Record
-from autotune.cache.files import FileStore
+from autotune.batch.worker import ShapeTuner
 from autotune.cli import main
-from autotune.supervision import supervising
-from autotune.tuned_files.tables import BadInput
+from autotune.core.entry import Entry, Key, Record
+from autotune.store.cache import FileStore
+from autotune.store.tuned_files.csv_reader import BadInput
+from autotune.tuning.policy import supervising
 
 # The shape file, then the FLOPs and bytes of each launch.
 TRITON_OPS = {

@@ -16,12 +16,12 @@ from triton.runtime.autotuner import Heuristics
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
-from autotune import log
-from autotune.backends import Identity, hook_arguments
-from autotune.backends.triton.access import Access, access_of
-from autotune.call import Call, is_descriptor
-from autotune.config import Config
-from autotune.fingerprint import digest
+from autotune.backends.triton.ir_access import Access, access_of
+from autotune.base import log
+from autotune.core.call import Call, is_descriptor
+from autotune.core.config import Config
+from autotune.core.fingerprint import digest
+from autotune.core.protocols import Identity, hook_arguments
 from profiler.device import Device, device_of, triton_device
 from profiler.tensors import arrays_in
 

@@ -9,16 +9,15 @@ import torch
 
 from autotune import Space, autotune
 from autotune.batch import Column, driver
-from autotune.batch.jobs import Lost, Plan
 from autotune.batch.loading import OpSource
-from autotune.batch.output import Output
-from autotune.batch.profile_file import ProfileFile
-from autotune.batch.shape_tuner import ShapeTuner
+from autotune.batch.messages import Lost, Plan
+from autotune.batch.output import Output, ProfileFile
 from autotune.batch.shapes import read_shapes
-from autotune.cache import listing
+from autotune.batch.worker import ShapeTuner
 from autotune.cli import main
-from autotune.supervision import supervising
-from autotune.tuned_files.tables import BadInput
+from autotune.store import query
+from autotune.store.tuned_files.csv_reader import BadInput
+from autotune.tuning.policy import supervising
 from profiler import device
 from tests.test_autotune.batch import ops
 from tests.test_autotune.batch.running import begun, column, rows_in, write_shapes
@@ -308,7 +307,7 @@ def test_the_commands_options_reach_the_measurement(folder, cache, monkeypatch):
     monkeypatch.setattr("autotune.cli.run._pool", pool)
     write_shapes(folder, [1])
     assert main(f"run {ops.__name__}:Clocked -i shapes.csv -o t.csv --budget 2 --warmup 0 --iters 3".split()) == 0
-    [(_, entry)] = listing.entries(cache)
+    [(_, entry)] = query.entries(cache)
     assert (entry.timer, len(entry.records)) == ("warmup_iters=0,iters=3", 2)
 
 

@@ -5,7 +5,7 @@ import pytest
 from autotune.batch import Column, Op
 from autotune.batch.shapes import read_shapes
 from autotune.cli import main
-from autotune.tuned_files.tables import MOST_ROWS, BadInput
+from autotune.store.tuned_files.csv_reader import MOST_ROWS, BadInput
 from tests.test_autotune.batch import ops
 from tests.test_autotune.batch.running import OPS
 

@@ -8,7 +8,7 @@ import pytest
 from autotune import autotune
 from autotune.cli import main
 from tests.support import InOrder
-from tests.test_autotune.cache.stored import store, trial
+from tests.test_autotune.store.stored import store, trial
 
 
 @pytest.fixture

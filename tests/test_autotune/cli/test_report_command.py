@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from autotune.cli import main
-from tests.test_autotune.cache.stored import store
+from tests.test_autotune.store.stored import store
 
 
 def test_one_kernel_is_reported_without_torch_or_triton_and_with_nothing_to_load(cache, python, tmp_path):

@@ -10,8 +10,8 @@ import subprocess
 import pytest
 
 from autotune.cli import main
-from tests.test_autotune.cache.stored import store, trial
 from tests.test_autotune.report.parsed import HOSTILE
+from tests.test_autotune.store.stored import store, trial
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 FLAGS = [

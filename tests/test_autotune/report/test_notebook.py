@@ -1,6 +1,6 @@
 from autotune import Report, Trial, autotune
-from autotune.config import Config
-from autotune.report.notebook import table
+from autotune.core.config import Config
+from autotune.core.table import table
 from tests.support import InOrder
 from tests.test_autotune.report.parsed import HOSTILE, parse, rows, text
 

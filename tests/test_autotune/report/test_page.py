@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from autotune.cache.selection import survey
 from autotune.report.page import page
-from tests.test_autotune.cache.stored import store, trial
+from autotune.store.query import survey
 from tests.test_autotune.report.parsed import HOSTILE, having, parse, text
+from tests.test_autotune.store.stored import store, trial
 
 
 def drawn(root):

@@ -8,15 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import Space
-from autotune.cache.entry import Entry, Key, Record
-from autotune.call import Call
-from autotune.candidates import Candidates
-from autotune.planning import domain_of, hints_for
-from autotune.results import Trial, fastest
-from autotune.search.at_random import in_random_order
-from autotune.search.exhaustive import Exhaustive
-from autotune.search.limited import Limited
-from autotune.search.model import Model
+from autotune.core.call import Call
+from autotune.core.config_set import Candidates
+from autotune.core.entry import Entry, Key, Record
+from autotune.core.results import Trial, fastest
+from autotune.search.basic import Exhaustive, Limited
+from autotune.search.bayesian import Model
+from autotune.search.domain import in_random_order
+from autotune.tuning.search_plan import domain_of, hints_for
 
 POWERS = [16, 32, 64, 128, 256, 512]
 TILES = Space(rows=POWERS, columns=POWERS, depth=[1, 2, 3, 4, 5, 6], order=["row", "column", "z"], fused=[False, True])

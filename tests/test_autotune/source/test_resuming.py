@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.source import resuming, tune_source
+from autotune.source import resume, tune_source
 
 RUN = "read _ _ X < ../include/a.h; [ $X = 4 -a ! -e ../calm ] && kill -INT $PPID && sleep 60; . ../src/cost.sh"
 
@@ -39,7 +39,7 @@ def test_another_login_and_a_rebuild_do_not_prevent_resuming(monkeypatch, logged
 
 @pytest.mark.parametrize("most_files", [100, 2])
 def test_an_edit_to_another_source_starts_afresh_also_in_a_tree_too_large_to_watch(monkeypatch, most_files):
-    monkeypatch.setattr(resuming, "_MOST_FILES", most_files)
+    monkeypatch.setattr(resume, "_MOST_FILES", most_files)
     interrupt()
     Path("../src/cost.sh").write_text("echo $X")
     assert tune() == 1

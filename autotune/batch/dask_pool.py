@@ -1,0 +1,125 @@
+"""The workers of a Dask cluster. Each Dask worker is a machine, which runs the same processes as a local run."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from collections.abc import Hashable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from autotune.batch.local_pool import Worker, workers_for
+from autotune.batch.messages import Lost, Plan, Reply
+from autotune.batch.op import Shape
+from autotune.store.tuned_files.csv_reader import BadInput
+
+_ROLL_CALL_SECONDS = 0.5
+_PATIENCE_SECONDS = 30
+
+
+class _Seat(NamedTuple):
+    address: str
+    number: int
+
+    def __str__(self) -> str:
+        return self.address
+
+
+@dataclass
+class _Machine:
+    # The future of its list of workers. Dask drops that when this client goes, however it goes, which ends them.
+    workers: Any
+    seats: int = 1
+    starting: set[int] = field(default_factory=lambda: {0})
+    tasks: dict[int, Any] = field(default_factory=dict)
+
+
+class ClusterPool:
+    can_grow = True
+
+    def __init__(self, plan: Plan, address: str) -> None:
+        self._plan, self._client = plan, _connect(address)
+        self._machines: dict[str, _Machine] = {}
+        self._known: set[str] = set()
+        self._finished: queue.SimpleQueue[tuple[_Seat, Any]] = queue.SimpleQueue()
+        self._next_roll_call = 0.0
+
+    @property
+    def is_starting(self) -> bool:
+        return any(machine.starting for machine in self._machines.values())
+
+    def send(self, worker: _Seat, shape: Shape | None) -> None:
+        if machine := self._machines.get(worker.address):
+            task = self._submit(worker.address, _ask, machine.workers, worker.number, shape)
+            machine.tasks[worker.number] = task
+            task.add_done_callback(lambda task: self._finished.put((worker, task)))
+
+    def replies(self, timeout: float) -> list[tuple[Hashable, Reply]]:
+        if time.monotonic() >= self._next_roll_call and (lost := self._roll_call()):
+            return lost
+        try:
+            seat, task = self._finished.get(timeout=timeout)
+        except queue.Empty:
+            return []
+        machine = self._machines.get(seat.address)
+        if machine is None or machine.tasks.get(seat.number) is not task:  # It has been given up for lost.
+            return []
+        try:
+            seats, reply = machine.tasks.pop(seat.number).result(timeout=_PATIENCE_SECONDS)
+        except (Exception, CancelledError) as error:
+            return self._drop(seat.address, str(error) or type(error).__name__)
+        machine.starting.discard(seat.number)
+        for number in range(machine.seats, seats):
+            machine.starting.add(number)
+            self.send(_Seat(seat.address, number), None)
+        machine.seats = seats
+        return [(seat, reply)]
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._client.close()
+
+    def _roll_call(self) -> list[tuple[Hashable, Reply]]:
+        try:
+            present = set(self._client.nthreads())
+        except Exception as error:
+            raise ConnectionError(f"lost the scheduler ({error}); the same command goes on from here") from None
+        self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+        for address in present - self._known:
+            self._machines[address] = _Machine(self._submit(address, workers_for, self._plan))
+            self.send(_Seat(address, 0), None)
+        self._known = present
+        gone = self._machines.keys() - present
+        return [reply for address in gone for reply in self._drop(address, "it has left the cluster")]
+
+    def _drop(self, address: str, reason: str) -> list[tuple[Hashable, Reply]]:
+        machine = self._machines.pop(address)
+        self._client.cancel([machine.workers, *machine.tasks.values()])
+        return [(_Seat(address, number), Lost(reason)) for number in range(machine.seats)]
+
+    def _submit(self, address: str, *call: Any) -> Any:
+        return self._client.submit(*call, workers=[address], allow_other_workers=False, pure=False)
+
+
+def _ask(workers: list[Worker], number: int, request: Shape | None) -> tuple[int, Reply]:
+    from distributed import secede
+
+    secede()  # This thread only waits, so a machine may have more workers than Dask has threads.
+    workers[number].send(request)
+    return len(workers), workers[number].receive()
+
+
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise BadInput('--scheduler needs Dask: pip install "jit-autotune[cluster]"') from None
+    # Given no address, Dask would start a cluster of its own. And inproc:// is private to one process.
+    if not address.strip() or address.strip().startswith("inproc:"):
+        raise BadInput(f"--scheduler takes an address, such as tcp://host:8786; got {address!r}")
+    try:
+        return Client(address, set_as_default=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise BadInput(f"cannot reach a Dask scheduler at {address}: {error}") from None

@@ -1,0 +1,183 @@
+"""The workers of one machine: processes that each see one GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import weakref
+from collections.abc import Hashable, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+from autotune.base import settings
+from autotune.batch.messages import Lost, Outcome, Plan, Reply
+from autotune.batch.op import Shape
+from autotune.store.tuned_files.csv_reader import BadInput
+
+# A fresh interpreter with this one's search path. A fork would inherit a GPU context.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[3:]; import autotune.batch.worker_main as w; w.main(*map(int, sys.argv[1:3]))"
+)
+_EXIT_SECONDS = 5.0
+
+
+class Worker:
+    """A process is started at the first request, and again after a crash. It ends when this is closed or dropped."""
+
+    def __init__(self, plan: Plan, gpu: int | None, threads: int) -> None:
+        self._plan, self._gpu, self._threads = plan, gpu, threads
+        self.connection: Connection | None = None
+        self._request: Shape | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Worker, (self._plan, self._gpu, self._threads)  # Dask may copy what it holds.
+
+    def __str__(self) -> str:
+        return "the CPU" if self._gpu is None else f"GPU {self._gpu}"
+
+    def send(self, request: Shape | None) -> None:
+        if self.connection is not None and self._process.poll() is not None:  # It died idle; no shape is to blame.
+            self.close()
+        self._request = request
+        with contextlib.suppress(ConnectionError):  # `receive` tells of it.
+            (self.connection or self._start()).send(request)
+
+    def receive(self) -> Reply:
+        assert self.connection is not None
+        reply: Reply
+        try:
+            reply, is_last = self.connection.recv()
+        except (EOFError, OSError):
+            self.close()
+            reply, is_last = Lost(f"the process {_ending(self._process.returncode)}"), True
+        if is_last:
+            self.close()
+        return Outcome(failure=reply.reason) if isinstance(reply, Lost) and self._request is not None else reply
+
+    def hang_up(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
+
+    def close(self, patience: float = _EXIT_SECONDS) -> None:
+        if self.connection is not None:
+            self.connection.close()
+            self.connection = None
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience)
+            self._end()
+
+    def _start(self) -> Connection:
+        ours, theirs = Pipe()
+        watched, lifeline = os.pipe()
+        passed = theirs.fileno(), watched
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *map(str, passed), *sys.path],
+                env=_environment(self._gpu, self._threads),
+                stdin=subprocess.DEVNULL,
+                pass_fds=passed,
+                start_new_session=True,
+            )
+        finally:
+            theirs.close()
+            os.close(watched)
+        self.connection, self._end = ours, weakref.finalize(self, _end, self._process, lifeline)
+        ours.send((self._plan, "cpu" if self._gpu is None else "cuda", self._threads))
+        return ours
+
+
+class LocalPool:
+    can_grow = False
+
+    def __init__(self, plan: Plan) -> None:
+        self._workers = workers_for(plan)
+        self._starting, self._busy = set(self._workers), set(self._workers)
+        for worker in self._workers:
+            worker.send(None)
+
+    @property
+    def is_starting(self) -> bool:
+        return bool(self._starting)
+
+    def send(self, worker: Worker, shape: Shape) -> None:
+        self._busy.add(worker)
+        worker.send(shape)
+
+    def replies(self, timeout: float) -> list[tuple[Hashable, Reply]]:
+        ready = wait([worker.connection for worker in self._busy if worker.connection], timeout)
+        done = [worker for worker in self._workers if worker.connection in ready]
+        self._busy.difference_update(done)
+        self._starting.difference_update(done)
+        return [(worker, worker.receive()) for worker in done]
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.hang_up()
+        for worker in self._workers:
+            worker.close(0 if worker in self._busy else _EXIT_SECONDS)
+
+
+def workers_for(plan: Plan) -> list[Worker]:
+    seats = share(_devices(plan), plan.load_factor)
+    return [Worker(plan, gpu, max(1, settings.compile_threads() // len(seats))) for gpu in seats]
+
+
+def share(devices: Sequence[int | None], load_factor: float) -> list[int | None]:
+    """The device of each worker."""
+    count = max(1, math.floor(len(devices) * load_factor + 0.5))
+    return [devices[seat % len(devices)] for seat in range(count)]
+
+
+def _devices(plan: Plan) -> Sequence[int | None]:
+    count = len(_visible_gpus()) if "cuda" in plan.devices else 0
+    if plan.gpus is not None:
+        if "cuda" not in plan.devices:
+            raise BadInput("this op runs on the CPU; leave out --gpus")
+        if absent := [gpu for gpu in plan.gpus if gpu >= count]:
+            raise BadInput(f"--gpus names GPU {absent[0]}, and there are {count}, numbered from 0")
+        return plan.gpus
+    for kind in plan.devices:
+        if kind == "cpu" or count:
+            return [None] if kind == "cpu" else range(count)
+    raise BadInput("this op needs a GPU, and there is none here; --dry-run and the op cpu_gemm need none")
+
+
+def _visible_gpus() -> list[str]:
+    """What the driver calls each GPU that this process may use: a number or a UUID."""
+    import torch
+
+    count = torch.cuda.device_count()  # It makes no context.
+    listed = next(filter(None, map(os.environ.get, _visibility_variables())), None)
+    # Beside ROCR_VISIBLE_DEVICES, torch's count overlooks CUDA_VISIBLE_DEVICES, so it may be the larger.
+    return [name.strip() for name in listed.split(",")][:count] if listed else list(map(str, range(count)))
+
+
+def _visibility_variables() -> tuple[str, ...]:
+    import torch
+
+    return ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if torch.version.hip else ("CUDA_VISIBLE_DEVICES",)
+
+
+def _environment(gpu: int | None, threads: int) -> dict[str, str]:
+    # Torch's threads spin as they wait for each other. When the cores are busy, that makes each of its many small
+    # copies and comparisons last a whole time slice.
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    if gpu is None:  # A CPU kernel is timed alone, so it keeps all the threads that it will be deployed with.
+        return environment
+    own = dict.fromkeys(_visibility_variables(), _visible_gpus()[gpu])
+    return {"OMP_NUM_THREADS": str(threads), **environment, **own}
+
+
+def _end(process: subprocess.Popen[bytes], lifeline: int) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    os.close(lifeline)
+    process.wait()
+
+
+def _ending(status: int) -> str:
+    return f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"

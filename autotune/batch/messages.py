@@ -1,0 +1,88 @@
+"""What passes between the driver and the processes that tune."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from autotune.batch.loading import OpSource
+from autotune.batch.op import Shape
+from autotune.core.entry import Entry
+from autotune.store.tuned_files.rows import BUILD, PLACE, Row, texts
+
+Stamp = tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """All of a run but its shapes. `changes` are to the options of every kernel."""
+
+    source: OpSource
+    devices: Sequence[str]
+    changes: Mapping[str, Any]
+    retune: bool = False
+    gpus: Sequence[int] | None = None
+    load_factor: float = 1.0
+    wants_trials: bool = False
+    wants_entries: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """A model of device, and the stamps that its rows get: one for each of the op's kernels."""
+
+    name: str
+    places: frozenset[Stamp]
+    stamps: frozenset[Stamp]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What came of one kernel and signature. It is not `measured` if it was in the cache."""
+
+    row: Row | None  # None if no config worked.
+    measured: bool
+    trials: Sequence[Row] = ()
+    entry: Entry | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What came of one shape."""
+
+    findings: Sequence[Finding] = ()
+    failure: str | None = None
+    faults: Sequence[str] = ()  # The configs that crashed or hung.
+    remarks: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A worker is gone, or never started."""
+
+    reason: str
+
+
+Reply = Site | Outcome | Lost
+
+
+class Pool(Protocol):
+    """Workers. Each replies first with its `Site`, then with an `Outcome` for each shape, until it is `Lost`."""
+
+    can_grow: bool
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether some worker has yet to make its first reply."""
+
+    def send(self, worker: Any, shape: Shape) -> None: ...
+
+    def replies(self, timeout: float) -> list[tuple[Hashable, Reply]]: ...
+
+    def close(self) -> None: ...
+
+
+def stamp_of(row: Row) -> Stamp:
+    """A row needs no more work while its stamp is current."""
+    return texts(row, "kernel", *PLACE, *BUILD, "terms")

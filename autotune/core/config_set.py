@@ -1,0 +1,209 @@
+"""The configs that a kernel declares, and those of them that `where` and pruning allow for one call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from autotune.core.call import Call, Callback
+from autotune.core.config import Config
+from autotune.core.fingerprint import Json, digest, encode, fingerprint
+from autotune.core.space import Product, Space
+
+TRITON_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")
+
+
+def parse_configs(configs: object) -> Space | list[Any]:
+    if isinstance(configs, (Space, list)):
+        declared = configs
+    elif configs is None:
+        declared = []
+    elif isinstance(configs, Iterable) and not isinstance(configs, (Mapping, str)):
+        declared = list(configs)
+    else:
+        hint = "a dict of lists is written Space(**values)" if isinstance(configs, Mapping) else f"got {configs!r}"
+        if callable(configs) or hasattr(configs, "fn"):
+            hint = "write @autotune(configs), with the brackets. Configs that depend on the call need Space.where"
+        raise TypeError(f"configs is a Space, or a list of triton.Config or dicts; {hint}")
+    for position, config in enumerate(declared if isinstance(declared, list) else ()):
+        if not hasattr(config, "all_kwargs") and not (
+            isinstance(config, Mapping) and all(isinstance(name, str) for name in config)
+        ):
+            raise TypeError(f"configs[{position}] must be a triton.Config or a dict of parameters; got {config!r}")
+    return declared
+
+
+class Candidates:
+    """`takes` are the keywords that the kernel accepts: a function gets a `triton.Config`'s `num_warps` only if
+    it asks for it. `show` turns a config into what a pruning function expects."""
+
+    def __init__(
+        self,
+        declared: Space | list[Any],
+        pruning: Mapping[str, Any],
+        takes: Collection[str] = TRITON_OPTIONS,
+        show: Callable[[Config], Any] = lambda config: config,
+    ) -> None:
+        self.declared, self.pruning = declared, pruning
+        self._takes, self._show = takes, show
+        self._products = declared.products if isinstance(declared, Space) else ()
+        self._listed = [] if self._products else [self._read(config) for config in declared]
+        groups = [*(product.axes for product in self._products), *self._listed]
+        self.names = tuple(dict.fromkeys(name for group in groups for name in group))
+        self.filters = list(dict.fromkeys(f for product in self._products for f in product.filters))
+        self.hooks = tuple(
+            {id(config.pre_hook): config.pre_hook for config in self._listed if config.pre_hook}.values()
+        )
+        self.is_lone = len(self._listed) + sum(product.size for product in self._products) == 1
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the declared list was changed in place. Pruning functions do that, and do not mean it to last."""
+        if self._products or self.pruning:
+            return False
+        now = [self._read(config) for config in self.declared]
+        return now != self._listed or [c.pre_hook for c in now] != [c.pre_hook for c in self._listed]
+
+    @functools.cached_property
+    def extent(self) -> tuple[int, str]:
+        """How many configs are declared before filtering, and a hash of them."""
+        axes = [encode(list(product.axes.items())) for product in self._products]
+        return len(self._by_id) + sum(product.size for product in self._products), digest(
+            repr([axes, sorted(self._by_id)])
+        )
+
+    def watches(self, name: str) -> bool:
+        """Whether some `where` looks at this argument."""
+        return any(f.takes_all or name in f.names for f in self.filters)
+
+    def __iter__(self) -> Iterator[Config]:
+        """Every config, before anything that depends on a call."""
+        return map(Config, self.declared) if self._products else iter(self._by_id.values())
+
+    def find(self, encoded: Mapping[str, Json], id: str) -> Config | None:
+        """The declared config that a file holds as `encoded`."""
+        points = (product.decode(encoded) for product in self._products)
+        return next((Config(point) for point in points if point is not None), None) or self._by_id.get(id)
+
+    def might_allow(self, config: Config, partial: Call) -> bool:
+        """Whether the filters that need no more than a factory's arguments accept a config."""
+        return not self._products or any(
+            product.decode(config.encoded) is not None and product.accepts({**partial.named, **config}, None)
+            for product in self._products
+        )
+
+    def allowed(self, call: Call) -> Allowed:
+        allowed: Allowed = _Filtered(self._products, call) if self._products else _Listed(self._by_id.values())
+        if self.pruning and not self.is_lone:
+            configs = list(allowed)
+            return _Listed(self._prune(configs, call), "prune_configs_by") if configs else allowed
+        return allowed
+
+    @functools.cached_property
+    def _by_id(self) -> dict[str, Config]:
+        return {config.id: config for config in self._listed}
+
+    def _read(self, config: Any) -> Config:
+        if isinstance(config, Mapping):
+            return config if isinstance(config, Config) else Config(config)
+        wanted = {*config.kwargs, *self._takes}
+        values = {name: value for name, value in config.all_kwargs().items() if name in wanted}
+        return Config(values, config.pre_hook, origin=config)
+
+    def _prune(self, configs: list[Config], call: Call) -> list[Config]:
+        shown = [config.origin or self._show(config) for config in configs]
+        # A pruning function may hand back what it was given, change that in place, or make new configs.
+        as_shown = {id(view): (self._read(view), config) for view, config in zip(shown, configs, strict=True)}
+        keywords = {**call.kwargs, **({} if call.grid is None else {"grid": call.grid, "warmup": False})}
+        if prune := self.pruning.get("early_config_prune"):
+            configs = []
+            for view in parse_configs(prune(list(shown), dict(call.named), **keywords)):
+                before, original = as_shown.get(id(view), (None, None))
+                now = self._read(view)
+                configs.append(original if original is not None and now == before else now)
+        if model := self.pruning.get("perf_model"):
+            top_k = self.pruning.get("top_k", 1.0)
+            top_k = max(1, int(len(configs) * top_k)) if isinstance(top_k, float) else top_k
+            if len(configs) > top_k:
+                arguments = {**call.named, **keywords}
+                configs.sort(key=lambda config: model(**{**arguments, **self._read(self._show(config))}))
+                del configs[top_k:]
+        return configs
+
+
+class Allowed:
+    """The configs that one call may use."""
+
+    filter = "where"  # What to blame if there are none.
+
+    def __iter__(self) -> Iterator[Config]:
+        raise NotImplementedError
+
+    def find(self, encoded: Mapping[str, Json], id: str) -> Config | None:
+        raise NotImplementedError
+
+    def parts(self) -> list[dict[str, list[Json]]]:
+        """Products of encoded values that together hold every one of them."""
+        raise NotImplementedError
+
+    @property
+    def id(self) -> str:
+        """Names this set without walking it, where a walk is slow. Otherwise empty."""
+        return ""
+
+
+class _Listed(Allowed):
+    def __init__(self, configs: Iterable[Config], filter: str = "configs") -> None:
+        self._by_id = {config.id: config for config in configs}
+        self.filter = filter
+
+    def __iter__(self) -> Iterator[Config]:
+        return iter(self._by_id.values())
+
+    def find(self, encoded: Mapping[str, Json], id: str) -> Config | None:
+        return self._by_id.get(id)
+
+    def parts(self) -> list[dict[str, list[Json]]]:
+        return [{name: [value] for name, value in config.encoded.items()} for config in self]
+
+
+class _Filtered(Allowed):
+    def __init__(self, products: tuple[Product, ...], call: Call) -> None:
+        self._products, self._call = products, call
+
+    def __iter__(self) -> Iterator[Config]:
+        seen = set()
+        for product in self._products:
+            for config in map(Config, product.points(self._call)):
+                if config.id not in seen:
+                    seen.add(config.id)
+                    yield config
+
+    def find(self, encoded: Mapping[str, Json], id: str) -> Config | None:
+        for product in self._products:
+            if (point := product.decode(encoded)) is not None and product.accepts(point, self._call):
+                return Config(point)
+        return None
+
+    def parts(self) -> list[dict[str, list[Json]]]:
+        return [{name: encode(axis) for name, axis in product.axes.items()} for product in self._products]
+
+    @functools.cached_property
+    def id(self) -> str:
+        described = [
+            (encode(list(product.axes.items())), [self._describe(f, product) for f in product.filters])
+            for product in self._products
+        ]
+        return digest(repr(described))
+
+    def _describe(self, where: Callback, product: Product) -> object:
+        named = self._call.named
+        sources = named if where.takes_all else where.sources(self._call, {*named, *product.axes}).values()
+        return fingerprint(where.fn).digest, [
+            (encode(named[name]), _strides(named[name])) for name in sources if name in named
+        ]
+
+
+def _strides(value: Any) -> object:
+    return value.stride() if callable(getattr(value, "stride", None)) else getattr(value, "strides", None)

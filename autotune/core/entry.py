@@ -1,0 +1,179 @@
+"""A cache entry, and its file format. Reading one only parses JSON: nothing is unpickled or evaluated."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from autotune.core.config import Config, config_id
+from autotune.core.fingerprint import Json, digest
+from autotune.core.results import Checked, Status, Trial
+
+FORMAT = 1
+
+
+class DamagedEntry(ValueError):
+    pass
+
+
+class NewerFormat(ValueError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Key:
+    """All that has to be the same for an entry to apply."""
+
+    kernel: str
+    code: str
+    device: str
+    compiler: str
+    signature: Mapping[str, Json]
+
+    @functools.cached_property
+    def id(self) -> str:
+        return digest(json.dumps([self.kernel, self.code, self.device, self.compiler, self.signature], sort_keys=True))
+
+    @property
+    def shown_signature(self) -> str:
+        return f"({', '.join(f'{path}={value}' for path, value in self.signature.items())})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A trial as stored. `check` identifies the check that was asked for, and `checked` is what came of it.
+
+    `timeout` is the limit that a trial with that status overran.
+    """
+
+    config: Mapping[str, Json]
+    status: Status
+    us: float | None
+    spread_us: float | None
+    metric: float | None
+    message: str
+    check: str
+    checked: Checked
+    deviation: float | None = None
+    timeout: float | None = None
+
+    @classmethod
+    def of(cls, trial: Trial, check: str = "", timeout: float | None = None) -> Record:
+        overran = timeout if trial.status == "timeout" else None
+        return cls(config=trial.config.encoded, check=check, timeout=overran, **_fields_of(trial, _TRIAL_FIELDS))
+
+    def trial(self, config: Config) -> Trial:
+        return Trial(config=config, **_fields_of(self, _TRIAL_FIELDS))
+
+    @functools.cached_property
+    def id(self) -> str:
+        return config_id(self.config)
+
+    @property
+    def is_dangerous(self) -> bool:
+        """Whether running its config again could take a process down."""
+        return self.status in ("fault", "timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """`timer` identifies how the trials were timed, and `space` the `Space` that they cover, if they do."""
+
+    key: Key
+    timer: str
+    space: str
+    declared_count: int  # Of all the configs, with their hash: more of them earn a new budget.
+    declared: str
+    seconds: float  # Spent on tuning so far.
+    winner: str | None  # The id of a record.
+    records: tuple[Record, ...]
+    revision: str | None  # New with every commit.
+
+    def following(self, other: Entry) -> Entry:
+        """This entry, marked as the one to replace `other`."""
+        return dataclasses.replace(self, revision=other.revision)
+
+
+_TIME = (int, float, type(None))
+_KEY_FIELDS: dict[str, Any] = {"kernel": str, "code": str, "device": str, "compiler": str, "signature": dict}
+_ENTRY_FIELDS: dict[str, Any] = {
+    "timer": str,
+    "space": str,
+    "declared_count": int,
+    "declared": str,
+    "seconds": (int, float),
+    "revision": str,
+}
+_TRIAL_FIELDS: dict[str, Any] = {
+    "status": str,
+    "us": _TIME,
+    "spread_us": _TIME,
+    "metric": _TIME,
+    "message": str,
+    "checked": str,
+    "deviation": _TIME,
+}
+_RECORD_FIELDS: dict[str, Any] = {"config": dict, **_TRIAL_FIELDS, "check": str, "timeout": _TIME}
+
+
+def dumps(entry: Entry) -> str:
+    """One trial to a line, for people who read or diff it."""
+    head = {
+        "format": FORMAT,
+        **_fields_of(entry.key, _KEY_FIELDS),
+        **_fields_of(entry, _ENTRY_FIELDS),
+        "best": next((record.config for record in entry.records if record.id == entry.winner), None),
+    }
+    lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
+    trials = ",\n".join(f"  {json.dumps(record_fields(record))}" for record in entry.records)
+    return "\n".join(["{", *lines, ' "trials": [', trials, " ]", "}", ""])
+
+
+def loads(content: bytes) -> Entry:
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise DamagedEntry(f"it is not JSON: {error}" if content.strip() else "it is empty") from None
+    version = _read(data, {"format": int})["format"]
+    if version > FORMAT:
+        raise NewerFormat(f"it has format {version}, and this release reads up to {FORMAT}")
+    if version < 1:
+        raise DamagedEntry(f"there is no format {version}")
+    body = _read(data, {"best": (dict, type(None)), "trials": list})
+    records = tuple(read_record(trial) for trial in body["trials"])
+    winner = None if body["best"] is None else config_id(body["best"])
+    if winner is not None and not any(record.id == winner and record.status == "ok" for record in records):
+        raise DamagedEntry("its best config is not among its successful trials")
+    return Entry(key=Key(**_read(data, _KEY_FIELDS)), winner=winner, records=records, **_read(data, _ENTRY_FIELDS))
+
+
+def record_fields(record: Record) -> dict[str, Json]:
+    return _fields_of(record, _RECORD_FIELDS)
+
+
+def read_record(data: Json) -> Record:
+    record = Record(**_read(data, _RECORD_FIELDS))
+    if record.status not in _STATUSES or record.checked not in _CHECKS:
+        raise DamagedEntry(f"a trial has status {record.status!r} and was checked by {record.checked!r}")
+    if record.status == "ok" and record.metric is None and not (record.us is not None and 0 <= record.us < math.inf):
+        raise DamagedEntry(f"a successful trial has the time {record.us!r}")
+    return record
+
+
+_STATUSES, _CHECKS = get_args(Status), get_args(Checked)
+
+
+def _fields_of(value: object, fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in fields}
+
+
+def _read(data: Json, fields: Mapping[str, Any]) -> dict[str, Any]:
+    for name, kinds in fields.items():
+        if not isinstance(data, dict) or not isinstance(data.get(name, ...), kinds):
+            raise DamagedEntry(f"{name!r} is missing or of the wrong type")
+    return {name: data[name] for name in fields}

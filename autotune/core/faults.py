@@ -1,0 +1,80 @@
+"""The ways in which a config or a worker can fail, and how to describe a failure."""
+
+from __future__ import annotations
+
+import re
+import traceback
+
+from autotune.core.config import Config
+
+LONGEST_MESSAGE = 2000
+
+# The errors after which cuda.h and hip_runtime_api.h say that the process must be restarted, by their texts and
+# their names. Spaces, case and punctuation are left out, so that all spellings match.
+_POISONING = re.compile(
+    "illegal(memoryaccess|address|instruction)|misalignedaddress|launchfail(ure|ed)|launchtime(d?out)"
+    "|devicesideasserttriggered|errorassert|hardwarestackerror|notsupportedonglobalshared|invalidaddressspace"
+    "|invalidprogramcounter|errorinvalidpc|tensormemory(leak|notcompletelyfreed)|uncorrectableecc"
+    "|ecc(uncorrectable|notcorrectable)|contextisdestroyed|invalidaccessofpeer|errorcontained|mpsclientterminated"
+)
+_FROM_A_DRIVER = re.compile(r"CUDA|\bHIP\b|cudaError|hipError")
+
+
+class ConfigFailed(Exception):
+    """An error that costs one config, as opposed to one in the user's check or in the device."""
+
+    def __init__(self, config: Config, message: str) -> None:
+        super().__init__(message)
+        self.config = config
+
+
+class Poisoned(Exception):
+    """A config has left the device or the memory in a state that no later result can be trusted in."""
+
+    def __init__(self, config: Config, message: str) -> None:
+        super().__init__(message)
+        self.config = config
+
+
+def poisons_context(error: BaseException) -> bool:
+    # First lines only: torch follows every CUDA error with advice that speaks of device-side assertions.
+    headlines = (str(link).partition("\n")[0] for link in _chain(error))
+    return any(
+        _FROM_A_DRIVER.search(line) and _POISONING.search(re.sub("[^a-z]", "", line.lower())) for line in headlines
+    )
+
+
+def describe(error: BaseException) -> str:
+    """The root cause first, since Triton wraps it in a source excerpt for each function on the way."""
+    chain = _chain(error)
+    root = chain[-1]
+    reason = getattr(root, "error_message", None) or str(root)
+    lines = [f"{type(root).__name__}: {reason}".rstrip(": ")]
+    if excerpt := next((str(link) for link in reversed(chain) if hasattr(link, "src")), None):
+        lines.append(excerpt.removesuffix(str(reason)).rstrip())
+    elif frames := traceback.extract_tb(root.__traceback__):
+        lines.append(f"in {frames[-1].name}: {frames[-1].line}")
+    return "\n".join(lines)[:LONGEST_MESSAGE]
+
+
+def let_go(error: BaseException) -> None:
+    """Free the frames, and so the tensors, of an error that has been dealt with.
+
+    From Python 3.12, one that was thrown into a context manager's generator is part of a reference cycle.
+    """
+    error.__traceback__ = error.__context__ = None
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while chain[-1].__cause__ is not None and len(chain) < 10:
+        chain.append(chain[-1].__cause__)
+    return chain
+
+
+class WorkerError(Exception):
+    """Tuning cannot be done in a worker, through no fault of any config."""
+
+
+class UnexplainedDeaths(WorkerError):
+    """What kills the workers would kill the caller too."""

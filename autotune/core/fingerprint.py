@@ -1,0 +1,299 @@
+"""Name code and values by what they are, so that the name is the same in another process or folder.
+
+A function's fingerprint covers the helpers it calls and the values it closes over, and not its line number or
+path. It leaves out state, meaning whatever the code itself changes (a memo table, a call counter), and takes
+installed libraries by name and version.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import importlib.util
+import math
+import numbers
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.core.bytecode import changed_names, global_names, imports, nested
+
+Json = Any
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_ALWAYS_LIBRARIES = ("autotune", "profiler", "numpy", "torch", "triton")
+_DEEPEST = 40
+# Stored hashes name our public objects by the modules that they were first released in. Never change these.
+_RELEASED_MODULES = {
+    **dict.fromkeys(("Report", "Trial", "TuningError"), "autotune.results"),
+    "FileConflict": "autotune.source.guard",
+    "Space": "autotune.space",
+    "mode": "autotune.modes",
+}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: str
+    names: frozenset[str]  # Every global and attribute name that the code mentions.
+
+
+def fingerprint(value: object, *, beside: Iterable[object] = ()) -> Fingerprint:
+    """`beside` is other code that runs with this one, and may change what this one reads."""
+    walk = _Walk(value, frozenset())
+    text = walk.describe(value)
+    if walk.values_read:
+        others = _Walk(value, frozenset())
+        others.describe(tuple(beside))
+        if state := walk.values_read & _state_of({*walk.functions, *others.functions}):
+            walk = _Walk(value, frozenset(state))
+            text = walk.describe(value)
+    return Fingerprint(digest(text), frozenset(walk.names))
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def encode(value: object) -> Json:
+    """A value as JSON. It is only ever compared with the encoding of another, never turned back."""
+    if value is None or type(value) in (int, bool, str):
+        return value
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if isinstance(value, (tuple, list)):
+        return [encode(item) for item in value]
+    if type(value).__name__ == "dtype":
+        return str(value)
+    return f"{getattr(value, '__name__', type(value).__name__)}#{fingerprint(value).digest}"
+
+
+def _state_of(functions: Iterable[types.FunctionType]) -> set[str]:
+    constructors = ("__init__", "__post_init__")
+    return {name for fn in functions if fn.__name__ not in constructors for name in _changed_names(fn.__code__)}
+
+
+_changed_names = functools.lru_cache(maxsize=1024)(changed_names)
+
+
+class _Walk:
+    """Describes a value, and all it refers to, as text."""
+
+    def __init__(self, root: object, state: frozenset[str]) -> None:
+        self._home = _home_of(root)
+        self._state = state
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._depth = 0
+        self.functions: list[types.FunctionType] = []
+        self.values_read: set[str] = set()
+        self.names: set[str] = set()
+
+    def describe(self, value: Any) -> str:
+        if type(value) in _PLAIN:
+            return repr(value)
+        if isinstance(value, (tuple, frozenset)):  # Whether equal ones are shared is an accident.
+            return self._collection(value)
+        if id(value) in self._seen:
+            return f"@{self._seen[id(value)][0]}"
+        self._seen[id(value)] = len(self._seen), value
+        self._depth += 1
+        text = self._object(value) if self._depth < _DEEPEST else "..."
+        self._depth -= 1
+        return text
+
+    def _collection(self, items: Iterable[object]) -> str:
+        if isinstance(items, (set, frozenset)):
+            items = sorted(items, key=lambda item: _Walk(None, self._state).describe(item))
+        return f"({','.join(map(self.describe, items))})"
+
+    def _object(self, value: Any) -> str:
+        kind = type(value)
+        if isinstance(value, (list, set)):
+            return self._collection(value)
+        if isinstance(value, dict):
+            return self._collection(value.items())
+        if isinstance(value, types.CodeType):
+            shape = value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_freevars
+            return self._collection((value.co_code, value.co_consts, value.co_names, shape))
+        if isinstance(value, types.ModuleType):
+            return _library_name(value.__name__, value.__name__) if self._is_library(value.__name__) else "module"
+        if isinstance(value, types.FunctionType) and not self._is_library(value.__globals__.get("__name__")):
+            return self._function(value, self.describe(value.__code__))
+        if isinstance(value, types.MethodType):
+            return self._collection((value.__func__, value.__self__))
+        if isinstance(value, functools.partial):
+            return self._collection((value.func, value.args, value.keywords))
+        if isinstance(value, (staticmethod, classmethod, property)):
+            return self.describe(value.fget if isinstance(value, property) else value.__func__)
+        if isinstance(value, enum.Enum):
+            return f"{kind.__name__}.{value.name}={self.describe(value.value)}"
+        if isinstance(value, type):
+            return self._class(value)
+        if (text := self._wrapper(value, {base.__name__ for base in kind.__mro__})) is not None:
+            return text
+        if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)) or kind.__name__ == "ufunc":
+            return _library_name(getattr(value, "__module__", None) or "", value.__name__)
+        return self._instance(value)
+
+    def _wrapper(self, value: Any, bases: set[str]) -> str | None:
+        """Decorated functions. Those of Triton, TileLang and torch are told by class name, to import none."""
+        if bases & {"JITCallable", "InterpretedFunction"} and hasattr(value, "fn"):
+            if _package(value.fn.__module__ or "") == "triton":  # Part of the compiler.
+                return str(value.fn.__qualname__)
+            code = _without_comments(value.src) if hasattr(value, "src") else self.describe(value.fn.__code__)
+            options = [getattr(value, name, None) for name in ("do_not_specialize", "noinline")]
+            return self._function(value.fn, code + self._collection(options), mutable=False)
+        if "constexpr" in bases:
+            return self.describe(value.value)
+        if "Heuristics" in bases:
+            return self._collection((value.values, value.fn))
+        if "Autotuner" in bases:
+            return self.describe(value.fn)
+        if "CustomOpDef" in bases:
+            return self.describe(getattr(value, "_init_fn", None))
+        if "JITImpl" in bases:
+            options = [getattr(value, name, None) for name in ("out_idx", "pass_configs", "compile_flags")]
+            return self._collection((value.func.orig_func, str(value.target), value.execution_backend, *options))
+        wrapped = _attributes(value).get("__wrapped__") if callable(value) else None
+        return None if wrapped is None else self.describe(wrapped)
+
+    def _function(self, fn: types.FunctionType, code: str, mutable: bool = True) -> str:
+        if mutable:
+            self.functions.append(fn)
+        names = list(dict.fromkeys(name for inner in nested(fn.__code__) for name in inner.co_names))
+        self.names.update(names)
+        scope = {name: fn.__globals__[name] for name in global_names(fn.__code__) if name in fn.__globals__}
+        scope |= _closure(fn)
+        defaults = self.describe(fn.__defaults__) + self._scope(fn.__kwdefaults__ or {})
+        code += "".join(self._imported(name, fn.__globals__.get("__package__")) for name in imports(fn.__code__))
+        return f"def({code},{defaults},{self._scope(dict(self._with_members(scope, names, set())))})"
+
+    def _imported(self, name: str, package: str | None) -> str:
+        """A user's module that a function imports as it runs, by its text, since it may not be loaded yet."""
+        try:
+            name = importlib.util.resolve_name(name, package)
+            top = importlib.util.find_spec(_package(name))
+            if _package(name) != self._home and (top is None or _is_installed_at(name, top.origin or "")):
+                return ""
+            spec = importlib.util.find_spec(name)
+            with open(spec.origin if spec and spec.origin else "", encoding="utf-8", errors="replace") as file:
+                return digest(_without_comments(file.read()))
+        except (ImportError, OSError, ValueError):  # Not a module, or one with no file.
+            return ""
+
+    def _with_members(self, scope: Mapping[str, Any], names: list[str], visited: set[int]) -> Iterator[tuple[str, Any]]:
+        """A scope, and what the code may reach through the user's modules in it, as in `helpers.tile`."""
+        for name, value in scope.items():
+            yield name, value
+            if isinstance(value, types.ModuleType) and id(value) not in visited:
+                visited.add(id(value))
+                members = {f"{name}.{member}": vars(value)[member] for member in names if member in vars(value)}
+                if self._is_library(value.__name__):  # Its Triton helpers are compiled into the kernel.
+                    third_party = _package(value.__name__) != "triton"
+                    members = {key: item for key, item in members.items() if third_party and is_jit(item)}
+                yield from self._with_members(members, names, visited)
+
+    def _scope(self, scope: Mapping[str, Any], *, attributes: bool = False) -> str:
+        parts = []
+        for path, value in scope.items():
+            name = path.rpartition(".")[2]
+            if name.startswith("__") and not callable(value):  # Such as __file__ and __name__.
+                continue
+            # A module's member is a global to its own functions, and an attribute to others.
+            spellings = {f".{name}"} if attributes else {name, f".{name}"} if "." in path else {name}
+            self.values_read |= spellings
+            is_state = not spellings.isdisjoint(self._state) and not isinstance(value, types.ModuleType)
+            parts.append("" if is_state else f"{path}={self.describe(value)};")
+        return "".join(parts)
+
+    def _class(self, cls: type) -> str:
+        if self._is_library(cls.__module__):
+            return _library_name(cls.__module__, cls.__qualname__)
+        members = {name: member for name, member in vars(cls).items() if name[0] != "_" or callable(member)}
+        return f"class {cls.__name__}({self.describe(cls.__bases__)},{self._scope(members, attributes=True)})"
+
+    def _instance(self, value: Any) -> str:
+        kind = type(value)
+        if hasattr(kind, "dtype") and hasattr(kind, "shape") and not isinstance(value, numbers.Number):
+            return f"array({value.dtype},{tuple(value.shape)})"  # Data, such as weights, is not code.
+        if not self._is_library(kind.__module__) or isinstance(value, types.SimpleNamespace):
+            return f"{self.describe(kind)}({self._scope(_attributes(value), attributes=True)})"
+        # A library's object is a value if it compares by content, and else a handle, such as a lock.
+        is_value = kind.__eq__ is not object.__eq__ or kind.__name__ == "dtype"  # type: ignore[comparison-overlap]
+        text = repr(value) if is_value or hasattr(kind, "extra_repr") else ""  # That is a torch.nn.Module.
+        return text if text and " at 0x" not in text else kind.__qualname__
+
+    def _is_library(self, module: str | None) -> bool:
+        return bool(module) and _package(module or "") != self._home and is_installed(module or "")
+
+
+def _home_of(root: Any) -> str:
+    """The package that a kernel comes from. Its helpers count as the kernel's code even when it is installed."""
+    for _ in range(_DEEPEST):
+        inner = next((getattr(root, name) for name in ("__wrapped__", "fn", "func") if hasattr(root, name)), None)
+        if not callable(inner) and not hasattr(inner, "fn"):
+            break
+        root = inner
+    package = _package(root.__module__ or "") if isinstance(root, types.FunctionType) else ""
+    return "" if package in (*_ALWAYS_LIBRARIES, *sys.stdlib_module_names) else package
+
+
+def is_jit(value: object) -> bool:
+    return any(base.__name__ in ("JITCallable", "InterpretedFunction") for base in type(value).__mro__)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+@functools.cache
+def is_installed(module: str) -> bool:
+    return _is_installed_at(module, getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def _is_installed_at(module: str, path: str) -> bool:
+    package = _package(module)
+    if package in (*_ALWAYS_LIBRARIES, *sys.builtin_module_names):
+        return True
+    return package != "__main__" and (path.startswith(_STANDARD_LIBRARY) or "-packages" + os.sep in path)
+
+
+def _library_name(module: str, name: str) -> str:
+    version = getattr(sys.modules.get(_package(module)), "__dict__", {}).get("__version__", "")
+    module = _RELEASED_MODULES.get(name, module) if _package(module) == "autotune" else module
+    return f"{module}:{name}:{version}"
+
+
+def _closure(fn: types.FunctionType) -> dict[str, Any]:
+    cells = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        try:
+            cells[name] = cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    return cells
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    return slots | {str(name): item for name, item in getattr(value, "__dict__", {}).items()}
+
+
+def _without_comments(source: str) -> str:
+    lines, in_string = [], False
+    for line in source.splitlines():
+        if in_string or line.lstrip()[:1] not in ("", "#"):
+            lines.append(line.rstrip())
+            in_string ^= (line.count('"""') + line.count("'''")) % 2 == 1
+    return "\n".join(lines)

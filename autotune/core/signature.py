@@ -1,0 +1,185 @@
+"""Which calls share a winner."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.core.call import Call
+from autotune.core.fingerprint import Json, encode, is_jit
+from autotune.core.options import Bucket
+from autotune.frontend.dispatch import SCALARS, Slot, Source
+from profiler.tensors import arrays_in
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+_SIMPLE = frozenset({*SCALARS, bool, torch.Tensor})
+
+
+class _Counts(enum.IntEnum):
+    """How much of an argument counts. Each level includes those before it."""
+
+    DTYPES = enum.auto()
+    SHAPES = enum.auto()
+    SIZES = enum.auto()  # Integers, booleans and strings.
+    VALUES = enum.auto()
+
+
+@dataclass(frozen=True)
+class Signer:
+    """Reads a call at two grains. Its signature picks the cache entry. Its situation also holds the exact
+    values that `where` and pruning look at, and picks the config within the entry."""
+
+    key: Collection[str] | None
+    buckets: Mapping[str, Bucket]
+    prunes: bool
+    watches: Callable[[str], bool]
+    unspecialised: Collection[str] = ()
+    has_choice: bool = True  # False if every call gets the same config, with no trial.
+
+    def signature(self, call: Call) -> dict[str, Json]:
+        # With the key left out every shape counts, which would undo a bucket on the size that gives the shape.
+        sizes = {call.named[name]: self.buckets[name] for name in self._bucketed_sizes(call)}
+        signature = {}
+        for name, value in call.named.items():
+            from_factory = call.factory is not None and name in call.factory.named
+            for path, fact in _facts(name, value, _Counts.VALUES if from_factory else self._counts(name)):
+                if name in self.buckets and not path.endswith(".dtype"):
+                    fact = self.buckets[name](fact)
+                elif sizes and path.endswith(".shape"):
+                    fact = [sizes[size](size) if size in sizes else size for size in fact]
+                signature[path] = encode(fact)
+        return signature
+
+    def situation(self, call: Call, signature: Mapping[str, Json]) -> Hashable:
+        if not self.has_choice:
+            return None
+        named = call.named.items()
+        watched = [_closely(value) for name, value in named if self.watches(name)]
+        unbucketed = [_summary(value, _Counts.VALUES) for name, value in named if self.prunes and name in self.buckets]
+        return repr(signature), *watched, *unbucketed
+
+    def depends_on_size_of(self, name: str, *, is_tensor: bool) -> bool:
+        """Whether the value of this integer, or the shape of this tensor, can change the config."""
+        counts = self._counts(name) >= (_Counts.SHAPES if is_tensor else _Counts.SIZES)
+        return self.has_choice and (counts or self.watches(name))
+
+    def terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
+        """Expressions that are equal for two calls only if their situations are."""
+        for name, variable, value in slots if self.has_choice else ():
+            counts = self._counts(name)
+            if self.watches(name):
+                yield variable if isinstance(value, SCALARS) else f"{source.constant(_closely)}({variable})"
+            elif isinstance(value, _ARRAYS):
+                yield f"{variable}.dtype"
+                if counts >= _Counts.SHAPES:
+                    yield self._shape_term(name, variable, slots, source)
+            elif not isinstance(value, SCALARS):
+                yield f"{source.constant(_summary)}({variable}, {source.constant(counts)})"
+            elif value is None or not any(_facts(name, value, counts)):
+                continue
+            elif name in self.buckets and not self.prunes and type(value) is int:
+                yield f"{source.constant(self.buckets[name])}({variable})"
+            else:
+                yield variable
+
+    def _shape_term(self, name: str, variable: str, slots: Sequence[Slot], source: Source) -> str:
+        """The exact shape is the quickest, for as long as there are few."""
+        if source.varied and not self.prunes:
+            if name in self.buckets:
+                return f"{source.constant(self.buckets[name])}({variable}.shape)"
+            sizes = [
+                slot for slot in slots if self.key is None and slot.name in self.buckets and type(slot.value) is int
+            ]
+            if sizes:  # A dimension that equals a bucketed size is marked; that size's own term has the bucket.
+                marked = "".join(f"{slot.name!r} if size == {slot.variable} else " for slot in reversed(sizes))
+                return f"tuple([{marked}size for size in {variable}.shape])"
+        return f"{variable}.shape"
+
+    def _counts(self, name: str) -> _Counts:
+        if name in self.buckets or name in (self.key or ()):
+            return _Counts.VALUES
+        if self.key is not None:
+            return _Counts.DTYPES
+        return _Counts.SHAPES if name in self.unspecialised else _Counts.SIZES
+
+    def _bucketed_sizes(self, call: Call) -> list[str]:
+        return [name for name in self.buckets if self.key is None and type(call.named.get(name)) is int]
+
+
+def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
+    """The named values that an argument adds to the signature."""
+    if value is None or isinstance(value, (numbers.Number, str, enum.Enum, np.generic)):
+        is_size = isinstance(value, (numbers.Integral, str, enum.Enum, np.bool_))
+        if counts >= (_Counts.SIZES if is_size else _Counts.VALUES):
+            yield path, value.item() if isinstance(value, np.generic) else value
+    elif isinstance(value, (torch.dtype, np.dtype)) or type(value).__name__ == "dtype":
+        yield f"{path}.dtype", _dtype_name(value)
+    elif (dtype := _dtype_of(value)) is not None:
+        yield f"{path}.dtype", _dtype_name(dtype)
+        if counts >= _Counts.SHAPES and hasattr(value, "shape"):
+            yield f"{path}.shape", tuple(value.shape)
+    elif isinstance(value, tuple) and all(isinstance(item, numbers.Integral) for item in value):
+        if counts >= _Counts.SIZES:
+            yield path, tuple(value)
+    elif isinstance(value, (tuple, list, Mapping)):
+        # A list or dict that nobody named in the key is data, and may be a log that every call adds to.
+        inner = _Counts.SHAPES if counts is _Counts.SIZES and not isinstance(value, tuple) else counts
+        for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _facts(f"{path}.{label}", item, inner)
+    elif counts < _Counts.VALUES and dataclasses.is_dataclass(value):
+        yield from _facts(path, tuple(arrays_in(value)) or None, min(counts, _Counts.SHAPES))
+    elif counts is _Counts.VALUES or is_jit(value):  # A helper that is passed in is part of the kernel's code.
+        yield path, value
+
+
+def _dtype_of(value: Any) -> Any:
+    """The dtype of a tensor, an array or a tensor descriptor."""
+    if isinstance(value, type) or not (hasattr(value, "shape") or hasattr(value, "data_ptr")):
+        return None
+    return value.dtype if hasattr(value, "dtype") else getattr(getattr(value, "base", None), "dtype", None)
+
+
+def _dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _summary(value: Any, counts: _Counts) -> object:
+    if counts is _Counts.DTYPES and hasattr(value, "block_shape"):
+        return value.base.dtype  # Descriptors are common, and this is quick.
+    if type(value) is tuple and _SIMPLE.issuperset(kinds := tuple(map(type, value))):  # So are flat tuples.
+        if counts is _Counts.DTYPES:
+            return kinds, *[item.dtype for item in value if type(item) is torch.Tensor]
+        if counts is _Counts.VALUES or float not in kinds:
+            return kinds, *[(item.dtype, item.shape) if type(item) is torch.Tensor else item for item in value]
+    return tuple((path, type(fact), hashable(fact)) for path, fact in _facts("", value, counts))
+
+
+def _closely(value: Any) -> object:
+    """All that a filter can learn of an argument without reading its data."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value.dtype, value.shape, value.stride(), value.storage_offset() * value.element_size() % 16
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.strides
+    return _summary(value, _Counts.VALUES)
+
+
+def hashable(value: Any) -> object:
+    """Containers by content, tensors by identity, and what has no hash by its fingerprint."""
+    if isinstance(value, _ARRAYS):
+        return "array", id(value)
+    if isinstance(value, (tuple, list)):
+        return tuple((type(item), hashable(item)) for item in value)
+    if isinstance(value, Mapping):
+        return hashable(tuple(value.items()))
+    if not isinstance(value, Hashable):
+        return str(encode(value))
+    # A settings object may be changed between calls, and keep its hash.
+    settings = getattr(value, "__dict__", None) if not callable(value) and not isinstance(value, enum.Enum) else None
+    return (value, *[item for item in settings.values() if isinstance(item, SCALARS)]) if settings else value

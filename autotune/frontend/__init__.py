@@ -1,0 +1,1 @@
+"""The objects that `@autotune` returns, and the warm path."""

@@ -1,0 +1,155 @@
+"""The warm path: from a call's arguments to the function that handles it, by generated code and one lookup.
+
+Calls have a form: how many arguments are positional, which are keywords, and the type of each. For each form a
+function is generated that has no loop and no branch on types. For `add[grid](x, y, n=n)` it is like this:
+
+    def entry(grid, args, kwargs):
+        try:
+            v0, v1 = args
+            v2 = kwargs["n"]
+            fits = len(kwargs) == 1 and type(v0) is Tensor and type(v1) is Tensor and type(v2) is int
+            hit = table[device(), v0.dtype, v0.data_ptr() & 15 == 0, ..., v2] if fits else route
+        except Exception:
+            hit = route
+        return hit(grid, args, kwargs)
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from autotune.base.bounded import remember
+from autotune.frontend.untraced import untraced
+
+SCALARS = (int, float, str, type(None))
+_VARIED_AFTER = 16
+
+# Takes a Triton launch's grid (None for other kernels), the positional arguments and the keyword arguments.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Slot(NamedTuple):
+    """One argument: its parameter's name, its variable in the generated code, and the value that was seen."""
+
+    name: str
+    variable: str
+    value: Any
+
+
+class Source:
+    """Generated code under construction. Values enter it as closure variables, and never as text."""
+
+    def __init__(self, *, varied: bool = False) -> None:
+        self.varied = varied  # Calls of this form have many values, so terms should be as coarse as they can be.
+        self._constants: list[Any] = []
+
+    def constant(self, value: object) -> str:
+        for position, known in enumerate(self._constants):
+            if known is value:
+                return f"c{position}"
+        self._constants.append(value)
+        return f"c{len(self._constants) - 1}"
+
+    def function(self, parameters: str, body: Iterable[str]) -> Any:
+        names = ", ".join(f"c{position}" for position in range(len(self._constants)))
+        lines = [f"def bind({names}):", f" def generated({parameters}):", *(f"  {line}" for line in body)]
+        return _compile("\n".join([*lines, " return generated"]))(*self._constants)
+
+
+Terms = Callable[[Sequence[Slot], Source], Iterable[str]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(text: str) -> Any:
+    namespace: dict[str, Any] = {"__name__": __name__}
+    exec(compile(text, "<autotune dispatch>", "exec"), namespace)
+    return namespace["bind"]
+
+
+def unpack(
+    args: Sequence[Any], kwargs: Mapping[str, Any], name_at: Callable[[int], str]
+) -> tuple[list[Slot], list[str]]:
+    """The slots of a call, and the lines that fill their variables from `args` and `kwargs`."""
+    named = [*((name_at(position), value) for position, value in enumerate(args)), *kwargs.items()]
+    slots = [Slot(name, f"v{position}", value) for position, (name, value) in enumerate(named)]
+    lines = [f"[{', '.join(slot.variable for slot in slots[: len(args)])}] = args"]
+    return slots, lines + [f"{slot.variable} = kwargs[{slot.name!r}]" for slot in slots[len(args) :]]
+
+
+@dataclass
+class _Form:
+    entry: Handler
+    key_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
+    terms: Collection[str]
+    misses: int
+
+
+class Dispatcher:
+    """Call `entry`. It goes to the handler remembered for a call whose `terms` were equal, or else to `miss`."""
+
+    def __init__(
+        self,
+        terms: Terms,
+        name_at: Callable[[int], str],
+        miss: Handler,
+    ) -> None:
+        self._terms, self._name_at, self._miss = terms, name_at, miss
+        self._forms: dict[Hashable, _Form] = {}
+        self._form_numbers = itertools.count()
+        self.table: dict[Hashable, Handler] = {}
+        self.entry: Handler = self._route
+
+    def reset(self) -> None:
+        """For when the terms have changed. An `entry` that someone still holds finds nothing, and is routed."""
+        self.table.clear()
+        self._forms.clear()
+        self.entry = self._route
+
+    def remember(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], handler_for: Callable[[Collection[str]], Handler]
+    ) -> None:
+        """`handler_for` is given the terms. A variable among them has one value in all the calls that it gets."""
+        form = self._forms.get(label := _label(args, kwargs))
+        if form is None or form.misses == _VARIED_AFTER:
+            form = self._generate(args, kwargs, misses=form.misses if form else 0)
+            remember(self._forms, label, form)
+        form.misses += 1
+        handler = handler_for(form.terms)
+        try:
+            remember(self.table, form.key_of(args, kwargs), handler)
+        except TypeError:  # An unhashable value: such calls keep going to `miss`.
+            return
+        self.entry = form.entry
+
+    @untraced
+    def _route(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a call that is not of the latest form, or that is new."""
+        try:
+            form = self._forms[_label(args, kwargs)]
+            handler = self.table[form.key_of(args, kwargs)]
+            self.entry = form.entry
+        except Exception:  # If the arguments are at fault, `miss` says how.
+            handler = self._miss
+        return handler(grid, args, kwargs)
+
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], misses: int) -> _Form:
+        source = Source(varied=misses >= _VARIED_AFTER)
+        slots, lines = unpack(args, kwargs, self._name_at)
+        terms = dict.fromkeys([source.constant(next(self._form_numbers)), *self._terms(slots, source)])
+        key = f"({', '.join(terms)},)"
+        key_of = source.function("args, kwargs", [*lines, f"return {key}"])
+        fits = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
+        fits += [f"type({slot.variable}) is {source.constant(type(slot.value))}" for slot in slots]
+        table, route = source.constant(self.table), source.constant(self._route)
+        lookup = [*lines, f"hit = {table}[{key}] if {' and '.join(fits)} else {route}"]
+        body = ["try:", *(f" {line}" for line in lookup), "except Exception:", f" hit = {route}"]
+        entry = untraced(source.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"]))
+        return _Form(entry, key_of, terms, misses)
+
+
+def _label(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    return *map(type, args), *kwargs, *map(type, kwargs.values())

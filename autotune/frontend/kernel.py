@@ -1,0 +1,175 @@
+"""What the three kinds of decorated kernel have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from autotune.base.bounded import remember
+from autotune.base.errors import require_known
+from autotune.core.call import Call, Parameters
+from autotune.core.config import Config
+from autotune.core.config_set import Candidates, parse_configs
+from autotune.core.options import Options
+from autotune.core.protocols import Backend
+from autotune.core.results import Report, TuningError
+from autotune.core.signature import Signer, hashable
+from autotune.frontend.dispatch import Dispatcher, Handler, Terms
+from autotune.runners.timers import schedule_of
+from autotune.tuning.request import Choice, Subject
+from autotune.tuning.tuner import Tuner
+from profiler.closeness import validate_tolerance
+
+
+class Winners(dict[Any, Any]):
+    """Triton's `kernel.cache`: the winner of each signature seen. Clearing it makes the kernel look again."""
+
+    def __init__(self, forget: Callable[[], None]) -> None:
+        super().__init__()
+        self._forget = forget
+
+    def clear(self) -> None:
+        super().clear()
+        self._forget()
+
+
+class TunedKernel:
+    """Triton's attributes and ours, over a `Tuner`."""
+
+    best_config: Any = None
+    kernel: Any = None  # What was compiled for the latest winner, for `profiler.inspect`.
+    _error = TuningError
+    _sees_whole_call = True  # False above a wrapper that may add arguments of its own.
+    _shown_configs: list[Any] | None
+
+    def _set_up(
+        self, backend: Backend, parameters: Parameters, configs: object, options: Options, terms: Terms, miss: Handler
+    ) -> None:
+        self._dispatcher = Dispatcher(terms, parameters.name_at, miss)
+        self._backend, self._parameters, self._options = backend, parameters, options
+        self.fn, self.arg_names, self.keys = backend.fn, list(parameters.names), list(options.key or ())
+        self.cache = Winners(lambda: self._tuner.forget())
+        self.configs = configs
+
+    @property
+    def report(self) -> Report | None:
+        """The report for the signature most recently tuned or loaded. None before the first call."""
+        return self._tuner.report
+
+    @property
+    def configs(self) -> Any:
+        if self._shown_configs is None:
+            self._shown_configs = [self._show(config) for config in self._tuner.candidates]
+            self._as_shown = list(self._shown_configs)
+        return self._shown_configs
+
+    @configs.setter
+    def configs(self, configs: object) -> None:
+        candidates = self._candidates(parse_configs(configs))
+        options = self._options
+        has_choice = not candidates.is_lone or bool(candidates.filters) or options.checks_explicitly
+        prunes = bool(candidates.pruning)
+        signer = Signer(options.key, options.buckets, prunes, candidates.watches, self._unspecialised, has_choice)
+        if hasattr(self, "_tuner"):
+            self.cache.clear()
+        subject = Subject(self._parameters.owner, self._backend, options, candidates, self._error)
+        self._tuner = Tuner(subject, signer)
+        self._shown_configs = None
+        self._dispatcher.reset()
+        self._tuner.serve(self._dispatcher)
+
+    @property
+    def configs_timings(self) -> Mapping[Any, list[float]]:
+        """As in Triton: milliseconds for each config of the latest report, and infinity for a failure."""
+        timings = {}
+        for trial in self.report.trials if self.report else ():
+            ms, half = (float("inf") if trial.us is None else trial.us) / 1e3, (trial.spread_us or 0.0) / 2e3
+            timings[self._show(trial.config)] = [ms, ms - half, ms + half]
+        return timings
+
+    @property
+    def bench_time(self) -> float | None:
+        return self._tuner.seconds
+
+    def _candidates(self, declared: Any) -> Candidates:
+        """Read the configs, and check all the names against the kernel's."""
+        raise NotImplementedError
+
+    @property
+    def _unspecialised(self) -> Collection[str]:
+        return ()
+
+    def _show(self, config: Config) -> Any:
+        """A config as `best_config` and `configs` hold it."""
+        return config if config.origin is None else config.origin
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
+        if self._shown_configs is not None and self._shown_configs != self._as_shown:  # Changed in place.
+            self.configs = self._shown_configs
+        elif self._tuner.candidates.is_outdated:
+            self.configs = self._tuner.candidates.declared
+        candidates = self._tuner.candidates
+        # A pruning function may make configs with parameters that no declared one has.
+        whole = self._sees_whole_call and not candidates.pruning
+        named = self._parameters.bind(args, kwargs, {*candidates.names, *computed}, whole=whole)
+        if conflicts := [name for name in candidates.names if name in named]:
+            raise ValueError(
+                f"Conflicting meta-parameters: {', '.join(conflicts)}. The configs of {self._parameters.owner} set "
+                "them; leave them out of the call, or out of the configs."
+            )
+        return named
+
+    def _publish(self, choice: Choice, call: Call) -> Any:
+        """Record a choice in Triton's attributes. Returns the new `best_config`."""
+        self.best_config = self._show(choice.config)
+        if choice.lasting and not self._tuner.candidates.is_lone:
+            remember(self.cache, self._cache_key(call), self.best_config)
+        return self.best_config
+
+    def _cache_key(self, call: Call) -> tuple[Any, ...]:
+        """As in Triton: the key's values, then the dtypes."""
+        signature = self._tuner.signer.signature(call)
+        order = {name: place for place, name in enumerate(self.keys)}
+        paths = sorted(signature, key=lambda path: (path.endswith(".dtype"), order.get(path.partition(".")[0], 0)))
+        values = [f"torch.{signature[path]}" if path.endswith(".dtype") else signature[path] for path in paths]
+        return tuple(tuple(value) if _is_flat(value) else hashable(value) for value in values)
+
+
+def _is_flat(value: object) -> bool:
+    return isinstance(value, list) and not any(isinstance(item, list) for item in value)
+
+
+def validate(
+    parameters: Parameters,
+    candidates: Candidates,
+    options: Options,
+    *,
+    computed: Collection[str] = (),
+    is_factory: bool = False,
+) -> None:
+    """`computed` are parameters that heuristics fill in below the decorator."""
+    kernel = parameters.owner
+    validate_tolerance(options.rtol, options.atol, options.max_mismatch)
+    schedule_of(options)
+    if not parameters.any_keyword:
+        require_known(
+            candidates.names, (*parameters.names, *sorted(parameters.options)), "a config", f"a parameter of {kernel}"
+        )
+    for name in options.buckets:
+        if options.key is not None and name not in options.key and not is_factory and name in parameters.names:
+            raise ValueError(f"buckets names {name!r}, which is not in key, so it would do nothing; add it to key")
+
+    tuned = (*candidates.names, *computed)
+    for name in options.reference.required if options.reference else ():
+        if name in tuned:
+            raise ValueError(f"reference names {name!r}, which the config decides; it runs once, for all configs")
+    if is_factory or parameters.any_keyword:  # The other names are known only when it is called.
+        return
+    arguments = [name for name in parameters.names if name not in tuned]
+    for option, names in options.argument_names.items():
+        # Triton lets `key` name a tuned parameter, to no effect.
+        require_known(names, parameters.names if option == "key" else arguments, option, f"an argument of {kernel}")
+    for callback in (options.reference, options.manual_check, *candidates.filters):
+        if callback is not None:
+            known = arguments if callback is options.reference else [*arguments, *candidates.names]
+            require_known(callback.required, known, callback.role, f"a config parameter or an argument of {kernel}")

@@ -1,0 +1,140 @@
+"""When torch may compile the winner into its own code, and launch it itself."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
+
+from autotune.base import log
+from autotune.core.call import Call, is_descriptor
+from autotune.tuning import policy
+
+_KEPT_BY_INDUCTOR = {"num_warps", "num_stages"}
+_USUAL = {"num_ctas": 1}  # And None for any other option.
+
+
+def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
+    """A `triton.Config`, if one is known for every call of this graph and torch would launch it as we do."""
+    if not all(_is_settled(kernel, name, value) for name, value in traced.named.items()):
+        return None
+    try:
+        choice, built = kernel._tuner.resolve(sample, may_measure=False)
+        # What "cached" and "off" make do with would outlive the mode.
+        is_final = choice.lasting and (choice.report.source != "fallback" or policy.current().measures)
+        is_launchable = is_final and _is_plain(built, sample) and _torch_can_run_its_heuristics(built, sample)
+        if is_launchable and _torch_keeps_its_writes(built, traced, sample):
+            return kernel._announce(choice, built, sample)
+    except Exception as error:  # If the real arguments are at fault too, the launch will raise it.
+        log.logger.debug("%s: no winner while tracing: %s", kernel.base_fn.__name__, error)
+    return None
+
+
+def _is_settled(kernel: Any, name: str, value: Any) -> bool:
+    """Whether all that the choice needs of this argument is the same in every call of the graph."""
+    signer, is_tensor = kernel._tuner.signer, isinstance(value, torch.Tensor)
+    if is_descriptor(value) or (is_tensor and signer.watches(name)):  # No guard holds its alignment.
+        return False
+    # torch needs a heuristic's value to be a constant.
+    matters = kernel._backend.heuristics or signer.depends_on_size_of(name, is_tensor=is_tensor)
+    return not (matters and is_symbolic(value))
+
+
+def _is_plain(built: Any, sample: Call) -> bool:
+    """torch refuses hooks and wrappers, cannot analyse a tuple, drops most options, and leaves out defaults."""
+    backend, parameters = built.backend, built.backend.jit.arg_names
+    computed, keywords = {name for name, _ in backend.heuristics}, {**sample.kwargs, **built.config}
+    options = {name for name, value in keywords.items() if name not in parameters and value != _USUAL.get(name)}
+    return (
+        backend.target is backend.jit
+        and not built.config.pre_hook
+        and not any(isinstance(value, tuple) for value in sample.named.values())
+        and options <= _KEPT_BY_INDUCTOR
+        and computed.issubset(parameters)
+        and {*keywords, *computed}.issuperset(parameters[len(sample.args) :])
+    )
+
+
+def _torch_can_run_its_heuristics(built: Any, sample: Call) -> bool:
+    """It shows them no options, addresses or data."""
+    parameters, blind = built.backend.jit.arg_names, sample.map(without_address)
+    keywords = {name: value for name, value in {**blind.kwargs, **built.config}.items() if name in parameters}
+    try:
+        built.backend.complete(blind.grid, blind.args, keywords)
+    except Exception:
+        return False
+    return True
+
+
+def _torch_keeps_its_writes(built: Any, traced: Call, sample: Call) -> bool:
+    """It may give each written argument a copy of its own, which parts it from its aliases. And its analysis misses
+    some writes, such as an atomic through a descriptor, which the graph then loses."""
+    if built.writes is None or aliases_of(built.writes, traced.named):
+        return False
+    jit, table = built.backend.jit, kernel_side_table
+    keywords = built.backend.complete(sample.grid, sample.args, {**sample.kwargs, **built.config})
+    arguments = {name: value for name, value in {**sample.named, **keywords}.items() if name in jit.arg_names}
+    seen = get_mutated_tensors(table.add_kernel(jit), table.add_constant_args({}), arguments, {})
+    return set(seen).issuperset(built.writes)
+
+
+_GUESSED_SIZE = 1024  # For one that depends on data.
+
+
+class _Sample(torch.Tensor):
+    """A meta tensor that tells a pruning function where the real one will be."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    place: torch.device
+    device = property(lambda self: self.place)
+    is_cuda = property(lambda self: self.place.type == "cuda")
+
+
+class _Unaddressed(_Sample):
+    def data_ptr(self) -> NoReturn:
+        raise RuntimeError("a traced tensor has no address")
+
+
+def without_address(sample: Any) -> Any:
+    """A sample's own address is 0, for the compiler to see it as aligned."""
+    if not isinstance(sample, _Sample):
+        return sample
+    unaddressed = sample.as_subclass(_Unaddressed)
+    unaddressed.place = sample.place
+    return unaddressed
+
+
+def is_symbolic(value: Any) -> bool:
+    tensor = value.base if is_descriptor(value) else value
+    sizes = (*tensor.shape, *tensor.stride()) if isinstance(tensor, torch.Tensor) else (value,)
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def aliases_of(names: Collection[str], arguments: Mapping[str, Any]) -> set[str]:
+    """The arguments that torch knows to share a base with another, which is one of `names`.
+
+    Not all that share memory: torch would give the rest copies of their own, and write one back over another.
+    """
+    values = {name: value.base if is_descriptor(value) else value for name, value in arguments.items()}
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    bases = {name: tensor if tensor._base is None else tensor._base for name, tensor in tensors.items()}
+    return {other for name, other in itertools.permutations(bases, 2) if name in names and bases[name] is bases[other]}
+
+
+def sample_of(value: Any) -> Any:
+    """As in the call that is being traced, with no data. Reading it adds no guard to the graph."""
+    if isinstance(value, torch.SymInt):
+        return _GUESSED_SIZE if value.node.hint is None else int(value.node.hint)
+    if isinstance(value, torch.Tensor):
+        shape, strides = [sample_of(size) for size in value.shape], [sample_of(step) for step in value.stride()]
+        sample = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta").as_subclass(_Sample)
+        sample.place = value.device
+        return sample
+    if is_descriptor(value):
+        value, base = copy.copy(value), sample_of(value.base)
+        value.base, value.shape, value.strides = base, base.shape, base.stride()
+    return value

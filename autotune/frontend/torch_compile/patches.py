@@ -1,0 +1,65 @@
+"""The places where torch is changed. Each wrapper acts only on our kernels, and on graphs that hold one."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from autotune.base import log
+
+# Its `TritonHOPifier` turns a launch into a graph node, both for Dynamo and for `wrap_triton`.
+MODULE = "torch._higher_order_ops.triton_kernel_wrap"
+
+_uncacheable: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install(ours: Any, module: ModuleType) -> None:
+    """torch is in the middle of its own imports here, so the rest of this package waits for the first launch."""
+    try:
+        hopifier = module.TritonHOPifier
+        accept, launch = hopifier.init_variable, hopifier.call_triton_kernel
+    except AttributeError:
+        log.warn(f"torch {torch.__version__} is not known here: under torch.compile, torch will tune kernels itself.")
+        return
+
+    def init_variable(self: Any, variable: Any, kernel: Any, *rest: Any, **keywords: Any) -> None:
+        # torch refuses hooks and timer settings, and ours will never reach it.
+        accept(self, variable, kernel.fn if isinstance(kernel, ours) else kernel, *rest, **keywords)
+        variable.kernel = kernel
+
+    def call_triton_kernel(self: Any, variable: Any, args: Any, kwargs: Any, tx: Any) -> Any:
+        if not isinstance(variable.kernel, ours) or variable.grid is None:
+            return launch(self, variable, args, kwargs, tx)
+        from autotune.frontend.torch_compile.tracing import trace_launch
+
+        if tx is None:
+            _keep_out_of_aot_cache()
+        return trace_launch(self, variable, args, kwargs, tx)
+
+    hopifier.init_variable, hopifier.call_triton_kernel = init_variable, call_triton_kernel
+
+
+def _keep_out_of_aot_cache() -> None:
+    """AOTAutograd's cache knows a `triton_op` by its kernels' source alone, and a hit skips the tracing. That would
+    replay an old winner. Inductor's cache, which comes after, sees all that was traced and stays in use."""
+    if context := torch._guards.TracingContext.try_get():
+        _guard_aot_cache()
+        _uncacheable.add(context)
+
+
+@functools.cache
+def _guard_aot_cache() -> None:
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+
+    def unless_uncacheable(act: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (
+            None if torch._guards.TracingContext.try_get() in _uncacheable else act(*args, **kwargs)
+        )
+
+    for name in "_lookup", "save":
+        setattr(AOTAutogradCache, name, staticmethod(unless_uncacheable(getattr(AOTAutogradCache, name))))

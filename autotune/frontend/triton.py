@@ -1,0 +1,221 @@
+"""What `@autotune` makes of a Triton kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import AutotunerError
+from triton.runtime.jit import MockTensor
+
+from autotune.backends.triton import fast_launch
+from autotune.backends.triton.backend import TritonBackend, TritonCandidate, load
+from autotune.base.import_hooks import when_imported
+from autotune.core.call import Call, Parameters
+from autotune.core.config import Config
+from autotune.core.config_set import TRITON_OPTIONS, Candidates
+from autotune.core.options import Options
+from autotune.core.results import Report, TuningError
+from autotune.frontend.dispatch import Dispatcher, Handler, Slot, Source
+from autotune.frontend.kernel import TunedKernel, validate
+from autotune.frontend.torch_compile import patches
+from autotune.frontend.untraced import untraced
+from autotune.runners import locks
+from autotune.runners.compile_pool import build_all
+from autotune.runners.locks import claiming
+from autotune.tuning.request import Choice
+
+
+class TritonTuningError(TuningError, AutotunerError):  # type: ignore[misc]
+    def __init__(self, message: str, report: Report) -> None:
+        RuntimeError.__init__(self, message)
+        self.report, self.error_message = report, message
+
+
+class _DoesNotCompile(Exception):
+    """The winner, for arguments that differ from those it was tuned on."""
+
+
+class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
+    """A warm launch is one lookup, from the arguments to a binary. Heuristics and a config's hook can change
+    what is compiled, so with those it is two: the config is looked up before they run, and the binary after."""
+
+    _error = TritonTuningError
+    _backend: TritonBackend
+
+    def __init__(self, fn: Any, configs: object, options: Options) -> None:
+        backend = TritonBackend(fn)
+        self._sees_whole_call = backend.target is backend.jit
+        parameters = Parameters.of(backend.jit.fn, backend.jit.fn.__name__)
+        parameters = dataclasses.replace(parameters, options=_compiler_options())
+        self._is_direct = fast_launch.supports(backend.target)
+        self._binaries = Dispatcher(self._binary_terms, parameters.name_at, self._find_binary)
+        self._set_up(backend, parameters, configs, options, self._config_terms, self._launch_cold)
+        # Libraries and torch read the attributes that Triton's constructor sets.
+        stock = Autotuner(fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
+                          dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
+        for name, value in vars(stock).items():
+            if not hasattr(type(self), name) and name not in vars(self):
+                setattr(self, name, value)
+        self.reset_to_zero, self.restore_value = list(options.reset_to_zero), list(options.restore_value)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = options.warmup, options.rep, options.use_cuda_graph
+        self.cache_results = options.cache_results
+
+    @untraced
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        entry = self._dispatcher.entry
+        return lambda *args, **kwargs: entry(grid, args, kwargs)
+
+    @untraced
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        if not warmup:
+            return self._dispatcher.entry(grid, args, kwargs)
+        _, candidate = self._tuner.resolve(self._call(grid, args, kwargs), may_measure=False)
+        return _kernel_of(candidate)
+
+    def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
+        """Tune now, whatever is cached, and leave the arguments untouched."""
+        call = self._call(grid, args, kwargs)
+        choice, candidate = self._tuner.retune(call)
+        self._announce(choice, candidate, call)
+        return choice.report
+
+    def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor."""
+        call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
+        self._backend.identity(call)
+        configs = self._tuner.candidates.allowed(call)
+        return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
+
+    def _candidates(self, declared: Any) -> Candidates:
+        candidates = Candidates(declared or [triton.Config({})], self._options.prune_configs_by, show=self._show)
+        computed = [name for name, _ in self._backend.heuristics]
+        validate(self._parameters, candidates, self._options, computed=computed)
+        return candidates
+
+    @property
+    def _unspecialised(self) -> Collection[str]:
+        jit = self._backend.jit
+        listed = (jit.kwargs.get("do_not_specialize") if self._backend.interpreted else jit.do_not_specialize) or ()
+        return {name for position, name in enumerate(jit.arg_names) if name in listed or position in listed}
+
+    def _show(self, config: Config) -> Any:
+        if config.origin is not None:
+            return config.origin
+        kwargs = {name: value for name, value in config.items() if name not in TRITON_OPTIONS}
+        return triton.Config(kwargs, **{name: config[name] for name in TRITON_OPTIONS if name in config})
+
+    @property
+    def _is_fused(self) -> bool:
+        """Whether one lookup can give both the config and the binary."""
+        return self._is_direct and not self._backend.heuristics and not self._tuner.candidates.hooks
+
+    def _config_terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
+        terms = list(self._tuner.signer.terms(slots, source))
+        yield from terms
+        if self._is_fused:
+            yield from self._binary_terms(slots, source, terms)
+        elif not self._backend.interpreted:
+            yield f"{source.constant(driver.active)}.get_current_device()"
+            if not self._is_direct:  # A constexpr outside the key may grow until the winner does not compile.
+                constexprs = {parameter.name for parameter in self._backend.jit.params if parameter.is_constexpr}
+                yield from (slot.variable for slot in slots if slot.name in constexprs)
+
+    def _binary_terms(self, slots: Sequence[Slot], source: Source, exact: Collection[str] = ()) -> Iterator[str]:
+        yield f"{source.constant(driver.active)}.get_current_device()"
+        _, compiler = self._backend.compiler(driver.active.get_current_device())
+        yield from fast_launch.binary_terms(self._backend.jit, compiler, slots, source, exact)
+
+    def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if not callable(grid) and not (isinstance(grid, Sized) and len(grid)):
+            raise TypeError(f"grid is a tuple, or a function that returns one, as in kernel[(n,)]; got {grid!r}")
+        return Call(args, kwargs, self._bind(args, kwargs, [name for name, _ in self._backend.heuristics]), grid)
+
+    def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._call(grid, args, kwargs)
+        with claiming(call):
+            choice, candidate = self._tuner.resolve(call)
+            config, shown = choice.config, self._announce(choice, candidate, call)
+            public = self._staged(config, shown, self._backend.launch)
+            kernel = public(grid, args, kwargs)
+
+        def warm(terms: Collection[str]) -> Handler:
+            if self._is_fused and config.pre_hook is None:
+                publish = lambda source: f"{source.constant(self)}.best_config = {source.constant(shown)}"
+                return fast_launch.direct_launch(
+                    self._backend.jit, kernel, (args, kwargs), config, public, terms, publish
+                )
+            return self._staged(config, shown, None) if self._is_direct else public
+
+        if choice.lasting:
+            self._dispatcher.remember(args, kwargs, warm)
+        return kernel
+
+    def _staged(self, config: Config, shown: Any, launch: Handler | None) -> Handler:
+        """A handler that adds a config to the call, runs its hook and the heuristics, and launches.
+
+        With no `launch`, the binary is looked up in the second table.
+        """
+        hook, values, complete = config.pre_hook, dict(config), self._backend.complete
+        names, defaults, binaries = self.arg_names, self._parameters.defaults, self._binaries
+
+        def handler(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            self.best_config = shown
+            if hook is not None:
+                hook({**defaults, **dict(zip(names, args)), **kwargs, "grid": grid, "warmup": False, **values})  # noqa: B905
+            try:
+                return (launch or binaries.entry)(grid, args, complete(grid, args, {**kwargs, **values}))
+            except _DoesNotCompile:
+                pass
+            return self._launch_cold(grid, args, kwargs)
+
+        return handler
+
+    def _find_binary(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        backend = self._backend
+        try:
+            with locks.compiling():
+                kernel = backend.compile(grid, args, keywords)
+            load(kernel)
+        except Exception as error:
+            raise _DoesNotCompile from error
+        warm = functools.partial(fast_launch.direct_launch, backend.jit, kernel, (args, keywords), {}, backend.launch)
+        self._binaries.remember(args, keywords, warm)
+        return backend.launch(grid, args, keywords)
+
+    def _announce(self, choice: Choice, candidate: object, call: Call) -> Any:
+        listener = getattr(knobs.autotuning, "listener", None)
+        is_new = listener and self._cache_key(call) not in self.cache and choice.report.source != "fallback"
+        shown = self._publish(choice, call)
+        self.kernel = _kernel_of(candidate)
+        if listener and is_new:
+            cached = choice.report.source == "cache"
+            listener(fn=self._backend.jit, key=self._cache_key(call), best_config=shown, cache_hit=cached,
+                     configs_timings=self.configs_timings, duration=None if cached else self.bench_time)  # fmt: skip
+        return shown
+
+
+when_imported(patches.MODULE, functools.partial(patches.install, TritonAutotuner))
+
+
+def _kernel_of(candidate: object) -> Any:
+    assert isinstance(candidate, TritonCandidate)
+    return candidate.kernel
+
+
+@functools.cache
+def _compiler_options() -> frozenset[str]:
+    """The launch options of every installed backend. Reading them touches no device."""
+    names = {*TRITON_OPTIONS, "debug"}
+    for backend in triton.backends.backends.values():
+        for name, value in vars(sys.modules[backend.compiler.__module__]).items():
+            if name.endswith("Options") and dataclasses.is_dataclass(value):
+                names.update(field.name for field in dataclasses.fields(value))
+    return frozenset(names)

@@ -1,0 +1,29 @@
+"""Keep torch.compile out of the tuner, whose lookups and trials must really run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from autotune.core.bytecode import nested
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(fn: _Function) -> _Function:
+    """A call of `fn` is a graph break, and nothing under it is compiled.
+
+    `torch.compiler.disable` does that with a wrapper, which would import Dynamo and slow every warm call.
+    """
+    from torch._C._dynamo import eval_frame
+
+    vars(fn).update(
+        _torchdynamo_disable=True,
+        _torchdynamo_disable_msg="a tuned function is not traced; for one graph, call it in a torch.library.custom_op",
+    )
+    with contextlib.suppress(AttributeError):  # A torch without these traces the tuner, which is only slow.
+        skip = eval_frame._FrameAction.SKIP
+        for code in nested(fn.__code__):
+            eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+    return fn

@@ -1,0 +1,235 @@
+"""The check that the user wrote: a `reference`, a `manual_check`, or both."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+import profiler
+from autotune.base import log
+from autotune.base.errors import require_known
+from autotune.core.options import Options
+from autotune.core.results import Checked
+from autotune.runners.checks.base import Check, rechecks
+from autotune.runners.checks.outputs import Outputs, holds_arrays, holds_numbers
+from autotune.runners.launcher import Entrant, Workbench
+from profiler.closeness import deviation, is_numeric
+from profiler.tensors import arrays_in, as_tensor, map_arrays, shares_memory, wraps_tensor
+
+_NOT_YET: Any = object()
+
+
+class ExplicitCheck(Check):
+    def __init__(self, kernel: str, bench: Workbench, options: Options) -> None:
+        self._kernel, self._bench, self._options = kernel, bench, options
+        self._outputs = Outputs(bench, options.outputs)
+        self._expected = _NOT_YET if options.reference else None
+        self._has_rejected = self._can_fail = False
+        self._deviations: dict[Entrant, float | None] = {}
+
+    def prepare(self, entrant: Entrant) -> None:
+        if self._expected is _NOT_YET:
+            self._expected = self._run_reference(entrant)
+            self._bench.snapshot.restore()
+            self._bench.expect_results_like(self._expected)
+            if not self._options.manual_check:  # That may change what it is given.
+                self._bench.protect(self._expected)
+
+    def judge(self, entrant: Entrant, result: Any) -> str | None:
+        self._outputs.observe(entrant, result)
+        if problem := self._problem(entrant, result):
+            return problem
+        self._outputs.learn_poison(entrant, self._select(entrant, result)[1])
+        return None
+
+    def review(self, entrants: Sequence[Entrant]) -> dict[Entrant, str]:
+        # Only now is it known all that a right config stores, and so all that may be poisoned.
+        problems = {entrant: self._run(entrant) for entrant in entrants if self._outputs.poison.version}
+        return {entrant: problem for entrant, problem in problems.items() if problem}
+
+    def recheck(self, winner: Entrant) -> str | None:
+        for run in rechecks():
+            if problem := self._run(winner):
+                return f"on repeat {run}, after passing before: {problem}"
+        if not self._options.manual_check:
+            out, _ = self._select(winner, self._bench.run(winner))
+            self._deviations[winner] = deviation(*self._comparable(out))
+        self._can_fail = self._has_rejected or not self._passes_idle(winner)
+        if not self._can_fail:
+            log.warn(
+                f"{self._kernel}: on these arguments the check would pass a kernel that did nothing, so the winner "
+                "is unchecked. It is checked again by the next process, or by tune() on real data.",
+                once=(self._kernel, "idle"),
+            )
+        return None
+
+    def checked(self, entrant: Entrant) -> Checked:
+        return "none" if not self._can_fail else "manual" if self._options.manual_check else "reference"
+
+    def deviation(self, entrant: Entrant) -> float | None:
+        return self._deviations.get(entrant)
+
+    def _run_reference(self, entrant: Entrant) -> Any:
+        reference, call = self._options.reference, entrant.call
+        assert reference is not None
+        with self._bench.snapshot.guarding(call.named.values()), contextlib.ExitStack() as modes:
+            self._bench.reset(entrant)
+            for kind in "cpu", "cuda":
+                if torch.is_autocast_enabled(kind):
+                    modes.enter_context(torch.autocast(kind, enabled=False))
+            views = call.map(lambda value: map_arrays(_view, value))  # So that it cannot reshape the caller's.
+            expected = reference(views, views.named)
+        if expected is None:
+            raise ValueError("reference returned None; it must return the right answer, not write it in place")
+        return map_arrays(lambda array: _copy(array) if shares_memory(array, call.named) else array, expected)
+
+    def _run(self, entrant: Entrant) -> str | None:
+        return self._problem(entrant, self._bench.run(entrant, self._outputs.poison.apply))
+
+    def _problem(self, entrant: Entrant, result: Any) -> str | None:
+        try:
+            self._compare(entrant, self._select(entrant, result)[0])
+        except profiler.Mismatch as mismatch:
+            self._has_rejected = True
+            return str(mismatch)
+        return None
+
+    def _compare(self, entrant: Entrant, out: Any) -> None:
+        options, expected = self._options, self._expected
+        if check := options.manual_check:
+            values = {**entrant.call.named, **entrant.config}
+            profiler.manual_check(out, expected, lambda out, ref: check(entrant.call, values, out, ref))
+            return
+        tolerance = {"rtol": options.rtol, "atol": options.atol}
+        profiler.assert_close(*self._comparable(out), **tolerance, max_mismatch=options.max_mismatch)
+
+    def _comparable(self, out: Any) -> tuple[Any, Any]:
+        names, expected = self._options.outputs, self._expected
+        if names and isinstance(expected, Mapping):
+            return {name: out[name] for name in names}, {name: expected[name] for name in names}
+        return out, expected
+
+    def _select(self, entrant: Entrant, result: Any) -> tuple[Any, list[str]]:
+        """What to check, and the arguments that it lives in."""
+        options, expected = self._options, self._expected
+        names = self._outputs.names(entrant)
+        if self._is_answer(result, names):
+            return result, self._outputs.behind(entrant, result)
+        arguments = {name: _unwrap(value) for name, value in entrant.call.named.items()}
+        inputs = [name for callback in (options.reference, options.manual_check) if callback for name in callback.names]
+        if options.reference:
+            if not names and not any(map(holds_arrays, arguments.values())):
+                return result, []
+            names = place(expected, arguments, names, named=bool(options.outputs), inputs=inputs)
+            if not options.manual_check:
+                require_same_shapes(expected, arguments, names)
+            return arrange(expected, arguments, names), names
+        # If nothing was seen to be written, take the argument that is most likely the output.
+        names = names or sorted(entrant.saved, key=lambda name: name not in inputs)[-1:]
+        out = {name: arguments[name] for name in names}
+        return (out if len(out) > 1 else next(iter(out.values()), None)), names
+
+    def _is_answer(self, result: Any, written: Sequence[str]) -> bool:
+        if self._options.outputs or result is None or (isinstance(result, list) and not result):
+            return False
+        if isinstance(self._expected, Mapping) and not isinstance(result, Mapping):
+            return False
+        return holds_numbers(result) or not (written or holds_arrays(self._expected))
+
+    def _passes_idle(self, winner: Entrant) -> bool:
+        """Whether a kernel that did nothing would pass."""
+        out, names = self._select(winner, self._bench.run(winner))
+        if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)) or not names:
+            arrays = list(arrays_in(out))  # For a new result, doing nothing means returning zeros.
+            return bool(arrays) and not any(is_numeric(array) and as_tensor(array).ne(0).any() for array in arrays)
+        self._bench.reset(winner)
+        self._outputs.poison.apply()
+        try:
+            self._compare(winner, out)
+        except Exception:  # On data of our making, any exception is a rejection.
+            return False
+        return True
+
+
+def _view(array: Any) -> Any:
+    return array.view() if isinstance(array, np.ndarray) else array.detach()
+
+
+def _copy(array: Any) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) else array.clone()
+
+
+def _unwrap(value: Any) -> Any:
+    return value.base if wraps_tensor(value) else value
+
+
+_HOW = "Name them with outputs=[...], or return {argument name: tensor} from reference."
+
+
+def place(
+    expected: Any, arguments: Mapping[str, Any], outputs: Sequence[str], *, named: bool, inputs: Collection[str]
+) -> list[str]:
+    """The argument for each part of `expected`.
+
+    `outputs` are those that the user `named`, or else those seen to be written. Too few are seen when a config
+    does nothing, or the answer is already there; then the rest are told by shape, and `inputs` come last.
+    """
+    if isinstance(expected, Mapping):
+        require_known(map(str, expected), arguments, "reference's result", "an argument of the kernel")
+        if named and (missing := [name for name in outputs if name not in expected]):
+            raise ValueError(f"outputs names {missing[0]!r}, and reference gives nothing for it")
+        return list(outputs if named else expected)
+    parts = _parts(expected, arguments, outputs)
+    if len(parts) == len(outputs):
+        return list(outputs)
+
+    too_many = len(outputs) > len(parts)
+    pool = () if named else outputs if too_many else [name for name, value in arguments.items() if _shape(value)]
+    fits = [
+        names
+        for names in itertools.combinations(pool, len(parts))
+        if (too_many or set(outputs) <= set(names))
+        and all(_shape(arguments[name]) == _shape(part) for name, part in zip(names, parts, strict=True))
+    ]
+    if not fits or (too_many and len(fits) > 1):
+        raise ValueError(
+            f"reference returned {len(parts)} value(s) of shape {', '.join(_shape(part) or '?' for part in parts)}, "
+            f"and the outputs are: {', '.join(outputs) or 'none that were seen to change'}. {_HOW}"
+        )
+    return list(max(reversed(fits), key=lambda names: sum(name not in inputs for name in names)))
+
+
+def arrange(expected: Any, arguments: Mapping[str, Any], names: Sequence[str]) -> Any:
+    """Those arguments, in the structure of `expected`."""
+    if isinstance(expected, Mapping):
+        return {name: arguments[name] for name in expected}
+    if _parts(expected, arguments, names) is expected:
+        return tuple(arguments[name] for name in names)
+    return arguments[names[0]]
+
+
+def require_same_shapes(expected: Any, arguments: Mapping[str, Any], names: Sequence[str]) -> None:
+    """An argument's shape is the same under every config, so a difference is the reference's mistake."""
+    parts = [expected[name] for name in names] if isinstance(expected, Mapping) else _parts(expected, arguments, names)
+    for name, part in zip(names, parts, strict=True):
+        if _shape(arguments[name]) != _shape(part):
+            raise ValueError(
+                f"reference gives shape {_shape(part) or type(part).__name__} for the output {name!r}, which has "
+                f"shape {_shape(arguments[name])}. Reshape it, or if that is not the output: {_HOW}"
+            )
+
+
+def _parts(expected: Any, arguments: Mapping[str, Any], outputs: Sequence[str]) -> Sequence[Any]:
+    """A tuple is one answer for each output, unless the only output is itself a tuple."""
+    one_tuple = len(outputs) == 1 and isinstance(arguments[outputs[0]], (tuple, list))
+    return expected if isinstance(expected, (tuple, list)) and not one_tuple else [expected]
+
+
+def _shape(value: Any) -> str | None:
+    is_array = hasattr(value, "shape") and is_numeric(value)
+    return str(tuple(as_tensor(value).shape)) if is_array else None

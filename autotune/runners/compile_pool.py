@@ -1,0 +1,94 @@
+"""Compile threads that behave as the caller's thread does."""
+
+from __future__ import annotations
+
+import ast
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from autotune.base import settings
+from autotune.core.call import Call
+from autotune.core.config import Config
+from autotune.core.protocols import Backend
+from autotune.runners import locks
+from profiler.device import Device
+
+_Result = TypeVar("_Result")
+
+
+class PinnedPool:
+    """A new thread starts on device 0, with default modes. These take the device, stream and modes of the
+    thread that made the pool, and its context variables, which is where Triton keeps its allocator."""
+
+    def __init__(self, device: Device, width: int | None) -> None:
+        make_thread_safe()
+        self.width = width or settings.compile_threads()
+        self._pins = [device.pin(), _pin_torch_modes()]
+        if "triton" in sys.modules:
+            from autotune.backends.triton.toolchain import pin_triton
+
+            self._pins.insert(0, pin_triton(device))
+        self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        self._executor = ThreadPoolExecutor(self.width, thread_name_prefix="autotune-compile")
+
+    def __enter__(self) -> PinnedPool:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        self._executor.shutdown(wait=error is None, cancel_futures=True)  # Ctrl-C does not wait for a compiler.
+
+    def submit(self, build: Callable[..., _Result], *args: object) -> Future[_Result]:
+        return self._executor.submit(contextvars.copy_context().run, self._run, build, args)
+
+    def _run(self, build: Callable[..., _Result], args: tuple[object, ...]) -> _Result:
+        with locks.compiling(), torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad):
+            for pin in self._pins:  # For every build, since the last one may have moved the thread.
+                pin()
+            return build(*args)
+
+
+def build_all(backend: Backend, configs: Iterable[Config], call: Call, width: int | None) -> list[Any]:
+    with PinnedPool(backend.device(call), width) as pool:
+        return [build.result() for build in [pool.submit(backend.build, config, call) for config in configs]]
+
+
+def _pin_torch_modes() -> Callable[[], None]:
+    autocast = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    default_device = torch.get_default_device()
+
+    def apply() -> None:
+        for kind, enabled, dtype in autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        if default_device.type != "cpu":
+            torch.set_default_device(default_device)
+
+    return apply
+
+
+_MOST_RETRIES = 20
+
+
+@functools.cache
+def make_thread_safe() -> None:
+    if not (3, 11) <= sys.version_info < (3, 11, 8):
+        return
+    parse = ast.parse
+
+    @functools.wraps(parse)
+    def parse_until_undisturbed(*args: Any, **kwargs: Any) -> Any:
+        for _ in range(_MOST_RETRIES):
+            try:
+                return parse(*args, **kwargs)
+            except SystemError as error:
+                if "recursion depth mismatch" not in str(error):
+                    raise
+        return parse(*args, **kwargs)
+
+    ast.parse = parse_until_undisturbed

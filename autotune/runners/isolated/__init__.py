@@ -1,0 +1,1 @@
+"""The runner that survives crashes and hangs, by trying configs in a worker process."""

@@ -1,0 +1,191 @@
+"""One tuning in one worker, as the caller sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+import re
+import selectors
+import sys
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from autotune.base import log
+from autotune.core.config import Config
+from autotune.core.faults import WorkerError
+from autotune.core.protocols import BEAT_SECONDS, Watcher
+from autotune.core.results import Trial
+from autotune.runners.isolated import tensor_transfer, worker_pool
+from autotune.runners.isolated.environment import Surroundings
+from autotune.runners.isolated.messages import (
+    Accused,
+    Channel,
+    Close,
+    Done,
+    Ended,
+    HasRoom,
+    Logged,
+    Open,
+    Parcel,
+    Paused,
+    Raised,
+    Started,
+    TuningAnother,
+    Wanted,
+)
+from autotune.runners.isolated.pickle_code import find
+from autotune.runners.isolated.pickling import Packer
+from autotune.runners.isolated.triage import Death, Steps
+
+
+class CannotPack(Exception):
+    """Something has no pickle, or its pickle does not load in the worker."""
+
+
+class WorkerTraceback(Exception):
+    """The cause given to an exception that was raised in a worker."""
+
+
+class Remote:
+    """Any exception from a method means that the worker is dead, or has to be killed."""
+
+    def __init__(self, process: worker_pool.Process, packer: Packer, timeout: float, watcher: Watcher) -> None:
+        self._process, self._steps = process, Steps(timeout)
+        self._channel, self._packer, self._watcher = Channel(process.socket), packer, watcher
+        self._configs: dict[str, Config] = {}
+        self._is_alive = True
+
+    def open(self, surroundings: Surroundings) -> None:
+        _finish(self._exchange(Open(surroundings, self._packer.lent_modules), {}))
+
+    def call(self, method: str, *arguments: Any, about: Iterable[Config] = ()) -> Any:
+        return _finish(self.stream(method, *arguments, about=about))
+
+    def stream(self, method: str, *arguments: Any, about: Iterable[Config]) -> Generator[Trial, None, Any]:
+        """Call a method of the worker's session. Yields the trials that end meanwhile, and returns its result."""
+        self._configs |= {config.id: config for config in about}
+        return (yield from self._exchange(*self._parcel((method, *arguments))))
+
+    def close(self) -> None:
+        """Leave the worker for the next tuning, once it has let go of this one's memory."""
+        try:
+            _finish(self._exchange(Close(worker_pool.WORKER_IDLE_SECONDS), {}))
+        except Death:
+            return
+        self._is_alive = False
+        worker_pool.put_back(self._process)
+
+    def kill(self) -> None:
+        if self._is_alive:
+            self._is_alive = False
+            self._process.kill()
+
+    def _parcel(self, value: object) -> tuple[Parcel, Mapping[tensor_transfer.Span, Any]]:
+        try:
+            pickled, owners = self._packer.pack(value)
+        except Exception as error:
+            raise CannotPack(f"{type(error).__name__}: {error}") from error
+        return Parcel(pickled, tensor_transfer.blocks_of(owners)), owners
+
+    def _send(self, request: object) -> None:
+        with contextlib.suppress(OSError):  # The worker's last words, or its exit status, will say more.
+            self._channel.send(request)
+
+    def _exchange(self, request: object, owners: Mapping[tensor_transfer.Span, Any]) -> Generator[Trial, None, Any]:
+        self._send(request)
+        for message in self._messages():
+            match message:
+                case Started(id, stage, thread):
+                    self._steps.start(self._configs[id], stage, thread)
+                    self._watcher.started(self._configs[id], stage)
+                case Paused(id):
+                    self._steps.end(self._configs[id])
+                    self._watcher.paused(self._configs[id])
+                case TuningAnother():
+                    self._steps.excuse()
+                    self._watcher.beat()
+                case Ended(id, record):
+                    _require_operators(record.message)
+                    yield record.trial(self._configs[id])
+                case Wanted(module, member):
+                    request, owners = self._parcel(vars(sys.modules[module])[member] if member else sys.modules[module])
+                    self._send(request)
+                case Logged(level, text) if level >= logging.WARNING:
+                    log.warn(text, once=text)  # The next worker would repeat it.
+                case Logged(level, text):
+                    log.logger.log(level, "%s", text)
+                case HasRoom(None):
+                    with contextlib.suppress(OSError):
+                        tensor_transfer.send(self._channel.socket, dict(owners))
+                case HasRoom(tensor_transfer.Span() as block):
+                    raise tensor_transfer.NoRoom(block)
+                case Accused(id, text):
+                    self._die(self._steps.accusation(self._configs[id], text))
+                case Raised():
+                    raise _raised_here(message) from WorkerTraceback(f"\n{message.traceback}")
+                case Done(value):
+                    return value
+
+    def _messages(self) -> Iterator[Any]:
+        """They end only in `Death`."""
+        with selectors.DefaultSelector() as sources:
+            for source in self._channel.socket, self._process:
+                sources.register(source, selectors.EVENT_READ)
+            self._steps.heard_at = time.monotonic()
+            while True:
+                left = self._steps.deadline() - time.monotonic()
+                ready = [key.fileobj for key, _ in sources.select(min(max(left, 0), BEAT_SECONDS))]
+                if self._channel.socket in ready and (message := self._receive()) is not None:
+                    self._steps.heard_at = time.monotonic()
+                    yield message
+                elif ready:
+                    self._is_alive = False
+                    self._die(self._steps.crash(self._process.kill()))
+                elif time.monotonic() >= self._steps.deadline():
+                    self._die(self._steps.hang())
+                else:
+                    self._watcher.beat()
+
+    def _receive(self) -> Any:
+        try:
+            return self._channel.receive()
+        except (EOFError, OSError, pickle.UnpicklingError):
+            return None
+
+    def _die(self, death: Death) -> NoReturn:
+        self.kill()
+        for id in self._steps.open:
+            self._watcher.paused(self._configs[id])
+        raise death
+
+
+def _finish(exchange: Generator[Trial, None, Any]) -> Any:
+    try:
+        while True:
+            next(exchange)
+    except StopIteration as end:
+        return end.value
+
+
+def _require_operators(message: str) -> None:
+    """One that only the worker lacks must not pass for an error in a config."""
+    missing = re.match(r"AttributeError: '_OpNamespace' '(\w+)' object has no attribute '(\w+)'", message)
+    if missing and hasattr(getattr(torch.ops, missing[1]), missing[2]):
+        raise WorkerError(
+            f"the operator torch.ops.{missing[1]}.{missing[2]} is not registered there. In the function that calls it, "
+            "import the library that registers it"
+        )
+
+
+def _raised_here(raised: Raised) -> Exception:
+    if raised.while_unpacking:
+        return CannotPack(f"{raised.name}: {raised.message}")
+    with contextlib.suppress(Exception):  # A class that has no name here, or that takes more than a message.
+        error = find(sys.modules.get(raised.module), raised.name)(raised.message)
+        if isinstance(error, Exception):
+            return error
+    return WorkerError(f"{raised.name}: {raised.message}")

@@ -1,0 +1,152 @@
+"""A process that has imported torch and has never touched a GPU. Workers are forked from it, which takes
+milliseconds where a new interpreter takes seconds."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NoReturn
+
+from autotune.runners.isolated import worker
+
+_POLL_SECONDS = 0.2
+
+
+def main(control_fd: int, owner: int, idle_seconds: float, preloads_triton: bool) -> None:
+    """Each byte that arrives on the control socket asks for a worker, and brings its channel and its leash."""
+    if preloads_triton:
+        from autotune.backends.triton.toolchain import preload
+
+        preload()
+    gc.freeze()  # A collection in a worker would copy every page that it shares with this process.
+    warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # BLAS threads, which expect forks.
+    control, keepers, busy_at = socket.socket(fileno=os.dup(control_fd)), set[int](), time.monotonic()
+    os.close(control_fd)  # It has the number that it had in the owner, which may be too high for select().
+    # The socket alone would not tell of the owner's death, if the owner has forked.
+    while os.getppid() == owner and time.monotonic() < busy_at + idle_seconds:
+        if select.select([control], [], [], _POLL_SECONDS)[0]:
+            request, fds, _, _ = socket.recv_fds(control, 1, 2)
+            if not request:
+                break
+            keepers.add(_fork_keeper(control, *fds))
+        keepers = {pid for pid in keepers if os.waitpid(pid, os.WNOHANG)[0] == 0}
+        busy_at = time.monotonic() if keepers else busy_at
+    control.close()
+    for pid in keepers:
+        os.kill(pid, signal.SIGTERM)
+    for pid in keepers:
+        os.waitpid(pid, 0)
+    os._exit(0)
+
+
+def _fork_keeper(control: socket.socket, channel: int, leash: int) -> int:
+    for fd in channel, leash:
+        os.set_inheritable(fd, False)
+    sys.stdout and sys.stdout.flush()
+    if (pid := os.fork()) == 0:
+        with contextlib.suppress(BaseException):  # Whatever happens, it must not go on as a second nursery.
+            control.close()
+            keep(lambda: worker.serve(socket.socket(fileno=channel)), leash, [channel])
+        os._exit(0)
+    os.close(channel)
+    os.close(leash)
+    return pid
+
+
+_STDERR_BYTES = 64 << 10
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def keep(work: Callable[[], None], leash: int, workers_fds: Iterable[int]) -> None:
+    """Run `work` in a child until it ends, the leash is dropped or our own parent dies.
+
+    Then kill all that it has started, and write its exit status and the end of its stderr to the leash.
+    """
+    parent, (stderr, stderr_end) = os.getppid(), os.pipe()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if (child := os.fork()) == 0:
+        os.close(leash)
+        os.close(stderr)
+        _become_worker(work, stderr_end)
+    for fd in (*workers_fds, stderr_end):
+        os.close(fd)
+
+    signals, signals_end = os.pipe()
+    os.set_blocking(signals_end, False)
+    os.set_blocking(stderr, False)
+    signal.set_wakeup_fd(signals_end)
+    for number in signal.SIGCHLD, signal.SIGTERM:
+        signal.signal(number, lambda *details: None)
+
+    tail, sources = b"", [leash, signals, stderr]
+    while os.getppid() == parent and not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        ready = select.select(sources, [], [], _POLL_SECONDS)[0]
+        if leash in ready or (signals in ready and signal.SIGTERM in os.read(signals, 64)):
+            break
+        if stderr in ready:
+            if not (output := os.read(stderr, _STDERR_BYTES)):
+                sources.remove(stderr)
+            tail = (tail + output)[-_STDERR_BYTES:]
+    status = _kill_family(child)
+    with contextlib.suppress(BlockingIOError):
+        tail = (tail + os.read(stderr, _STDERR_BYTES))[-_STDERR_BYTES:]
+    with open(leash, "w") as report:
+        json.dump({"status": status, "stderr": tail.decode(errors="replace")}, report)
+
+
+def _become_worker(work: Callable[[], None], stderr: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file of a GPU process takes minutes.
+        os.dup2(stderr, 2)
+        faulthandler.enable(2)
+        work()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _kill_family(child: int) -> int:
+    """Those that have left the child's process group become our children as their parents die."""
+    for kill in os.killpg, os.kill:
+        with contextlib.suppress(OSError):
+            kill(child, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for orphan in _children():
+                    with contextlib.suppress(OSError):
+                        os.kill(orphan, signal.SIGKILL)
+                select.select([], [], [], 0.005)
+    return status
+
+
+def _children() -> list[int]:
+    children = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(path.parent.name))
+    return children
+
+
+def _prctl(option: int, value: int) -> None:
+    with contextlib.suppress(AttributeError):  # Not Linux.
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

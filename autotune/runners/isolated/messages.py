@@ -1,0 +1,121 @@
+"""The messages between a caller and its worker, and the socket that carries them.
+
+Requests are `Open`, then any number of `Parcel`s, each holding a call of the worker's `Session`, then `Close`.
+Each gets any number of notices, and then one `Done` or `Raised`, or else the worker ends.
+"""
+
+from __future__ import annotations
+
+import pickle
+import socket
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.core.entry import Record
+from autotune.core.protocols import Stage
+from autotune.runners.isolated.environment import Surroundings
+from autotune.runners.isolated.tensor_transfer import Span, receive_into
+
+
+@dataclass(frozen=True)
+class Open:
+    surroundings: Surroundings
+    lent_modules: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """If it has `blocks`, their bytes follow, once the worker has answered `HasRoom`."""
+
+    pickled: bytes
+    blocks: list[Span]
+
+
+@dataclass(frozen=True)
+class Close:
+    idle_seconds: float
+
+
+@dataclass(frozen=True)
+class HasRoom:
+    missing: Span | None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """One of the caller's modules, or a member of it. The answer is a `Parcel`."""
+
+    module: str
+    member: str | None
+
+
+@dataclass(frozen=True)
+class TuningAnother:
+    """The steps that are open are waiting for a kernel that they call, whose tuning is making progress."""
+
+
+@dataclass(frozen=True)
+class Started:
+    config: str
+    stage: Stage
+    thread: int
+
+
+@dataclass(frozen=True)
+class Paused:
+    config: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    config: str
+    record: Record
+
+
+@dataclass(frozen=True)
+class Logged:
+    level: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Accused:
+    """The worker's last words."""
+
+    config: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Done:
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception, by name: a class that came by value must not go back that way, over the original."""
+
+    module: str
+    name: str
+    message: str
+    traceback: str
+    while_unpacking: bool
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._sending:
+            self.socket.sendall(len(content).to_bytes(8, "little") + content)
+
+    def receive(self) -> Any:
+        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+
+    def _read(self, size: int) -> bytearray:
+        receive_into(self.socket, memoryview(content := bytearray(size)))
+        return content

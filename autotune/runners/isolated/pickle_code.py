@@ -1,0 +1,232 @@
+"""Pickle the user's functions by value, with the parts of their modules that they use.
+
+Importing those modules in the worker would run them again, and would miss what has been changed in them since.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib
+import inspect
+import linecache
+import marshal
+import sys
+import textwrap
+import threading
+import types
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from autotune.core.bytecode import global_names, nested
+from autotune.core.fingerprint import is_installed
+
+Reduction = tuple[Any, ...]
+
+_MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
+_FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__annotations__", "__dict__")
+
+
+class Namespace:
+    """A module's globals. Unless imported, it arrives empty, and each function brings what it uses."""
+
+    def __init__(self, variables: dict[str, Any], may_import: Callable[[str], bool]) -> None:
+        name = variables.get("__name__", "")
+        self.variables = variables
+        self.is_module = getattr(sys.modules.get(name), "__dict__", None) is variables
+        self.is_imported = self.is_module and may_import(name)
+
+    def __reduce__(self) -> Reduction:
+        if self.is_imported:
+            return importlib.import_module, (self.variables["__name__"],)
+        attributes = {name: self.variables[name] for name in _MODULE_ATTRIBUTES if name in self.variables}
+        return make_shell, (attributes, list(self.variables) if self.is_module else [])
+
+
+class Functions:
+    """The reducers, for one stream of pickles. If it `trusts_imports`, only `__main__` goes by value."""
+
+    def __init__(self, *, trusts_imports: bool) -> None:
+        self._trusts_imports = trusts_imports
+        self._namespaces: dict[int, Namespace] = {}
+        self._files: set[str] = set()
+        self._nowhere = Namespace({}, bool)
+
+    def goes_by_value(self, module: str) -> bool:
+        if module == "__main__" or module not in sys.modules:
+            return True
+        if self._trusts_imports or is_installed(module):
+            return False
+        spec = getattr(sys.modules[module], "__spec__", None)
+        return spec is None or str(spec.origin or ".py").endswith(".py")  # Not native code.
+
+    def reduce_module(self, module: types.ModuleType) -> Reduction:
+        return _same, (self._namespace(vars(module)),)
+
+    def reduce_function(self, fn: types.FunctionType) -> Reduction:
+        code = fn.__code__
+        source = None if code.co_filename in self._files else linecache.getlines(code.co_filename, fn.__globals__)
+        self._files.add(code.co_filename)
+        # Through marshal, since cloudpickle drops the file name, by which Triton and TileLang find the source.
+        parts = self._namespace(fn.__globals__), fn.__name__, fn.__defaults__, fn.__kwdefaults__, fn.__closure__
+        attributes = {name: getattr(fn, name) for name in _FUNCTION_ATTRIBUTES}
+        state = attributes, self.variables(fn, global_names(code))
+        return _make_function, (marshal.dumps(code), source, *parts), state, None, None, _fill_function
+
+    def variables(self, fn: types.FunctionType, names: Iterable[str]) -> list[Variable]:
+        """These globals of a function, and the members that it may take from modules that go by value."""
+        if (own := self._namespace(fn.__globals__)).is_imported:
+            return []
+        found = [Variable(own, name, fn.__globals__[name]) for name in names if name in fn.__globals__]
+        mentioned = {name for code in nested(fn.__code__) for name in code.co_names}
+        values = [variable.value for variable in found] + _cell_contents(fn.__closure__ or ())
+        visited = set()
+        while values:
+            if isinstance(module := values.pop(), types.ModuleType) and module not in visited:
+                visited.add(module)
+                members = mentioned & vars(module).keys()
+                namespace = self._nowhere
+                if self.goes_by_value(module.__name__):
+                    namespace = self._namespace(vars(module))
+                else:  # Only importing a submodule makes it an attribute of its package.
+                    members = {name for name in members if sys.modules.get(f"{module.__name__}.{name}")}
+                found += [Variable(namespace, name, vars(module)[name]) for name in sorted(members)]
+                values += [vars(module)[name] for name in members]
+        return found
+
+    def _namespace(self, variables: dict[str, Any]) -> Namespace:
+        if id(variables) not in self._namespaces:
+            may_import = lambda name: self._trusts_imports and not self.goes_by_value(name)
+            self._namespaces[id(variables)] = Namespace(variables, may_import)
+        return self._namespaces[id(variables)]
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Sets itself in its namespace as it is unpickled."""
+
+    namespace: Namespace
+    name: str
+    value: Any
+
+    def __reduce__(self) -> Reduction:
+        return setattr, (self.namespace, self.name, self.value)
+
+
+def names_in_source(fn: types.FunctionType, source: str | None = None) -> set[str]:
+    """The outside names that a compiler sees in the text. Bytecode lacks those of annotations."""
+    try:
+        tree = ast.parse(textwrap.dedent(source or inspect.getsource(fn)))
+    except (OSError, SyntaxError):
+        return set()
+    tree.body[0].decorator_list = []  # type: ignore[attr-defined]
+    own = {name for code in nested(fn.__code__) for name in (*code.co_varnames, *code.co_cellvars)}
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - own
+
+
+def find(module: types.ModuleType | None, qualified_name: str) -> Any:
+    """What a module holds under a dotted name, or None."""
+    found: Any = module
+    for part in qualified_name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def reduce_cell(cell: types.CellType) -> Reduction:
+    """Unlike cloudpickle's, this lets two closures go on sharing a variable."""
+    return _make_cell, (), _cell_contents([cell]), None, None, _fill_cell
+
+
+def _cell_contents(cells: Iterable[types.CellType]) -> list[Any]:
+    contents = []
+    for cell in cells:
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            contents.append(cell.cell_contents)
+    return contents
+
+
+def _make_function(
+    marshalled: bytes,
+    source: list[str] | None,
+    module: types.ModuleType,
+    name: str,
+    defaults: tuple[Any, ...] | None,
+    keyword_defaults: dict[str, Any] | None,
+    closure: tuple[types.CellType, ...] | None,
+) -> types.FunctionType:
+    code = marshal.loads(marshalled)
+    if source:  # With no time of modification, the lines are never checked against a file.
+        linecache.cache[code.co_filename] = sum(map(len, source)), None, source, code.co_filename
+    fn = types.FunctionType(code, vars(module), name, defaults, closure)
+    fn.__kwdefaults__ = keyword_defaults
+    return fn
+
+
+def _fill_function(fn: types.FunctionType, state: tuple[dict[str, Any], object]) -> None:
+    for name, value in state[0].items():
+        setattr(fn, name, value)
+
+
+def _make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, contents: list[Any]) -> None:
+    for value in contents:
+        cell.cell_contents = value
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+Fetch = Callable[[str, str | None], Any]
+
+
+class Borrower:
+    """An import hook, for one tuning. `fetch(module, None)` gives a shell, and `fetch(module, name)` a member."""
+
+    def __init__(self, modules: Collection[str], fetch: Fetch) -> None:
+        self.fetch, self._modules = fetch, modules
+
+    def __enter__(self) -> None:
+        self._before = set(sys.modules)
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *error: object) -> None:
+        sys.meta_path.remove(self)
+        for name in set(sys.modules) - self._before:  # Those that were really imported may hold shells.
+            if name in self._modules or (self._modules and not is_installed(name)):
+                del sys.modules[name]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        is_lent = name in self._modules and not unpacking.is_under_way
+        return ModuleSpec(name, self) if is_lent else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return self.fetch(spec.name, None)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        pass
+
+
+class _Unpacking(threading.local):
+    is_under_way = False  # Nothing can be fetched then.
+
+
+unpacking = _Unpacking()
+
+
+def make_shell(attributes: dict[str, Any], members: list[str]) -> types.ModuleType:
+    shell = types.ModuleType(name := attributes.get("__name__", ""))
+
+    def borrow(member: str) -> Any:
+        borrower = next((finder for finder in sys.meta_path if isinstance(finder, Borrower)), None)
+        if member not in members or borrower is None or unpacking.is_under_way:
+            raise AttributeError(f"module {name!r} has no attribute {member!r}")
+        return vars(shell).setdefault(member, borrower.fetch(name, member))
+
+    vars(shell).update(attributes, __builtins__=__builtins__, __getattr__=borrow, __dir__=lambda: members)
+    return shell

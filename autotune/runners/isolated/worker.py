@@ -1,0 +1,169 @@
+"""The worker: the in-process runner, on copies of the arguments, saying what it is about to do."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import os
+import select
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from autotune.base import log
+from autotune.core import protocols
+from autotune.core.config import Config
+from autotune.core.entry import Record
+from autotune.core.faults import Poisoned
+from autotune.core.protocols import Stage, step
+from autotune.core.results import Trial
+from autotune.runners.in_process import InProcessRunner
+from autotune.runners.isolated.messages import (
+    Accused,
+    Channel,
+    Close,
+    Done,
+    Ended,
+    HasRoom,
+    Logged,
+    Open,
+    Parcel,
+    Paused,
+    Raised,
+    Started,
+    TuningAnother,
+    Wanted,
+)
+from autotune.runners.isolated.pickle_code import Borrower
+from autotune.runners.isolated.pickling import Unpacker
+from autotune.runners.isolated.tensor_transfer import NoRoom
+from autotune.runners.memory_guard import Audit
+from autotune.runners.request import Assignment
+from profiler.device import current_device
+from profiler.tensors import memory_of
+
+
+def serve(connection: socket.socket) -> None:
+    """One tuning after another, until none has come for a while."""
+    channel, idle_seconds = Channel(connection), None
+    log.logger.handlers, log.logger.propagate = [_Forwarder(channel)], False
+    protocols.progress_listeners.append(lambda: channel.send(TuningAnother()))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while select.select([connection], [], [], idle_seconds)[0]:
+            idle_seconds = Session(channel).serve()
+            gc.collect()
+            current_device().release_cached_memory()
+            channel.send(Done())
+
+
+class Session:
+    """One tuning. A parcel calls one of the public methods below `serve`."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._unpacker, self._stack = channel, Unpacker(), contextlib.ExitStack()
+        self._receiving = threading.Lock()
+
+    def serve(self) -> float:
+        while True:
+            with self._receiving:
+                if isinstance(request := self._channel.receive(), Close):
+                    break
+                method, *arguments = ("move_in", request) if isinstance(request, Open) else self._unpack(request)
+            try:
+                value = getattr(self, method)(*arguments)
+            except Poisoned as fault:
+                self._end_with(Accused(fault.config.id, str(fault)))
+            except Exception as error:
+                self._end_with(_described(error, while_unpacking=False))
+            _flush_output()
+            self._channel.send(Done(value))
+        self._stack.close()
+        return request.idle_seconds
+
+    def move_in(self, request: Open) -> None:
+        request.surroundings.apply()
+        self._stack.enter_context(Borrower(request.lent_modules, self._fetch))
+        if request.surroundings.inference:
+            self._stack.enter_context(torch.inference_mode())
+
+    def begin(self, assignment: Assignment, allocator: Any, hooks: object) -> int:
+        """The configs' hooks come now, so that it is known at once if they cannot."""
+        if allocator is not None:
+            allocator.activate()
+        self._assignment, named, copies = assignment, assignment.call.named, self._unpacker.copies
+        audit = Audit(named, {name: copies.margins_around(memory_of(value)) for name, value in named.items()})
+        self._runner = self._stack.enter_context(InProcessRunner(assignment, self, audit))
+        return self._runner.width
+
+    def evaluate(self, configs: Sequence[Config], cutoff: float) -> None:
+        for trial in self._runner.evaluate(configs, cutoff):
+            self._channel.send(Ended(trial.config.id, Record.of(trial)))
+
+    def settle(self, trials: Sequence[Trial]) -> tuple[list[Record], bool]:
+        return [Record.of(trial) for trial in self._runner.settle(trials)], self._runner.is_split
+
+    def read_names(self, config: Config) -> tuple[str, ...] | str:
+        """Of the callable that a factory builds, or else why it built none."""
+        try:
+            with step(self, config, "compiling"):
+                built: Any = self._assignment.backend.build(config, self._assignment.call)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return tuple(built.parameter_names)
+
+    def started(self, config: Config, stage: Stage) -> None:
+        self._channel.send(Started(config.id, stage, threading.get_ident()))
+
+    def paused(self, config: Config) -> None:
+        self._channel.send(Paused(config.id))
+
+    def beat(self) -> None:
+        pass
+
+    def _fetch(self, module: str, member: str | None) -> Any:
+        with self._receiving:
+            self._channel.send(Wanted(module, member))
+            return self._unpack(self._channel.receive())
+
+    def _unpack(self, request: Parcel) -> Any:
+        try:
+            if request.blocks:
+                self._unpacker.copies.make_room(request.blocks)
+                self._channel.send(HasRoom(None))
+                self._unpacker.copies.receive(self._channel.socket, request.blocks)
+            return self._unpacker.unpack(request.pickled)
+        except NoRoom as lack:
+            self._end_with(HasRoom(lack.block))
+        except Exception as error:
+            self._end_with(_described(error, while_unpacking=True))
+
+    def _end_with(self, message: object) -> NoReturn:
+        _flush_output()
+        self._channel.send(message)
+        os._exit(0)  # Compile threads may never return, and nothing here is worth tidying.
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._channel.send(Logged(record.levelno, record.getMessage()))
+
+
+def _described(error: Exception, *, while_unpacking: bool) -> Raised:
+    kind, text = type(error), "".join(traceback.format_exception(error))
+    message = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
+    return Raised(kind.__module__, kind.__qualname__, message, text, while_unpacking)
+
+
+def _flush_output() -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()

@@ -1,0 +1,114 @@
+"""Keeps compiling away from timing, across all the threads of the process.
+
+With two threads compiling, a quarter of all launches stall for over 100 µs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from autotune.core.call import Call
+from profiler.tensors import arrays_in, has_data
+
+# Only accuracy is at stake, so a wait that may be a deadlock through the user's own threads is given up.
+_PATIENCE_SECONDS = 120.0
+_COMPILING, _TIMING, _WAITING = "compiling", "timing", "waiting to time"
+
+_changed = threading.Condition()
+_roles: dict[int, str] = {}
+
+
+def compiling() -> contextlib.AbstractContextManager[None]:
+    """Any number of threads, but not while one times or waits to."""
+    return contextlib.nullcontext() if threading.get_ident() in _roles else _as(_COMPILING)
+
+
+def timing() -> contextlib.AbstractContextManager[None]:
+    """One thread, alone."""
+    return _as(_TIMING)
+
+
+def standing_aside() -> contextlib.AbstractContextManager[None]:
+    """Give up this thread's role for a while: what it compiles or times may itself have a kernel to tune."""
+    return _as(None)
+
+
+@contextlib.contextmanager
+def _as(role: str | None) -> Iterator[None]:
+    previous = _roles.get(threading.get_ident())
+    try:
+        _become(role)
+        yield
+    finally:
+        _become(previous)
+
+
+def _become(role: str | None) -> None:
+    thread = threading.get_ident()
+    with _changed:
+        _roles.pop(thread, None)
+        if role == _TIMING:
+            _roles[thread] = _WAITING
+        _changed.notify_all()
+        if role is not None:
+            blockers = (_TIMING, _COMPILING if role == _TIMING else _WAITING)
+            _changed.wait_for(lambda: set(_roles.values()).isdisjoint(blockers), _PATIENCE_SECONDS)
+            _roles[thread] = role
+
+
+_STORAGE_TIMEOUT_SECONDS = 600.0
+
+_storages_changed = threading.Condition()
+_claimed: set[int] = set()
+# A context variable, so that compile threads share the claims of the thread that they work for.
+_own: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("claims", default=frozenset())
+
+
+@contextlib.contextmanager
+def claiming(call: Call) -> Iterator[None]:
+    """Hold this around a call's tuning and its first real launch."""
+    wanted = {_storage(array) for array in arrays_in(call.named) if _is_part(array)} - _own.get()
+    with _storages_changed:
+        _storages_changed.wait_for(lambda: _claimed.isdisjoint(wanted), _STORAGE_TIMEOUT_SECONDS)
+        _claimed.update(wanted)
+    token = _own.set(_own.get() | wanted)
+    try:
+        yield
+    finally:
+        _own.reset(token)
+        with _storages_changed:
+            _claimed.difference_update(wanted)
+            _storages_changed.notify_all()
+
+
+def _is_part(array: object) -> bool:
+    if not isinstance(array, torch.Tensor):
+        return getattr(array, "base", None) is not None
+    is_plain = has_data(array) and array.layout == torch.strided and not hasattr(array, "__tensor_flatten__")
+    return is_plain and array.nbytes < array.untyped_storage().nbytes()
+
+
+def _storage(array: object) -> int:
+    return array.untyped_storage().data_ptr() if isinstance(array, torch.Tensor) else id(getattr(array, "base", None))
+
+
+@contextlib.contextmanager
+def turn(lock_file: str | None, *, alone: bool) -> Iterator[None]:
+    if lock_file is None:
+        yield
+        return
+    import fcntl
+
+    file = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if the kernel has forked.
+        os.close(file)

@@ -1,0 +1,32 @@
+"""All that a runner needs for one tuning. A worker process is sent a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from autotune.core.call import Call
+from autotune.core.options import Options
+from autotune.core.protocols import Backend
+from autotune.runners.checks.base import Check
+from autotune.runners.checks.consensus import ConsensusCheck
+from autotune.runners.checks.reference import ExplicitCheck
+from autotune.runners.launcher import Workbench
+
+
+@dataclass(frozen=True)
+class Assignment:
+    name: str
+    backend: Backend
+    call: Call
+    options: Options
+    mentions: Collection[str] = ()  # The names in the kernel's code.
+    seniority: Mapping[str, int] = field(default_factory=dict)  # The votes of configs that have several.
+    screens: bool = False  # Each batch is checked in full before its trials go out, for a search that learns.
+
+    def check(self, bench: Workbench) -> Check:
+        if not self.options.check:
+            return Check()
+        if self.options.checks_explicitly:
+            return ExplicitCheck(self.name, bench, self.options)
+        return ConsensusCheck(self.name, bench, self.options, self.mentions, self.seniority)

@@ -1,0 +1,170 @@
+"""Try next the configs that a model of the trials so far expects the most from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from autotune.core.config import Config
+from autotune.core.results import Trial
+from autotune.search.domain import Domain, Encoded, Point, Points
+from autotune.search.gp import Features, Floats, Surrogate
+
+History = Sequence[tuple[Encoded, float | None]]  # Configs and their times, or other costs. None is a failure.
+
+_OPENING, _HINTED_OPENING = 8, 3  # Configs in the first batch, before there is anything to model.
+# Aim this many standard deviations above the best: small gains nearby are not worth a trial. A search with hints
+# is likely to be short, and to start close.
+_AMBITION, _HINTED_AMBITION = 0.6, 0.3
+_CAUTION = 2  # A config's promise is weighed by this power of its chance of working.
+# Until trials say otherwise: how unlike any neighbour is, and how that grows with the square of its rank.
+_NEIGHBOUR_WEIGHT, _DRIFT_WEIGHT = 0.05, 0.02
+# Hints are dropped after this many trials, or when the neighbours' favourites prove this much slower than the best.
+_HINTS_UNTIL, _MISLED_BELOW = 24, 0.6
+# These bound the cost of a choice.
+_LEADERS, _RANDOM_CANDIDATES, _DOUBLE_CHANGES, _SINGLE_CHANGES = 5, 1200, 500, 200
+_MOST_MODELLED, _MOST_HINTS = 160, 120
+
+
+class Model:
+    """`known` are earlier trials of this signature, which are not proposed again. `hints` are those of other
+    signatures and devices, nearest first. A neighbour's rank is modelled as one more parameter, so how far to
+    trust it is learnt like any other weight, and a trend across shapes carries on."""
+
+    def __init__(self, domain: Domain, seed: int, known: History = (), hints: Sequence[History] = ()) -> None:
+        self._domain, self._rng = domain, np.random.default_rng(seed)
+        self._features = [Features(values) for values in domain.values]
+        self._times = self._placed(known)
+        self._proposed = set(self._times)
+        self._in_random_order = domain.shuffled(self._rng)
+        self._hints = [scores for history in hints if _ranked(scores := _scores(self._placed(history)))]
+        origin = Features(range(max(3, 1 + len(self._hints))))
+        origin.weights = [_DRIFT_WEIGHT * (origin.count - 1) ** 2, _NEIGHBOUR_WEIGHT]
+        # Two models, since the parameters that decide speed are not those that decide failure.
+        self._speed, self._success = (Surrogate([*self._features, origin]) for _ in range(2))
+
+    def ask(self, count: int) -> list[Config]:
+        scores = _scores(self._times)
+        favoured = [scores[point] for point in self._favourites()[:_HINTED_OPENING] if point in scores]
+        if len(scores) >= _HINTS_UNTIL or max((score for score in favoured if score > 0), default=1) < _MISLED_BELOW:
+            self._hints = []
+        batch = []
+        if self._hints and not self._proposed:
+            batch = self._take(self._favourites(), max(count, _HINTED_OPENING))
+        elif not self._hints and len(self._proposed) < _OPENING:
+            count = max(count, _OPENING - len(self._proposed))
+        elif len(_ranked(scores)) >= (1 if self._hints else 2):
+            batch = self._choose(scores, count)
+        return batch + self._take(self._in_random_order, count - len(batch))
+
+    def tell(self, trial: Trial) -> None:
+        self._times |= self._placed([(trial.config.encoded, trial.cost if trial.status == "ok" else None)])
+
+    def _favourites(self) -> list[Point]:
+        """The nearest neighbour's best two, each other's best, and then the nearest's next."""
+        nearest, *others = map(_ranked, self._hints or [{}])
+        return [*nearest[:2], *(ranking[0] for ranking in others), *nearest[2:]]
+
+    def _choose(self, scores: Mapping[Point, float], count: int) -> list[Config]:
+        hints = self._hints
+        tried, results = _observations(scores, hints)
+        works = ~np.isnan(results)
+        self._speed.fit(tried[works], results[works])
+        hinted = [point for neighbour in hints for point in _ranked(neighbour)[:_LEADERS]]
+        candidates = self._candidates(_ranked(scores)[:_LEADERS], hinted)
+        if not candidates:
+            return []
+        points = np.pad(candidates, [(0, 0), (0, 1)])
+        forecast = self._speed.forecast(points, failed=tried[~works & (tried[:, -1] == 0)])
+        weight = np.ones(len(points))
+        if not works.all():
+            self._success.fit(tried, works.astype(float))
+            weight *= np.clip(self._success.mean(points), 1e-3, 1) ** _CAUTION
+        target = 1 + (_HINTED_AMBITION if hints else _AMBITION) * self._speed.spread
+        batch: list[Config] = []
+        while len(batch) < count:
+            order = np.argsort(-forecast.expected_gain(target) * weight, kind="stable").tolist()
+            if (index := next((index for index in order if self._is_new(candidates[index])), None)) is None:
+                break
+            batch += self._take([candidates[index]], 1)
+            forecast.assume_tried(index)
+        return batch
+
+    def _candidates(self, leaders: Sequence[Point], others: Sequence[Point]) -> list[Point]:
+        """Points one or two changes from the leaders, where narrow peaks are, and a sample of all the rest."""
+        groups = [self._at_random(), *(self._changed(np.array([leader])) for leader in leaders)]
+        for leader in leaders[:2]:
+            points = np.repeat([leader], _DOUBLE_CHANGES, axis=0)
+            for _ in range(2):
+                axes = self._rng.integers(len(leader), size=_DOUBLE_CHANGES)
+                points[np.arange(_DOUBLE_CHANGES), axes] = self._rng.integers(np.array(self._sizes)[axes])
+            groups.append(points)
+        distinct = dict.fromkeys([*map(tuple, np.concatenate(groups).tolist()), *others])
+        return [point for point in distinct if point not in self._proposed and not self._domain.is_forbidden(point)]
+
+    def _changed(self, leader: Points) -> Points:
+        """The leader with each parameter in turn set to each of its values, or to a sample of very many."""
+        groups = []
+        for axis, size in enumerate(self._sizes):
+            values = np.arange(size) if size <= _SINGLE_CHANGES else self._rng.integers(size, size=_SINGLE_CHANGES)
+            groups.append(np.repeat(leader, len(values), axis=0))
+            groups[-1][:, axis] = values
+        return np.concatenate(groups)
+
+    def _at_random(self) -> Points:
+        size = self._domain.size
+        return self._domain.at(self._rng.choice(size, min(size, _RANDOM_CANDIDATES), replace=False))
+
+    def _take(self, points: Iterable[Point], count: int) -> list[Config]:
+        batch: list[Config] = []
+        for point in points if count > 0 else ():
+            if point not in self._proposed and (config := self._domain.config(point)) is not None:
+                self._proposed.add(point)
+                batch.append(config)
+                if len(batch) == count:
+                    break
+        return batch
+
+    def _is_new(self, point: Point) -> bool:
+        return point not in self._proposed and self._domain.config(point) is not None
+
+    def _placed(self, history: History) -> dict[Point, float | None]:
+        return {point: us for encoded, us in history if (point := self._domain.point(encoded)) is not None}
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [each.count for each in self._features]
+
+
+def _scores(times: Mapping[Point, float | None]) -> dict[Point, float]:
+    """The best time over each time, and NaN for a failure. Slow configs then differ little, as they should."""
+    costs = [cost for cost in times.values() if cost is not None]
+    best, worst = min(costs, default=0.0), max(costs, default=0.0)
+
+    def score(cost: float) -> float:
+        if best >= 0:
+            return (best + 1e-9) / (cost + 1e-9)
+        zero = max(worst, 0.0)  # A rate to maximise has a negative cost, and scores its fraction of the best rate.
+        return (zero - cost) / (zero - best)
+
+    return {point: math.nan if cost is None else score(cost) for point, cost in times.items()}
+
+
+def _ranked(scores: Mapping[Point, float]) -> list[Point]:
+    """Those that worked, best first."""
+    return sorted((point for point, score in scores.items() if not math.isnan(score)), key=lambda point: -scores[point])
+
+
+def _observations(own: Mapping[Point, float], hints: Sequence[Mapping[Point, float]]) -> tuple[Points, Floats]:
+    """Points, each with one more parameter for where it was tried (0 here, 1 the nearest...), and their scores."""
+    rows = [((*point, 0), own[point]) for point in _most_telling(own, _MOST_MODELLED)]
+    hinted = [((*p, rank), each[p]) for rank, each in enumerate(hints, 1) for p in _most_telling(each, _MOST_HINTS)]
+    points, scores = zip(*rows, *hinted[:_MOST_HINTS], strict=True)
+    return np.array(points), np.array(scores)
+
+
+def _most_telling(scores: Mapping[Point, float], limit: int) -> list[Point]:
+    """Fitting is cubic, so past a limit it takes the best and the latest."""
+    return list(dict.fromkeys([*_ranked(scores)[: limit // 4], *reversed(list(scores))]))[:limit]

@@ -1,0 +1,182 @@
+"""Where winners are kept: a folder with one JSON file for each entry, or this process's memory."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from autotune.base import log, settings
+from autotune.base.lease import lease
+from autotune.core.entry import DamagedEntry, Entry, Key, NewerFormat, dumps, loads
+from autotune.store.journal import Journal
+
+if TYPE_CHECKING:
+    from autotune.store.journal import Journal
+
+
+class Store(Protocol):
+    """No method raises because of the storage: trouble there costs a warning and a miss."""
+
+    def load(self, key: Key) -> Entry | None: ...
+
+    def neighbours(self, key: Key) -> Iterator[Entry]:
+        """The entries of the same code for other signatures, devices and compilers."""
+
+    def namesakes(self, key: Key) -> Iterator[Entry]:
+        """The entries of every kernel of this name, whatever its code."""
+
+    def lease(self, key: Key) -> AbstractContextManager[bool]:
+        """Wait for the sole right to tune this key, or until its holder stops making progress. Yields which."""
+
+    def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
+        """It is that of the lease's holder. Those who wait read its growth as a sign of life."""
+
+    def commit(self, key: Key, entry: Entry) -> Entry:
+        """Store an entry, and return the one that now stands.
+
+        `entry.revision` is that of the entry it was made from. If another has been stored since, that one
+        stays and is returned, so that all processes launch the same winner.
+        """
+
+    def describe(self, key: Key) -> str:
+        """Where the entry is, for the log."""
+
+
+_COMMIT_PATIENCE_SECONDS = 2.0
+_LARGEST_ENTRY_BYTES = 256 << 20
+
+
+class FileStore:
+    def __init__(self, root: Path, patience: float = 15.0) -> None:
+        self._root, self._patience = root, patience
+
+    def path(self, key: Key) -> Path:
+        name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in key.kernel[:80])
+        return self._root / f"{name}-{key.code}" / f"{key.id}.json"
+
+    def describe(self, key: Key) -> str:
+        return f"{self.path(key)} ({settings.CACHE_DIR} moves it)"
+
+    def load(self, key: Key) -> Entry | None:
+        path = self.path(key)
+        try:
+            return read_entry(path, key)
+        except NewerFormat as problem:
+            log.warn(f"{path} is from a newer release: {problem}. Tuning again, and leaving it as it is.", once=path)
+        except (DamagedEntry, OSError) as problem:
+            log.warn(f"{path} cannot be used: {problem}. Tuning again.", once=path)
+        return None
+
+    def neighbours(self, key: Key) -> Iterator[Entry]:
+        entries = self._matching(f"{self.path(key).parent.name}/*.json")
+        return (entry for entry in entries if entry.key.id != key.id)
+
+    def namesakes(self, key: Key) -> Iterator[Entry]:
+        entries = self._matching(f"{self.path(key).parent.name.removesuffix(key.code)}*/*.json")
+        return (entry for entry in entries if entry.key.kernel == key.kernel)
+
+    def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:
+        path = self.path(key)
+        with contextlib.suppress(OSError):  # `commit` is where an unwritable folder is reported.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._patience)
+
+    def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
+        return Journal(self.path(key).with_suffix(".journal"), terms, is_ours=is_ours)
+
+    def commit(self, key: Key, entry: Entry) -> Entry:
+        path = self.path(key)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Two processes get here together only when one has given up on the other's lease.
+            with lease(path.with_name("commit.lock"), lambda: None, _COMMIT_PATIENCE_SECONDS):
+                with contextlib.suppress(DamagedEntry):
+                    if (present := read_entry(path, key)) and present.revision != entry.revision:
+                        return present
+                stored = dataclasses.replace(entry, revision=os.urandom(8).hex())
+                _replace(path, dumps(stored))
+                return stored
+        except NewerFormat:
+            self.load(key)  # Warns, if it has not yet.
+        except OSError as problem:
+            log.warn(
+                f"cannot write to the cache in {self._root}: {problem}. Winners will last for this process only; "
+                f"set {settings.CACHE_DIR} to a writable folder to keep them.",
+                once=self._root,
+            )
+        return entry
+
+    def _matching(self, pattern: str) -> Iterator[Entry]:
+        with contextlib.suppress(OSError):
+            for path in sorted(self._root.glob(pattern)):
+                with contextlib.suppress(DamagedEntry, NewerFormat, OSError):
+                    if entry := read_entry(path):
+                        yield entry
+
+
+def read_entry(path: Path, key: Key | None = None) -> Entry | None:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > _LARGEST_ENTRY_BYTES:
+                raise DamagedEntry(f"it is larger than {_LARGEST_ENTRY_BYTES >> 20} MiB")
+            entry = loads(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if key is not None and entry.key.id != key.id:
+        raise DamagedEntry("it is for another kernel, device or signature than its name says")
+    return entry
+
+
+def _replace(path: Path, text: str) -> None:
+    # Not mkstemp: its files ignore the umask, and other users of a shared cache could not read them.
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int | None:
+    try:
+        with path.open("rb") as file:  # Opening, unlike stat, makes NFS ask the server.
+            return file.seek(0, os.SEEK_END)
+    except OSError:
+        return None
+
+
+class MemoryStore:
+    """No other process can see it, so it needs no lease and no journal."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+
+    def describe(self, key: Key) -> str:
+        return "memory only (cache_results=False)"
+
+    def load(self, key: Key) -> Entry | None:
+        return self._entries.get(key.id)
+
+    def neighbours(self, key: Key) -> Iterator[Entry]:
+        entries = list(self._entries.values())
+        return (entry for entry in entries if entry.key.code == key.code and entry.key.id != key.id)
+
+    def namesakes(self, key: Key) -> Iterator[Entry]:
+        return (entry for entry in list(self._entries.values()) if entry.key.kernel == key.kernel)
+
+    def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:
+        return contextlib.nullcontext(True)
+
+    def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
+        return Journal(None, terms)
+
+    def commit(self, key: Key, entry: Entry) -> Entry:
+        present = self._entries.get(key.id)
+        if present is None or present.revision == entry.revision:
+            self._entries[key.id] = dataclasses.replace(entry, revision=os.urandom(8).hex())
+        return self._entries[key.id]

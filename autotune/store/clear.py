@@ -1,0 +1,167 @@
+"""Removing entries from a folder that may hold the user's own files, while other processes tune and launch."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import filelock
+
+from autotune.core.entry import DamagedEntry, Key, NewerFormat
+from autotune.store.cache import FileStore
+from autotune.store.query import Filter, Stored, children, kernel_folders, read_in_place
+
+_OUR_NAME = re.compile(r"([0-9a-f]{16})\.(?:json|lock|journal|[0-9a-f]{16}\.tmp)")
+_ENTRY_START = b'{"format":0,"kernel":'
+_JOURNAL_START = b'{"format": '
+_COMMIT_LOCK = "commit.lock"
+_COMMIT_PATIENCE_SECONDS = 2.0
+
+
+@dataclass
+class Cleared:
+    entries: list[Path] = field(default_factory=list)
+    leftovers: list[Path] = field(default_factory=list)  # Damaged entries, drafts, journals and locks with no entry.
+    kept: dict[Path, str] = field(default_factory=dict)  # Each with the reason.
+    failed: dict[Path, str] = field(default_factory=dict)
+
+
+class _Keep(Exception):
+    pass
+
+
+def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, dry_run: bool) -> Cleared:
+    """Remove those of the `found` entries that are wanted, each with the files beside it."""
+    known, cleared = {each.path: each for each in found}, Cleared()
+    for folder in kernel_folders(root):
+        is_touched = False
+        for path, files in _by_entry(folder).items():
+            if stored := known.get(path):
+                doomed = files if wanted.admits(stored.entry.key) and (stored.stale or not stale) else []
+            else:  # A journal with no entry is not stale: whoever was tuning may come back to it.
+                doomed = [file for file in files if _may_be_wanted(path, wanted) and not (stale and _is_journal(file))]
+            if not doomed:
+                continue
+            try:
+                _remove(path, doomed, stored, dry_run=dry_run)
+            except _Keep as reason:
+                cleared.kept[path] = str(reason)
+            except OSError as error:
+                cleared.failed[path] = error.strerror or str(error)
+            else:
+                is_touched = True
+                (cleared.entries if stored else cleared.leftovers).extend([path] if stored else doomed)
+        if is_touched and not dry_run:
+            _remove_unused_commit_lock(folder)
+    if wanted == Filter() and not stale:
+        _remove_source_journals(root / "source", cleared, dry_run=dry_run)
+    return cleared
+
+
+def _remove_source_journals(folder: Path, cleared: Cleared, *, dry_run: bool) -> None:
+    """They have no locks. A run that loses its journal goes on, and only cannot be resumed."""
+    for path in [] if folder.is_symlink() else children(folder):
+        try:
+            if _OUR_NAME.fullmatch(path.name) and _is_journal(path) and _is_ours(path):
+                if not dry_run:
+                    path.unlink(missing_ok=True)
+                cleared.leftovers.append(path)
+        except OSError as error:
+            cleared.failed[path] = error.strerror or str(error)
+
+
+def _by_entry(folder: Path) -> dict[Path, list[Path]]:
+    groups = defaultdict(list)
+    for path in children(folder):
+        if match := _OUR_NAME.fullmatch(path.name):
+            groups[folder / f"{match[1]}.json"].append(path)
+    return groups
+
+
+def _may_be_wanted(path: Path, wanted: Filter) -> bool:
+    """With no entry to read, the path is all that is known."""
+    if wanted.device is not None or wanted.compiler is not None or not path.stem.startswith(wanted.ids or ""):
+        return False
+    key = Key(kernel=wanted.kernel or "", code=path.parent.name[-16:], device="", compiler="", signature={})
+    return wanted.kernel is None or FileStore(path.parents[1]).path(key).parent == path.parent
+
+
+def _remove(path: Path, files: Sequence[Path], stored: Stored | None, *, dry_run: bool) -> None:
+    lock, commit_lock = path.with_suffix(".lock"), path.with_name(_COMMIT_LOCK)
+    if path.parent.is_symlink():
+        raise _Keep("its folder is a link")
+    for file in (*files, commit_lock):
+        if not _is_ours(file):
+            raise _Keep(f"{file.name} was not written by autotune")
+    if dry_run:
+        with _holding(lock) if lock.exists() else contextlib.nullcontext():
+            return _require_unchanged(path, stored)
+    _require_unchanged(path, stored)  # Before the locks too, since taking one creates its file.
+    with _holding(lock), _holding(commit_lock, _COMMIT_PATIENCE_SECONDS):
+        _require_unchanged(path, stored)
+        for file in [*(file for file in files if file != lock), lock]:
+            file.unlink(missing_ok=True)
+
+
+def _require_unchanged(path: Path, stored: Stored | None) -> None:
+    try:
+        present = read_in_place(path)
+    except DamagedEntry:
+        return
+    except NewerFormat:
+        raise _Keep("it is from a newer release") from None
+    if present and (stored is None or present.revision != stored.entry.revision):
+        raise _Keep("it has just been tuned")
+
+
+def _remove_unused_commit_lock(folder: Path) -> None:
+    # The folder itself stays: a process that has just made sure of it would fail to lock there, and tune unguarded.
+    lock = folder / _COMMIT_LOCK
+    with contextlib.suppress(_Keep, OSError), _holding(lock):
+        if not _by_entry(folder):
+            lock.unlink()
+
+
+@contextlib.contextmanager
+def _holding(path: Path, patience: float = 0) -> Iterator[None]:
+    try:
+        held = filelock.FileLock(path).acquire(timeout=patience, poll_interval=0.01)
+    except filelock.Timeout:
+        raise _Keep("it is being tuned") from None
+    except NotImplementedError:
+        raise OSError("this file system has no locks") from None
+    with held:
+        yield
+
+
+def _is_ours(path: Path) -> bool:
+    """By its content as well as its name. A crash may have cut it short anywhere."""
+    try:
+        if not stat.S_ISREG(path.lstat().st_mode):
+            return False
+        with path.open("rb") as file:
+            start = file.read(256)
+    except FileNotFoundError:
+        return True
+    if path.suffix == ".lock":
+        return not start
+    if _is_journal(path):
+        return _JOURNAL_START.startswith(start.strip(b"\n\0")[: len(_JOURNAL_START)])
+    start = re.sub(rb"\d+", b"0", re.sub(rb"[\s\0]|^\xef\xbb\xbf", b"", start))
+    return _ENTRY_START.startswith(start[: len(_ENTRY_START)]) or _is_readable(path)
+
+
+def _is_readable(path: Path) -> bool:
+    try:
+        return read_in_place(path) is not None
+    except (DamagedEntry, NewerFormat):
+        return False
+
+
+def _is_journal(path: Path) -> bool:
+    return path.suffix == ".journal"

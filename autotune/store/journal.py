@@ -1,0 +1,147 @@
+"""The trials of one tuning, written down as they start and end, so that the next process can go on from there.
+
+The file is only ever appended to, one JSON object to a line. A line that cannot be read is skipped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autotune.core.config import Config, config_id
+from autotune.core.entry import DamagedEntry, Record, read_record, record_fields
+from autotune.core.fingerprint import Json
+
+FORMAT = 1
+CONVINCING_STRIKES = 2
+_LARGEST_BYTES = 256 << 20
+
+
+@dataclass
+class Recovered:
+    """What earlier processes left, by config id.
+
+    `suspects` were compiling or running when one ended. `strikes` counts the ends that were deaths, not Ctrl-C.
+    """
+
+    records: dict[str, Record] = field(default_factory=dict)
+    suspects: dict[str, Mapping[str, Json]] = field(default_factory=dict)
+    strikes: Counter[str] = field(default_factory=Counter)
+
+
+class Journal:
+    """Use it in a `with` block. Trouble with the file never raises, and with no `path` nothing is kept.
+
+    `terms` names all that must be the same for a measurement to hold in another run. Unless `is_ours`, its last
+    writer may be alive: the file is only read, and what that one is running counts as no strike.
+    """
+
+    def __init__(self, path: Path | None, terms: str, *, is_ours: bool = True) -> None:
+        self._path, self._terms = path if is_ours else None, terms
+        self._file: int | None = None
+        self._lock = threading.Lock()
+        self.recovered = Recovered() if path is None else _recover(path, terms, is_ours)
+
+    def __enter__(self) -> Journal:
+        if self._path is not None:
+            with contextlib.suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        self._write({"format": FORMAT, "terms": self._terms}, before="\n")  # The last line may be cut short.
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
+        self._write({"exit": "in order" if error is None or issubclass(error, Exception) else "interrupted"})
+        with self._lock:
+            if self._file is not None:
+                with contextlib.suppress(OSError):
+                    os.close(self._file)
+            self._file = None
+
+    @property
+    def is_kept(self) -> bool:
+        return self._file is not None
+
+    def started(self, config: Config) -> None:
+        """It is about to be compiled or run."""
+        self._write({"started": config.encoded})
+
+    def paused(self, config: Config) -> None:
+        """That step is over, and there is no verdict yet."""
+        self._write({"paused": config.encoded})
+
+    def ended(self, record: Record) -> None:
+        self._write({"ended": record_fields(record)})
+
+    def accuse(self, config: Config) -> None:
+        """It has done what would otherwise be inferred from a death."""
+        self._write({"accused": config.encoded})
+
+    def beat(self) -> None:
+        """A sign of life, for those who wait for this tuning."""
+        self._write({})
+
+    def discard(self) -> None:
+        """For when all that it holds has been stored elsewhere."""
+        if self._path is not None:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+
+    def _write(self, event: Mapping[str, Json], before: str = "") -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._file is not None:
+                os.write(self._file, f"{before}{json.dumps(event)}\n".encode())
+
+
+def _recover(path: Path, terms: str, last_is_dead: bool) -> Recovered:
+    recovered = Recovered()
+    running: dict[str, Mapping[str, Json]] = {}
+    latest: dict[str, Mapping[str, Json]] = {}  # Damaged memory may end a process just after the step that did it.
+    is_readable = holds = False
+
+    def suspect(configs: Mapping[str, Mapping[str, Json]], strikes: int) -> None:
+        recovered.suspects |= configs
+        recovered.strikes.update(dict.fromkeys(configs, strikes))
+        running.clear()
+        latest.clear()
+
+    for event in _events(path):
+        match event:
+            case {"format": version}:
+                suspect(running or latest, 1)
+                is_readable, holds = version == FORMAT, event.get("terms") == terms
+            case _ if not is_readable:
+                pass
+            case {"started": dict(config)}:
+                running[config_id(config)] = config
+            case {"paused": dict(config)}:
+                running.pop(config_id(config), None)
+                latest = {config_id(config): config}
+            case {"accused": dict(config)}:
+                suspect({config_id(config): config}, CONVINCING_STRIKES)
+            case {"exit": "interrupted"}:
+                suspect(running, 0)
+            case {"exit": _}:
+                suspect({}, 0)
+            case {"ended": fields}:
+                with contextlib.suppress(DamagedEntry):
+                    record = read_record(fields)
+                    for configs in running, latest, recovered.suspects:
+                        configs.pop(record.id, None)
+                    if holds or record.is_dangerous:
+                        recovered.records[record.id] = record
+    suspect(running or latest, int(last_is_dead))
+    return recovered
+
+
+def _events(path: Path) -> Iterator[Json]:
+    with contextlib.suppress(OSError):
+        for line in path.read_bytes().splitlines() if path.stat().st_size <= _LARGEST_BYTES else ():
+            with contextlib.suppress(ValueError, RecursionError):
+                yield json.loads(line)

@@ -1,0 +1,90 @@
+"""The cache's winners as a tuned file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from autotune.base import settings
+from autotune.base.errors import suggestion
+from autotune.core.entry import Entry
+from autotune.core.fingerprint import Json
+from autotune.store import query
+from autotune.store.tuned_files import formats, updating
+from autotune.store.tuned_files.csv_reader import BadInput
+from autotune.store.tuned_files.rows import BUILD, Row, row_for, slot, texts, value_of
+
+
+def winners(kernel: str | None) -> list[Entry]:
+    """The entries that have a winner, oldest first."""
+    dated = []
+    for path, entry in query.entries(settings.cache_dir()):
+        if entry.winner is not None:
+            with contextlib.suppress(OSError):  # Cleared meanwhile.
+                dated.append((path.stat().st_mtime_ns, entry))
+    names = sorted({entry.key.kernel for _, entry in dated})
+    if kernel is not None and kernel not in names:
+        raise BadInput(f"the cache in {settings.cache_dir()} has no winner for {kernel!r}. {suggestion(kernel, names)}")
+    return [entry for _, entry in sorted(dated, key=lambda pair: pair[0]) if kernel in (None, entry.key.kernel)]
+
+
+def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
+    """Returns how many rows the file has."""
+    updating.require_writable(path)
+    fresh = {_identity(row): row for row in map(_row, entries)}
+    with updating.locked(path):
+        present = updating.to_update(path, updating.present_bytes(path))  # Only a tuned file is ever replaced.
+        contents = present if append else formats.Contents()
+        ordered = sorted(_merged([row for _, row in contents.rows], fresh), key=_order)
+        columns = formats.widened(contents.columns, ordered)
+        lines = (formats.render_row(path, columns, row) for row in ordered)
+        updating.replace(path, formats.render(path, columns, lines, contents.comments))
+    return len(ordered)
+
+
+def _row(entry: Entry) -> Row:
+    record = next(record for record in entry.records if record.id == entry.winner)
+    return row_for(entry.key, record, _shape(entry.key.signature))
+
+
+def _shape(signature: Mapping[str, Json]) -> dict[str, Json]:
+    """The cache knows no op. The nearest thing to a shape is the signature's plain arguments, and its first dtype."""
+    dtypes = [value for path, value in signature.items() if path.endswith(".dtype")]
+    return {path: value for path, value in signature.items() if "." not in path} | (
+        {"dtype": dtypes[0]} if dtypes and "dtype" not in signature else {}
+    )
+
+
+def _identity(row: Row) -> tuple[str, ...]:
+    """Only a running program knows which code is current, and two kernels may share a name. So all builds stay."""
+    return *slot(row), *texts(row, *BUILD)
+
+
+def _merged(present: Iterable[Row], fresh: Mapping[tuple[str, ...], Row]) -> list[Row]:
+    """A row that already tells of the cache's measurement stays: one from `run` also has the shape and the rates."""
+    kept, covered = {}, set()
+    for old in present:
+        identity = _identity(old)
+        if identity not in fresh or _is_same_measurement(old, fresh[identity]):
+            kept[identity, texts(old, "op")] = old
+            covered.add(identity)
+    return [*kept.values(), *(row for identity, row in fresh.items() if identity not in covered)]
+
+
+def _is_same_measurement(old: Row, new: Row) -> bool:
+    return texts(old, "us", "check") == texts(new, "us", "check") and all(
+        value_of(old, name, "config") == value_of(new, name, "config") for name in new["parameters"]
+    )
+
+
+def _order(row: Row) -> tuple[object, ...]:
+    if row.get("op") is not None:  # The sort is stable, so these stay in their op's order.
+        return (str(row["op"]),)
+    return "", *texts(row, "kernel", "device"), _sortable(list(row["signature"].values()))
+
+
+def _sortable(value: Json) -> tuple[object, ...]:
+    if isinstance(value, list):
+        return 0, [_sortable(item) for item in value]
+    return (1, value) if isinstance(value, (int, float)) else (2, str(value))

@@ -1,0 +1,114 @@
+"""What a row of a tuned file says."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from autotune.core.entry import Key, Record
+from autotune.core.fingerprint import Json
+
+FORMAT = 1
+
+Row = dict[str, Any]  # By column. None, like a missing column, is an empty cell.
+
+PLACE = ("arch", "num_cu", "device")
+BUILD = ("compiler", "revision", "code")
+REQUIRED = ("format", "kernel", "device", "code", "signature")
+# In this order. The shape's columns go before `config_id`, and the parameters' after it.
+COLUMNS = (
+    *("format", "op", "kernel", *PLACE, "compiler", "revision", "config_id"),
+    *("us", "tflops", "gbps", "error", "checked", "check", "code", "signature", "parameters"),
+)
+OWN_COLUMNS = frozenset({*COLUMNS, "metric", "status", "message", "terms", "shared_with"})
+
+_DEVICE = re.compile(r"(?P<model>.*) \((?P<arch>\S+), (?P<num_cu>\d+) CUs\)")  # As `profiler.device` names one.
+_POINT_ZERO = re.compile(r"(?<=\d)\.0(?=[]},])")
+
+
+def origin(key: Key) -> Row:
+    """The cells that say what was measured, and where."""
+    compiler, _, revision = key.compiler.partition("+")
+    return {"kernel": key.kernel, **place_of(key), "compiler": compiler, "revision": revision or None, "code": key.code}
+
+
+def key_of(row: Row) -> Key:
+    """The reverse of `origin`."""
+    kernel, arch, num_cu, device, compiler, revision, code = texts(row, "kernel", *PLACE, *BUILD)
+    return Key(
+        kernel=kernel,
+        code=code,
+        device=f"{device} ({arch}, {num_cu} CUs)" if arch or num_cu else device,
+        compiler=f"{compiler}+{revision}" if revision else compiler,
+        signature=row["signature"],
+    )
+
+
+def place_of(key: Key) -> Row:
+    if parts := _DEVICE.fullmatch(key.device):
+        return {"arch": parts["arch"], "num_cu": int(parts["num_cu"]), "device": parts["model"]}
+    return {"arch": None, "num_cu": None, "device": key.device}
+
+
+def row_for(key: Key, record: Record, shape: Mapping[str, Json], **more: Json) -> Row:
+    """`more` are the cells that neither a key nor a record can give."""
+    sizes = {column_for(name, "shape"): value for name, value in shape.items()}
+    taken = {column.lower() for column in sizes}
+    parameters = {column_for(name, "config", taken): value for name, value in record.config.items()}
+    at = COLUMNS.index("config_id")
+    row: Row = dict.fromkeys([*COLUMNS[:at], *sizes, "config_id", *parameters, *COLUMNS[at + 1 :]])
+    row |= {"format": FORMAT, **origin(key), **sizes, **parameters, "signature": dict(key.signature)}
+    row |= {"us": _time(record), "error": rounded(record.deviation), "checked": record.checked, "check": record.check}
+    row["parameters"] = list(record.config)
+    return row | ({} if record.metric is None else {"metric": record.metric}) | more
+
+
+def column_for(name: str, kind: str, taken: Collection[str] = ()) -> str:
+    """The column of a size or a parameter: its name, or `config.name` if that is spoken for."""
+    return f"{kind}.{name}" if name.lower() in OWN_COLUMNS or name.lower() in taken else name
+
+
+def value_of(row: Row, name: str, kind: str) -> Json:
+    """What `row_for` stored for a size or a parameter."""
+    if (qualified := row.get(f"{kind}.{name}")) is not None or name.lower() in OWN_COLUMNS:
+        return qualified
+    if name in row or (kind == "config" and name not in (row.get("parameters") or ())):
+        return row.get(name)
+    return next((value for column, value in row.items() if column.lower() == name.lower()), None)
+
+
+def shapes_of(row: Row, names: Sequence[str]) -> list[tuple[Json, ...]]:
+    """The shape that a row was measured on, then the others that have the same signature."""
+    own = {name: value_of(row, name, "shape") for name in names}
+    others = row["shared_with"] if isinstance(row.get("shared_with"), list) else []
+    changes = [{}, *(change for change in others if isinstance(change, dict))]
+    return [tuple([change.get(name, value) for name, value in own.items()]) for change in changes]
+
+
+def slot(row: Row) -> tuple[str, ...]:
+    """The kernel, device and signature."""
+    return *texts(row, "kernel", *PLACE), canonical(row.get("signature"))
+
+
+def texts(row: Row, *columns: str) -> tuple[str, ...]:
+    """Cells to compare. Another program may have saved 132 as 132.0."""
+    values = (row.get(column) for column in columns)
+    return tuple("" if v is None else str(v).removesuffix(".0") if type(v) is float else str(v) for v in values)
+
+
+def canonical(value: Json) -> str:
+    """The same for 8 and 8.0, which tools that rewrite JSON do not keep apart."""
+    return _POINT_ZERO.sub("", json.dumps(value, sort_keys=True))
+
+
+def rounded(number: float | None) -> float | None:
+    return None if number is None or not math.isfinite(number) else float(f"{number:.6g}")
+
+
+def _time(record: Record) -> Json:
+    if record.status == "ok":
+        return rounded(record.us)
+    return "inf" if record.is_dangerous else -1

@@ -1,0 +1,24 @@
+"""The tuning loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from autotune.core.protocols import Runner, Search
+from autotune.core.results import Trial, fastest
+
+
+def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlier: Sequence[Trial] = ()) -> list[Trial]:
+    """Try what the search proposes. Of the trials returned, `earlier` among them, the fastest `ok` has won."""
+    trials = list(earlier)
+    while configs := search.ask(runner.width):
+        leader = fastest(trials)
+        batch = {}
+        for trial in runner.evaluate(configs, cutoff=leader.us if leader and leader.us else math.inf):
+            record(trial)
+            batch[trial.config.id] = trial
+        for config in configs:  # In the order asked, so that a search does not depend on which ended first.
+            search.tell(batch[config.id])
+            trials.append(batch[config.id])
+    return runner.settle(trials)

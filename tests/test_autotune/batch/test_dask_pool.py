@@ -1,0 +1,55 @@
+import itertools
+import os
+import shutil
+import signal
+
+import pytest
+
+from autotune.store import query
+from tests.local_cluster import local_cluster
+from tests.test_autotune.batch.running import (
+    OPS,
+    ROOT,
+    arguments,
+    begun,
+    column,
+    is_dead,
+    start,
+    wait_for,
+    write_shapes,
+)
+
+pytest.importorskip("distributed")
+
+
+@pytest.fixture
+def cluster(folder, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setenv("TIMING_SECONDS", "0.03")
+    with local_cluster(0, folder) as cluster:
+        yield cluster
+
+
+def test_a_killed_workers_shape_is_tuned_elsewhere_and_no_row_is_lost_or_doubled(folder, cluster, cache):
+    write_shapes(folder, range(1, 9))
+    (folder / "hold-8").touch()
+    shutil.copy(OPS, folder / "mine.py")
+    process = start(folder, arguments("--scheduler", cluster.scheduler_address, op="mine.py:Double"))
+    try:
+        assert "waiting for workers" in process.stdout.readline()
+        (folder / "mine.py").unlink()  # The nodes share no file system with the driver.
+        cluster.scale(2)
+        _, tuner, node = wait_for(lambda: next((shape for shape in begun(folder) if shape[0] == 8), None), process)
+        os.kill(node, signal.SIGKILL)
+        wait_for(lambda: is_dead(tuner))
+        (folder / "hold-8").unlink()
+        output, _ = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0 and "8 tuned" in output, output
+    assert column("tuned.csv", "M") == list(range(1, 9))
+    assert sorted(size for size, *_ in begun(folder)) == [*range(1, 9), 8]
+    assert len(list(query.entries(cache))) == 8
+    timings = sorted(tuple(map(float, line.split())) for line in (folder / "timings").read_text().splitlines())
+    assert all(first[1] <= second[0] for first, second in itertools.pairwise(timings))  # They share one CPU.
+    wait_for(lambda: all(is_dead(pid) for _, pid, _ in begun(folder)))
