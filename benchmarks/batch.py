@@ -86,7 +86,7 @@ def drive(count: int, traced: bool) -> dict[str, float]:
         assert len(output) == count
         saves = []
         for size in range(1, 10):
-            output.add(pool.site, shape := (size, 1, 1, "float32"), pool.outcome(shape).findings)
+            output.add(pool.group, shape := (size, 1, 1, "float32"), pool.outcome(shape).findings)
             started = time.perf_counter()
             output.save()
             saves.append(time.perf_counter() - started)
@@ -102,8 +102,8 @@ class _InstantPool:
         tuner = ShapeTuner(plan, "cpu", 2)
         with supervising(**tuner.changes) as resolutions:
             [self._finding] = tuner.tune((8, 8, 8, "float32"), resolutions).findings
-        self.site = tuner.site
-        self._replies: list[Any] = [(0, self.site)]
+        self.group = tuner.group
+        self._replies: list[Any] = [(0, self.group)]
 
     def outcome(self, shape: Any) -> Outcome:
         sizes, finding = dict(zip("MNK", shape, strict=False)), self._finding

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autotune.core.call import Call
 from autotune.core.config import Config
-from autotune.core.config_set import Candidates
+from autotune.core.config_set import ConfigSet
 from autotune.core.protocols import Search
 from autotune.core.results import Trial, fastest
 from autotune.search.basic import Limited
@@ -37,7 +37,7 @@ class Recorded:
         }
         self.best_us = min(us for us in self.us.values() if us is not None)
         self.configs = configs
-        self._domain = domain_of(Candidates(configs, {}).allowed(Call((), {}, {})))
+        self._domain = domain_of(ConfigSet(configs, {}).allowed(Call((), {}, {})))
 
     @property
     def domain(self) -> Domain:
@@ -49,7 +49,7 @@ class Recorded:
         for config in configs:
             yield Trial(config=config, status="error" if self.us[config.id] is None else "ok", us=self.us[config.id])
 
-    def settle(self, trials: Sequence[Trial]) -> list[Trial]:
+    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
         return list(trials)
 
     def run(self, search: Search, budget: int, width: int = 1) -> list[Trial]:

@@ -11,10 +11,10 @@ from statistics import mean
 
 from autotune import Space
 from autotune.core.call import Call
-from autotune.core.config_set import Candidates
+from autotune.core.config_set import ConfigSet
 from autotune.core.results import Trial
 from autotune.search.basic import Exhaustive
-from autotune.search.bayesian import History, Model
+from autotune.search.bayesian import BayesianSearch, History
 from autotune.search.domain import in_random_order
 from autotune.tuning.search_plan import domain_of
 from benchmarks.harness import Result, in_new_process
@@ -33,10 +33,10 @@ def run(folder: Path) -> Iterator[Result]:
         raise SystemExit(f"{folder} holds no *.csv.gz")
     spaces = {_name(path): Recorded(path) for path in paths}
     cold = yield from cold_start(spaces, folder / "peers.csv")
-    wide = mean(s.score(s.run(Model(s.domain, seed), 100, width=8)) for s in spaces.values() for seed in SEEDS)
+    wide = mean(s.score(s.run(BayesianSearch(s.domain, seed), 100, width=8)) for s in spaces.values() for seed in SEEDS)
     yield Result("search, lost to batches of 8", cold - wide, f"{wide:.3f} at 100 trials", 0.02)
     misled = mean(
-        s.score(s.run(Model(s.domain, seed, hints=[_inverted(s, seed)]), 100))
+        s.score(s.run(BayesianSearch(s.domain, seed, hints=[_inverted(s, seed)]), 100))
         for s in spaces.values()
         for seed in SEEDS
     )
@@ -47,7 +47,7 @@ def run(folder: Path) -> Iterator[Result]:
 
 
 def cold_start(spaces: dict[str, Recorded], peers: Path) -> Generator[Result, None, float]:
-    runs = {name: [s.run(Model(s.domain, seed), 100) for seed in SEEDS] for name, s in spaces.items()}
+    runs = {name: [s.run(BayesianSearch(s.domain, seed), 100) for seed in SEEDS] for name, s in spaces.items()}
     shuffled = lambda space, seed: Exhaustive(in_random_order(space.domain, seed), lambda config: True, eager=False)
     chance = [(s, s.run(shuffled(s, seed), 100)) for s in spaces.values() for seed in SEEDS]
     for count, targets in _TARGETS.items():
@@ -66,7 +66,7 @@ def warm_start(shapes: Sequence[Recorded]) -> Result:
     for seed in SEEDS:
         hints: list[History] = []
         for shape in shapes:
-            trials = shape.run(Model(shape.domain, seed, hints=hints[:12]), 20 if hints else 100)
+            trials = shape.run(BayesianSearch(shape.domain, seed, hints=hints[:12]), 20 if hints else 100)
             scores += [shape.score(trials)] if hints else []
             hints.insert(0, _history(trials))
     return Result(
@@ -86,7 +86,7 @@ def choose_among(sizes: Sequence[int]) -> tuple[float, float, float]:
         lambda p0, p1: p0 * p1 < 60
     )
     before, seconds, start = peak_mib(), [], time.perf_counter()
-    model, chosen = Model(domain_of(Candidates(space, {}).allowed(Call((), {}, {}))), 0), 0
+    model, chosen = BayesianSearch(domain_of(ConfigSet(space, {}).allowed(Call((), {}, {}))), 0), 0
     while chosen < 100:
         configs = model.ask(1)
         for config in configs:
@@ -105,7 +105,7 @@ def _inverted(space: Recorded, seed: int) -> History:
     """A neighbour's 100 trials, on which this space's slowest configs were the fastest."""
     real = space.us
     space.us = {id: us and 1e6 / us for id, us in real.items()}
-    trials = space.run(Model(space.domain, seed + 1000), 100, width=50)
+    trials = space.run(BayesianSearch(space.domain, seed + 1000), 100, width=50)
     space.us = real
     return _history(trials)
 

@@ -13,15 +13,15 @@ import torch
 
 from autotune.core.call import Call, Parameters
 from autotune.core.config import Config
-from autotune.core.config_set import Candidates
+from autotune.core.config_set import ConfigSet
 from autotune.core.options import Options
 from autotune.core.protocols import Identity, hook_arguments
 from autotune.core.results import Report
-from autotune.frontend.dispatch import Handler, Slot, Source
+from autotune.frontend.dispatch import CodeBuilder, Handler, Slot
 from autotune.frontend.kernel import TunedKernel, validate
 from autotune.frontend.untraced import untraced
 from autotune.runners.compile_pool import build_all
-from autotune.runners.locks import claiming
+from autotune.runners.locks import storage_lock
 from profiler.device import Device, device_of
 from profiler.tensors import arrays_in
 
@@ -80,21 +80,21 @@ class PythonKernel(TunedKernel):
         functools.update_wrapper(self, original, updated=())
         return Parameters.of(original, getattr(original, "__name__", type(original).__name__))
 
-    def _candidates(self, declared: Any) -> Candidates:
-        candidates = Candidates(declared, self._options.prune_configs_by, takes=self._parameters.names)
+    def _config_set(self, declared: Any) -> ConfigSet:
+        config_set = ConfigSet(declared, self._options.prune_configs_by, takes=self._parameters.names)
         if not declared:
             raise ValueError(f"configs is empty; give {self._parameters.owner} at least one")
-        validate(self._parameters, candidates, self._options, is_factory=self._is_factory)
-        return candidates
+        validate(self._parameters, config_set, self._options, is_factory=self._is_factory)
+        return config_set
 
-    def _terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
-        yield from self._tuner.signer.terms(slots, source)
+    def _guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:
+        yield from self._tuner.key_builder.guards(slots, code)
         yield from (f"{variable}.get_device()" for _, variable, value in slots if isinstance(value, torch.Tensor))
         containers = [variable for _, variable, value in slots if isinstance(value, (tuple, list, Mapping))]
         if containers:
-            yield f"{source.constant(_device_among)}({', '.join(containers)})"
+            yield f"{code.constant(_device_among)}({', '.join(containers)})"
         elif not any(isinstance(slot.value, (torch.Tensor, np.ndarray)) for slot in slots):
-            cuda = source.constant(torch.cuda)
+            cuda = code.constant(torch.cuda)
             yield f"({cuda}.current_device() if {cuda}.is_initialized() else None)"
 
     def _handler(
@@ -117,21 +117,21 @@ class PythonKernel(TunedKernel):
 
 class TunedFunction(PythonKernel):
     def __init__(self, backend: FunctionBackend, configs: object, options: Options, original: Any) -> None:
-        self._set_up(backend, self._wrap(original), configs, options, self._terms, self._call_cold)
+        self._set_up(backend, self._wrap(original), configs, options, self._guards, self._call_cold)
 
     @untraced
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
         call = self._call(args, kwargs)
-        choice, built = self._tuner.retune(call)
+        selection, built = self._tuner.retune(call)
         self.kernel = getattr(built, "compiled", None)
-        self._publish(choice, call)
-        return choice.report
+        self._publish(selection, call)
+        return selection.report
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> list[Callable[..., Any]]:
         """As in Triton, each allowed config built and not run."""
         call = self._call(args, kwargs)
-        configs = self._tuner.candidates.allowed(call)
+        configs = self._tuner.config_set.allowed(call)
         return [built.run for built in build_all(self._backend, configs, call, self._options.workers)]
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -139,13 +139,13 @@ class TunedFunction(PythonKernel):
 
     def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._call(args, kwargs)
-        with claiming(call):
-            choice, built = self._tuner.resolve(call)
+        with storage_lock(call):
+            selection, built = self._tuner.resolve(call)
             self.kernel = getattr(built, "compiled", None)
-            self._publish(choice, call)
-            handler = self._handler(choice.config, self.fn, dict(choice.config), self._call)
-            if choice.lasting:
-                self._dispatcher.remember(args, kwargs, lambda terms: handler)
+            self._publish(selection, call)
+            handler = self._handler(selection.config, self.fn, dict(selection.config), self._call)
+            if selection.cacheable:
+                self._dispatcher.remember(args, kwargs, lambda guards: handler)
             return handler(None, args, kwargs)
 
 

@@ -19,7 +19,7 @@ from autotune.core.protocols import Identity
 from autotune.runners.isolated.pickle_code import Reduction, names_in_source
 
 if TYPE_CHECKING:
-    from autotune.runners.isolated.pickling import Packer
+    from autotune.runners.isolated.pickling import WorkerPickler
 
 
 def tune_tilelang(jit: Any, configs: object, options: Options) -> TunedFactory | TunedFunction:
@@ -52,13 +52,13 @@ class EagerBackend(FunctionBackend):
         return Opaque(functools.partial(jit, **config), compiled=compiled)
 
 
-def reduce_tilelang(value: Any, packer: Packer) -> Reduction | None:
+def reduce_tilelang(value: Any, pickler: WorkerPickler) -> Reduction | None:
     """A worker decorates the original function again: what TileLang has made of it has no pickle."""
     kind = type(value).__name__
     if kind not in ("JITImpl", "Macro"):
         return None
     fn = value.func.orig_func if kind == "JITImpl" else value.orig_func
-    variables = packer.functions.variables(fn, sorted(names_in_source(fn)))
+    variables = pickler.functions.variables(fn, sorted(names_in_source(fn)))
     if kind == "Macro":
         return _decorate, (tilelang.language.macro, fn, variables)
     options = inspect.signature(tilelang.jit).parameters.keys() - {"func"}

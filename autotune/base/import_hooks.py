@@ -15,12 +15,12 @@ Action = Callable[[ModuleType], None]
 
 def when_imported(name: str, act: Action) -> Callable[[], None]:
     """Call `act` now if the module is loaded, and else as soon as it is. Returns a function that calls that off."""
-    watcher = _Watcher(name, act)
+    observer = _Watcher(name, act)
     if module := sys.modules.get(name):
         act(module)
     else:
-        sys.meta_path.insert(0, watcher)
-    return watcher.leave
+        sys.meta_path.insert(0, observer)
+    return observer.leave
 
 
 class _Watcher:

@@ -15,11 +15,11 @@ from autotune.batch.messages import Lost, Plan, Reply
 from autotune.batch.op import Shape
 from autotune.store.tuned_files.csv_reader import BadInput
 
-_ROLL_CALL_SECONDS = 0.5
-_PATIENCE_SECONDS = 30
+_POLL_SECONDS = 0.5
+_TIMEOUT_SECONDS = 30
 
 
-class _Seat(NamedTuple):
+class _WorkerId(NamedTuple):
     address: str
     number: int
 
@@ -31,65 +31,65 @@ class _Seat(NamedTuple):
 class _Machine:
     # The future of its list of workers. Dask drops that when this client goes, however it goes, which ends them.
     workers: Any
-    seats: int = 1
+    slots: int = 1
     starting: set[int] = field(default_factory=lambda: {0})
     tasks: dict[int, Any] = field(default_factory=dict)
 
 
-class ClusterPool:
+class DaskPool:
     can_grow = True
 
     def __init__(self, plan: Plan, address: str) -> None:
         self._plan, self._client = plan, _connect(address)
         self._machines: dict[str, _Machine] = {}
         self._known: set[str] = set()
-        self._finished: queue.SimpleQueue[tuple[_Seat, Any]] = queue.SimpleQueue()
-        self._next_roll_call = 0.0
+        self._finished: queue.SimpleQueue[tuple[_WorkerId, Any]] = queue.SimpleQueue()
+        self._next_poll = 0.0
 
     @property
     def is_starting(self) -> bool:
         return any(machine.starting for machine in self._machines.values())
 
-    def send(self, worker: _Seat, shape: Shape | None) -> None:
+    def send(self, worker: _WorkerId, shape: Shape | None) -> None:
         if machine := self._machines.get(worker.address):
             task = self._submit(worker.address, _ask, machine.workers, worker.number, shape)
             machine.tasks[worker.number] = task
             task.add_done_callback(lambda task: self._finished.put((worker, task)))
 
     def replies(self, timeout: float) -> list[tuple[Hashable, Reply]]:
-        if time.monotonic() >= self._next_roll_call and (lost := self._roll_call()):
+        if time.monotonic() >= self._next_poll and (lost := self._poll_members()):
             return lost
         try:
-            seat, task = self._finished.get(timeout=timeout)
+            slot, task = self._finished.get(timeout=timeout)
         except queue.Empty:
             return []
-        machine = self._machines.get(seat.address)
-        if machine is None or machine.tasks.get(seat.number) is not task:  # It has been given up for lost.
+        machine = self._machines.get(slot.address)
+        if machine is None or machine.tasks.get(slot.number) is not task:  # It has been given up for lost.
             return []
         try:
-            seats, reply = machine.tasks.pop(seat.number).result(timeout=_PATIENCE_SECONDS)
+            slots, reply = machine.tasks.pop(slot.number).result(timeout=_TIMEOUT_SECONDS)
         except (Exception, CancelledError) as error:
-            return self._drop(seat.address, str(error) or type(error).__name__)
-        machine.starting.discard(seat.number)
-        for number in range(machine.seats, seats):
+            return self._drop(slot.address, str(error) or type(error).__name__)
+        machine.starting.discard(slot.number)
+        for number in range(machine.slots, slots):
             machine.starting.add(number)
-            self.send(_Seat(seat.address, number), None)
-        machine.seats = seats
-        return [(seat, reply)]
+            self.send(_WorkerId(slot.address, number), None)
+        machine.slots = slots
+        return [(slot, reply)]
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._client.close()
 
-    def _roll_call(self) -> list[tuple[Hashable, Reply]]:
+    def _poll_members(self) -> list[tuple[Hashable, Reply]]:
         try:
             present = set(self._client.nthreads())
         except Exception as error:
             raise ConnectionError(f"lost the scheduler ({error}); the same command goes on from here") from None
-        self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+        self._next_poll = time.monotonic() + _POLL_SECONDS
         for address in present - self._known:
             self._machines[address] = _Machine(self._submit(address, workers_for, self._plan))
-            self.send(_Seat(address, 0), None)
+            self.send(_WorkerId(address, 0), None)
         self._known = present
         gone = self._machines.keys() - present
         return [reply for address in gone for reply in self._drop(address, "it has left the cluster")]
@@ -97,7 +97,7 @@ class ClusterPool:
     def _drop(self, address: str, reason: str) -> list[tuple[Hashable, Reply]]:
         machine = self._machines.pop(address)
         self._client.cancel([machine.workers, *machine.tasks.values()])
-        return [(_Seat(address, number), Lost(reason)) for number in range(machine.seats)]
+        return [(_WorkerId(address, number), Lost(reason)) for number in range(machine.slots)]
 
     def _submit(self, address: str, *call: Any) -> Any:
         return self._client.submit(*call, workers=[address], allow_other_workers=False, pure=False)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from autotune.base import log, settings
-from autotune.batch.messages import Lost, Outcome, Pool, Site, Stamp
+from autotune.batch.messages import DeviceGroup, Lost, Outcome, Pool, RowVersion
 from autotune.batch.op import Op, Shape, show, sort_key
 from autotune.batch.output import Output, ProfileFile
 from autotune.batch.progress import RunProgress
@@ -19,7 +19,7 @@ from autotune.store.tuned_files.rows import slot
 
 _POLL_SECONDS = 0.1
 _MOST_LOSSES = 3  # Of one shape, which may be what brings the nodes down.
-_PATIENCE_SECONDS = 300  # With nothing being tuned, for a worker to start or for a lost one to be replaced.
+_TIMEOUT_SECONDS = 300  # With nothing being tuned, for a worker to start or for a lost one to be replaced.
 
 
 @dataclass
@@ -45,11 +45,11 @@ class Driver:
         self._op, self._output, self._profile, self._retune = op, output, profile, retune
         # The largest go first: a bucket is then measured at its top, and the run does not end on one long shape.
         self._shapes = sorted(shapes, key=sort_key(op), reverse=True)
-        self._queues: dict[Site, _Queue] = {}
-        self._sites: dict[Hashable, Site] = {}
+        self._queues: dict[DeviceGroup, _Queue] = {}
+        self._groups: dict[Hashable, DeviceGroup] = {}
         self._busy: dict[Hashable, Shape] = {}
-        self._losses: Counter[tuple[Site, Shape]] = Counter()
-        self._profiled: set[Stamp] = set()
+        self._losses: Counter[tuple[DeviceGroup, Shape]] = Counter()
+        self._profiled: set[RowVersion] = set()
         self._any_lost = False
         self._last_active = time.monotonic()
         self.summary = Summary()
@@ -60,13 +60,13 @@ class Driver:
             cleanup.callback(self._output.save)
             while True:
                 for worker, reply in pool.replies(_POLL_SECONDS):
-                    if isinstance(reply, Site):
-                        self._welcome(worker, reply)
+                    if isinstance(reply, DeviceGroup):
+                        self._add_worker(worker, reply)
                     elif isinstance(reply, Lost):
-                        self._lose(worker, reply.reason)
+                        self._remove_worker(worker, reply.reason)
                     else:
-                        self._take(worker, reply)
-                self._hand_out(pool)
+                        self._record(worker, reply)
+                self._assign(pool)
                 self._output.save_if_due()
                 if self._is_over(pool):
                     return
@@ -75,52 +75,52 @@ class Driver:
                     total = len(self._shapes) * len(self._queues) - self.summary.already_done
                     progress.show(self.summary.tuned + failed, total, failed)
 
-    def _welcome(self, worker: Hashable, site: Site) -> None:
-        if site not in self._queues:
-            if any(other.places == site.places for other in self._queues):  # Their rows would replace each other.
-                log.warn(f"{worker} is not used: it has other code or another compiler than the first {site.name}")
+    def _add_worker(self, worker: Hashable, group: DeviceGroup) -> None:
+        if group not in self._queues:
+            if any(other.places == group.places for other in self._queues):  # Their rows would replace each other.
+                log.warn(f"{worker} is not used: it has other code or another compiler than the first {group.name}")
                 return
-            done = set() if self._retune else self._output.done_at(site)
-            self._queues[site] = _Queue(deque(shape for shape in self._shapes if shape not in done))
-            self.summary.already_done += len(self._shapes) - len(self._queues[site].shapes)
-        self._sites[worker] = site
-        self._queues[site].idle.append(worker)
+            done = set() if self._retune else self._output.done_at(group)
+            self._queues[group] = _Queue(deque(shape for shape in self._shapes if shape not in done))
+            self.summary.already_done += len(self._shapes) - len(self._queues[group].shapes)
+        self._groups[worker] = group
+        self._queues[group].idle.append(worker)
 
-    def _lose(self, worker: Hashable, reason: str) -> None:
+    def _remove_worker(self, worker: Hashable, reason: str) -> None:
         log.warn(f"{worker} cannot be used: {reason}", once=(str(worker), reason))
         self._any_lost = True
-        if (site := self._sites.pop(worker, None)) is None:
+        if (group := self._groups.pop(worker, None)) is None:
             return
         if (shape := self._busy.pop(worker, None)) is None:
-            self._queues[site].idle.remove(worker)
+            self._queues[group].idle.remove(worker)
             return
-        self._losses[site, shape] += 1
-        if self._losses[site, shape] < _MOST_LOSSES:
-            self._queues[site].shapes.append(shape)
+        self._losses[group, shape] += 1
+        if self._losses[group, shape] < _MOST_LOSSES:
+            self._queues[group].shapes.append(shape)
         else:
-            self._fail(site, shape, f"{_MOST_LOSSES} workers were lost while they tuned it")
+            self._fail(group, shape, f"{_MOST_LOSSES} workers were lost while they tuned it")
 
-    def _take(self, worker: Hashable, outcome: Outcome) -> None:
-        site, shape = self._sites[worker], self._busy.pop(worker)
-        self._queues[site].idle.append(worker)
-        self.summary.faults += [f"{self._title(site, shape)}: {fault}" for fault in outcome.faults]
+    def _record(self, worker: Hashable, outcome: Outcome) -> None:
+        group, shape = self._groups[worker], self._busy.pop(worker)
+        self._queues[group].idle.append(worker)
+        self.summary.faults += [f"{self._title(group, shape)}: {fault}" for fault in outcome.faults]
         for remark in outcome.remarks:
-            log.warn(f"{self._title(site, shape)}: {remark}", once=remark)
-        for finding in outcome.findings:
-            if finding.entry is not None:
-                _keep(finding.entry)
-            if self._profile is not None and finding.trials:
-                signature = slot(finding.trials[0])
-                if finding.measured or not (signature in self._profiled or self._output.has(signature)):
-                    self._profile.append(finding.trials)
+            log.warn(f"{self._title(group, shape)}: {remark}", once=remark)
+        for result in outcome.results:
+            if result.entry is not None:
+                _keep(result.entry)
+            if self._profile is not None and result.trials:
+                signature = slot(result.trials[0])
+                if result.measured or not (signature in self._profiled or self._output.has(signature)):
+                    self._profile.append(result.trials)
                 self._profiled.add(signature)
         if outcome.failure is not None:
-            self._fail(site, shape, outcome.failure)
+            self._fail(group, shape, outcome.failure)
         else:
-            self._output.add(site, shape, outcome.findings)
+            self._output.add(group, shape, outcome.results)
             self.summary.tuned += 1
 
-    def _hand_out(self, pool: Pool) -> None:
+    def _assign(self, pool: Pool) -> None:
         for queue in self._queues.values():
             while queue.idle and queue.shapes:
                 worker = queue.idle.pop()
@@ -131,28 +131,28 @@ class Driver:
         if self._busy or (pool.is_starting and not self._queues):
             self._last_active = time.monotonic()
             return False
-        is_patient = time.monotonic() < self._last_active + _PATIENCE_SECONDS
+        may_wait = time.monotonic() < self._last_active + _TIMEOUT_SECONDS
         if pool.is_starting:  # It may have another model of device, or a broken one that will never answer.
-            if is_patient:
+            if may_wait:
                 return False
-            self.summary.failures.append(f"a worker was given up, since it did not start in {_PATIENCE_SECONDS} s")
+            self.summary.failures.append(f"a worker was given up, since it did not start in {_TIMEOUT_SECONDS} s")
         if not self._queues and self._any_lost:
             self.summary.failures.append("every shape: no worker could be started")
             return True
-        stranded = {site: queue.shapes for site, queue in self._queues.items() if queue.shapes}
-        if not self._queues or (stranded and pool.can_grow and is_patient):  # At first, nodes may be queued for hours.
+        stranded = {group: queue.shapes for group, queue in self._queues.items() if queue.shapes}
+        if not self._queues or (stranded and pool.can_grow and may_wait):  # At first, nodes may be queued for hours.
             log.warn("waiting for workers to join the cluster", once=(self, self._last_active))
             return False
-        for site, shapes in stranded.items():
+        for group, shapes in stranded.items():
             for shape in shapes:
-                self._fail(site, shape, f"no worker with {site.name} is left")
+                self._fail(group, shape, f"no worker with {group.name} is left")
         return True
 
-    def _fail(self, site: Site, shape: Shape, reason: str) -> None:
-        self.summary.failures.append(f"{self._title(site, shape)}: {reason}")
+    def _fail(self, group: DeviceGroup, shape: Shape, reason: str) -> None:
+        self.summary.failures.append(f"{self._title(group, shape)}: {reason}")
 
-    def _title(self, site: Site, shape: Shape) -> str:
-        return show(self._op, shape) + (f" on {site.name}" if len(self._queues) > 1 else "")
+    def _title(self, group: DeviceGroup, shape: Shape) -> str:
+        return show(self._op, shape) + (f" on {group.name}" if len(self._queues) > 1 else "")
 
 
 def _keep(entry: Entry) -> None:

@@ -62,17 +62,17 @@ class Worker:
         if self.connection is not None:
             self.connection.close()
 
-    def close(self, patience: float = _EXIT_SECONDS) -> None:
+    def close(self, timeout: float = _EXIT_SECONDS) -> None:
         if self.connection is not None:
             self.connection.close()
             self.connection = None
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(patience)
+                self._process.wait(timeout)
             self._end()
 
     def _start(self) -> Connection:
         ours, theirs = Pipe()
-        watched, lifeline = os.pipe()
+        watched, parent_pipe = os.pipe()
         passed = theirs.fileno(), watched
         try:
             self._process = subprocess.Popen(
@@ -85,7 +85,7 @@ class Worker:
         finally:
             theirs.close()
             os.close(watched)
-        self.connection, self._end = ours, weakref.finalize(self, _end, self._process, lifeline)
+        self.connection, self._end = ours, weakref.finalize(self, _end, self._process, parent_pipe)
         ours.send((self._plan, "cpu" if self._gpu is None else "cuda", self._threads))
         return ours
 
@@ -122,14 +122,14 @@ class LocalPool:
 
 
 def workers_for(plan: Plan) -> list[Worker]:
-    seats = share(_devices(plan), plan.load_factor)
-    return [Worker(plan, gpu, max(1, settings.compile_threads() // len(seats))) for gpu in seats]
+    slots = share(_devices(plan), plan.load_factor)
+    return [Worker(plan, gpu, max(1, settings.compile_threads() // len(slots))) for gpu in slots]
 
 
 def share(devices: Sequence[int | None], load_factor: float) -> list[int | None]:
     """The device of each worker."""
     count = max(1, math.floor(len(devices) * load_factor + 0.5))
-    return [devices[seat % len(devices)] for seat in range(count)]
+    return [devices[slot % len(devices)] for slot in range(count)]
 
 
 def _devices(plan: Plan) -> Sequence[int | None]:
@@ -172,10 +172,10 @@ def _environment(gpu: int | None, threads: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(threads), **environment, **own}
 
 
-def _end(process: subprocess.Popen[bytes], lifeline: int) -> None:
+def _end(process: subprocess.Popen[bytes], parent_pipe: int) -> None:
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
-    os.close(lifeline)
+    os.close(parent_pipe)
     process.wait()
 
 

@@ -11,7 +11,7 @@ from autotune.batch.op import Shape
 from autotune.core.entry import Entry
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, texts
 
-Stamp = tuple[str, ...]
+RowVersion = tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +29,16 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Site:
+class DeviceGroup:
     """A model of device, and the stamps that its rows get: one for each of the op's kernels."""
 
     name: str
-    places: frozenset[Stamp]
-    stamps: frozenset[Stamp]
+    places: frozenset[RowVersion]
+    versions: frozenset[RowVersion]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finding:
+class KernelResult:
     """What came of one kernel and signature. It is not `measured` if it was in the cache."""
 
     row: Row | None  # None if no config worked.
@@ -51,7 +51,7 @@ class Finding:
 class Outcome:
     """What came of one shape."""
 
-    findings: Sequence[Finding] = ()
+    results: Sequence[KernelResult] = ()
     failure: str | None = None
     faults: Sequence[str] = ()  # The configs that crashed or hung.
     remarks: Sequence[str] = ()
@@ -64,11 +64,11 @@ class Lost:
     reason: str
 
 
-Reply = Site | Outcome | Lost
+Reply = DeviceGroup | Outcome | Lost
 
 
 class Pool(Protocol):
-    """Workers. Each replies first with its `Site`, then with an `Outcome` for each shape, until it is `Lost`."""
+    """Workers. Each replies first with its `DeviceGroup`, then with an `Outcome` for each shape, until it is `Lost`."""
 
     can_grow: bool
 
@@ -83,6 +83,6 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-def stamp_of(row: Row) -> Stamp:
+def version_of(row: Row) -> RowVersion:
     """A row needs no more work while its stamp is current."""
     return texts(row, "kernel", *PLACE, *BUILD, "terms")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune.batch.messages import Finding, Site, Stamp, stamp_of
+from autotune.batch.messages import DeviceGroup, KernelResult, RowVersion, version_of
 from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key
 from autotune.store.tuned_files import csv_reader, formats, updating
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
@@ -28,20 +28,20 @@ class _Item:
 
     row: Row
     shapes: dict[Shape, None]  # The one that it was measured on is first. Empty if the row is not this op's.
-    slot: Stamp
-    stamp: Stamp
+    slot: RowVersion
+    version: RowVersion
     order: tuple[Any, ...]
     text: str = ""
 
-    def is_at(self, site: Site) -> bool:
-        return texts(self.row, *PLACE) in site.places
+    def is_at(self, group: DeviceGroup) -> bool:
+        return texts(self.row, *PLACE) in group.places
 
 
 class Output:
     def __init__(self, path: Path, op: Op) -> None:
         self._path, self._op = path, op
         self._shape_columns, self._names, self._sort_key = columns_of(op), names_of(op), sort_key(op)
-        self._unsaved: list[tuple[Site, Shape, Sequence[Finding]]] = []
+        self._unsaved: list[tuple[DeviceGroup, Shape, Sequence[KernelResult]]] = []
         self._content, self._rested_at = b"", 0.0
         formats.require_suffix(path)
         updating.require_writable(path)
@@ -50,20 +50,20 @@ class Output:
     def __len__(self) -> int:
         return len(self._items)
 
-    def done_at(self, site: Site) -> set[Shape]:
+    def done_at(self, group: DeviceGroup) -> set[Shape]:
         """The shapes that have rows for this device, none of them stale."""
         current: set[Shape] = set()
         stale: set[Shape] = set()
         for item in self._items:
-            if item.is_at(site):
-                (current if item.stamp in site.stamps else stale).update(item.shapes)
+            if item.is_at(group):
+                (current if item.version in group.versions else stale).update(item.shapes)
         return current - stale
 
-    def has(self, signature: Stamp) -> bool:
+    def has(self, signature: RowVersion) -> bool:
         return bool(self._by_slot.get(signature))
 
-    def add(self, site: Site, shape: Shape, findings: Sequence[Finding]) -> None:
-        self._unsaved.append((site, shape, findings))
+    def add(self, group: DeviceGroup, shape: Shape, results: Sequence[KernelResult]) -> None:
+        self._unsaved.append((group, shape, results))
 
     def save_if_due(self) -> None:
         if self._unsaved and time.monotonic() >= self._rested_at:
@@ -74,12 +74,12 @@ class Output:
             started = time.monotonic()
             if (content := updating.present_bytes(self._path)) != self._content:  # Another run has saved.
                 self._load(content)
-            for site, shape, findings in self._unsaved:
-                for finding in findings:
-                    if finding.row is not None:
-                        self._put(site, shape, finding.row, finding.measured)
+            for group, shape, results in self._unsaved:
+                for result in results:
+                    if result.row is not None:
+                        self._put(group, shape, result.row, result.measured)
                 for item in self._as_loaded.get(shape, ()):  # Of a kernel or signature that it no longer has.
-                    if item.stamp not in site.stamps and item.is_at(site):
+                    if item.version not in group.versions and item.is_at(group):
                         self._remove(item)
             if (content := self._render()) != self._content:
                 updating.replace(self._path, content)
@@ -91,7 +91,7 @@ class Output:
         self._content, self._columns, self._comments = content, contents.columns, contents.comments
         self._items = sorted((self._item(row, line) for line, row in contents.rows), key=_order)
         self._changed = dict.fromkeys(self._items)
-        self._by_slot: dict[Stamp, list[_Item]] = defaultdict(list)
+        self._by_slot: dict[RowVersion, list[_Item]] = defaultdict(list)
         self._as_loaded: dict[Shape, list[_Item]] = defaultdict(list)
         for item in self._items:
             self._by_slot[item.slot].append(item)
@@ -104,25 +104,25 @@ class Output:
             shapes = []
         where = slot(row)
         order = (0, self._sort_key(shapes[0]), where) if shapes else (1, line)  # Other ops' rows keep their order.
-        return _Item(row, dict.fromkeys(shapes), where, stamp_of(row), (*texts(row, "op"), *order))
+        return _Item(row, dict.fromkeys(shapes), where, version_of(row), (*texts(row, "op"), *order))
 
     def _is_shape(self, shape: Shape) -> bool:
         pairs = zip(self._shape_columns, shape, strict=True)
         return all(value in c.choices if c.choices else isinstance(value, (int, float)) for c, value in pairs)
 
-    def _put(self, site: Site, shape: Shape, row: Row, measured: bool) -> None:
+    def _put(self, group: DeviceGroup, shape: Shape, row: Row, measured: bool) -> None:
         new = self._item(row)
         for old in list(self._by_slot[new.slot]):
             if old.shapes and texts(old.row, *BUILD) == texts(row, *BUILD):
-                if not measured and (old.stamp == new.stamp or texts(old.row, "us") == texts(row, "us")):
+                if not measured and (old.version == new.version or texts(old.row, "us") == texts(row, "us")):
                     # The old row has the shape that was timed, and so the rates.
-                    old.shapes[shape], old.row["terms"], old.stamp = None, row["terms"], new.stamp
+                    old.shapes[shape], old.row["terms"], old.version = None, row["terms"], new.version
                     self._changed[old] = None
                     return
                 new.shapes |= old.shapes
             # Another of the op's kernels, with the same name.
-            is_namesake = old.shapes and old.stamp in site.stamps and old.stamp != new.stamp
-            if old.row.get("op") in (None, self._op.name) and not is_namesake:
+            has_same_name = old.shapes and old.version in group.versions and old.version != new.version
+            if old.row.get("op") in (None, self._op.name) and not has_same_name:
                 self._remove(old)
         bisect.insort(self._items, new, key=_order)
         self._by_slot[new.slot].append(new)

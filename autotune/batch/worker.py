@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from autotune.batch.loading import describe
-from autotune.batch.messages import Finding, Outcome, Plan, Site, stamp_of
+from autotune.batch.messages import DeviceGroup, KernelResult, Outcome, Plan, version_of
 from autotune.batch.op import Op, Shape, kernels_of, named
 from autotune.core.call import Call
 from autotune.core.entry import Key, Record
@@ -22,7 +22,7 @@ from autotune.core.results import TuningError
 from autotune.store.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts
 from autotune.tuning import cache_policy, policy
 from autotune.tuning.policy import Resolution, supervising
-from autotune.tuning.request import Subject
+from autotune.tuning.request import KernelSpec
 from profiler.device import Gpu, device_at
 
 _MOST_NUMBERED = 100_000  # Numbering a space means walking it.
@@ -31,21 +31,21 @@ _MOST_NUMBERED = 100_000  # Numbering a space means walking it.
 class _Kernel:
     """What the rows of one kernel have in common."""
 
-    def __init__(self, subject: Subject, device: str, op: Op) -> None:
-        self._subject, candidates = subject, subject.candidates
-        identity = subject.backend.identity(Call((), {}, {"": torch.empty(0, device=device)}))
-        self.key = Key(kernel=subject.name, code=subject.code.digest, signature={}, **vars(identity))
-        key, buckets = subject.options.key, list(map(_opened, subject.options.buckets.values()))
-        rules = *(where.fn for where in candidates.filters), *candidates.pruning.values(), *buckets
+    def __init__(self, spec: KernelSpec, device: str, op: Op) -> None:
+        self._spec, config_set = spec, spec.config_set
+        identity = spec.backend.identity(Call((), {}, {"": torch.empty(0, device=device)}))
+        self.key = Key(kernel=spec.name, code=spec.code.digest, signature={}, **vars(identity))
+        key, buckets = spec.options.key, list(map(_opened, spec.options.buckets.values()))
+        rules = *(where.fn for where in config_set.filters), *config_set.pruning.values(), *buckets
         self.terms = digest(
-            f"({_as_released(subject.terms)}, {key!r}, {[fingerprint(r).digest for r in rules]}, {_calls(op)})"
+            f"({_as_released(spec.terms)}, {key!r}, {[fingerprint(r).digest for r in rules]}, {_calls(op)})"
         )
         self.has_buckets = bool(buckets)
 
     @functools.cached_property
     def config_ids(self) -> dict[str, int]:
-        candidates = self._subject.candidates
-        numbered = enumerate(candidates if candidates.extent[0] <= _MOST_NUMBERED else ())
+        config_set = self._spec.config_set
+        numbered = enumerate(config_set if config_set.extent[0] <= _MOST_NUMBERED else ())
         return {config.id: number for number, config in numbered}
 
 
@@ -54,17 +54,22 @@ class ShapeTuner:
 
     def __init__(self, plan: Plan, device: str, threads: int) -> None:
         self._plan, self._op, self._device = plan, plan.source.load(), device
-        self.changes = {"isolate": True, "workers": threads, "turns": _turns_file(device), **plan.changes}
+        self.changes = {
+            "isolate": True,
+            "workers": threads,
+            "device_lock_file": _device_lock_file(device),
+            **plan.changes,
+        }
         with supervising(**self.changes):
-            subjects = [kernel._tuner.subject.under(policy.current()) for kernel in kernels_of(self._op)]
-        kernels = [_Kernel(subject, device, self._op) for subject in subjects]
+            specs = [kernel._tuner.spec.under(policy.current()) for kernel in kernels_of(self._op)]
+        kernels = [_Kernel(spec, device, self._op) for spec in specs]
         self._kernels = {(kernel.key.kernel, kernel.key.code): kernel for kernel in kernels}
 
     @property
-    def site(self) -> Site:
+    def group(self) -> DeviceGroup:
         rows = [origin(kernel.key) | {"terms": kernel.terms} for kernel in self._kernels.values()]
         name = next(iter(self._kernels.values())).key.device
-        return Site(name, frozenset(texts(row, *PLACE) for row in rows), frozenset(map(stamp_of, rows)))
+        return DeviceGroup(name, frozenset(texts(row, *PLACE) for row in rows), frozenset(map(version_of, rows)))
 
     def tune(self, values: Shape, resolutions: list[Resolution]) -> Outcome:
         shape, failure = named(self._op, values), None
@@ -82,12 +87,12 @@ class ShapeTuner:
         if not ours and failure is None:
             failure = f"{self._op.name}.run called none of its kernels"
         try:
-            findings = [self._finding(resolution, shape) for resolution in ours]
+            results = [self._result(resolution, shape) for resolution in ours]
         except Exception as error:  # In the op's `flops` or `bytes`.
-            findings, failure = [], describe(error)
+            results, failure = [], describe(error)
         faults = [fault for resolution in ours for fault in _faults(resolution)]
         remarks = [remark for resolution in met if (remark := self._remark(resolution))]
-        return Outcome(findings=findings, failure=failure, faults=faults, remarks=remarks)
+        return Outcome(results=results, failure=failure, faults=faults, remarks=remarks)
 
     def release_memory(self) -> None:
         """Raises if an error has spoilt this process's context."""
@@ -98,7 +103,7 @@ class ShapeTuner:
     def _kernel_of(self, resolution: Resolution) -> _Kernel | None:
         return self._kernels.get((resolution.key.kernel, resolution.key.code))
 
-    def _finding(self, resolution: Resolution, shape: Any) -> Finding:
+    def _result(self, resolution: Resolution, shape: Any) -> KernelResult:
         key, entry, report = resolution.key, resolution.entry, resolution.report
         kernel, measured = self._kernels[key.kernel, key.code], report.source == "tuned"
         # A time from the cache may be that of another shape with this signature, and would give a false rate.
@@ -113,7 +118,7 @@ class ShapeTuner:
         records = entry.records if entry else [Record.of(trial) for trial in report.trials]
         winner = next((record for record in records if entry and record.id == entry.winner), None)
         tried = records if self._plan.wants_trials else ()
-        return Finding(
+        return KernelResult(
             row=row(winner, terms=kernel.terms) if winner else None,
             measured=measured,
             trials=[row(record, status=record.status, message=_headline(record.message) or None) for record in tried],
@@ -132,7 +137,7 @@ class ShapeTuner:
         return None
 
 
-def _as_released(terms: cache_policy.Terms) -> str:
+def _as_released(terms: cache_policy.TuningSettings) -> str:
     """The settings as the `terms` column of tuned files hashes them. A change here makes every stored row stale."""
     fields = "timer", "check", "budget", "max_seconds", "declared_count", "declared", "timeout"
     return f"Terms({', '.join(f'{name}={getattr(terms, name)!r}' for name in fields)})"
@@ -147,7 +152,7 @@ def _opened(bucket: Any) -> object:
 
 def _calls(op: Op) -> tuple[list[str], str]:
     """What decides the calls that a shape makes. Not a fingerprint, which random tensors in a global would change."""
-    names = [kernel._tuner.subject.name for kernel in kernels_of(op)]
+    names = [kernel._tuner.spec.name for kernel in kernels_of(op)]
     try:
         return names, inspect.getsource(op.run)
     except (OSError, TypeError):
@@ -174,7 +179,7 @@ def _sizes(value: Json) -> set[int]:
     return {value} if type(value) is int else set()
 
 
-def _turns_file(kind: str) -> str:
+def _device_lock_file(kind: str) -> str:
     """Named for the device itself, so that other runs on this machine take turns with this one too."""
     device = device_at(kind)
     name = f"jit-autotune-{os.getuid()}-{device.uuid if isinstance(device, Gpu) else 'cpu'}.turn"

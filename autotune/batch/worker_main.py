@@ -10,10 +10,10 @@ import signal
 from multiprocessing.connection import Connection
 
 
-def main(channel: int, lifeline: int) -> None:
-    for descriptor in channel, lifeline:
+def main(channel: int, parent_pipe: int) -> None:
+    for descriptor in channel, parent_pipe:
         os.set_inheritable(descriptor, False)
-    _die_with(lifeline)
+    _die_with(parent_pipe)
     with contextlib.suppress(EOFError, ConnectionError):
         _serve(Connection(channel))
 
@@ -36,7 +36,7 @@ def _serve(connection: Connection) -> None:
     with supervising(retune=plan.retune, **tuner.changes) as resolutions:
         while True:
             shape = connection.recv()
-            reply = tuner.site if shape is None else tuner.tune(shape, resolutions)
+            reply = tuner.group if shape is None else tuner.tune(shape, resolutions)
             try:
                 tuner.release_memory()
             except RuntimeError:
@@ -45,15 +45,15 @@ def _serve(connection: Connection) -> None:
             connection.send((reply, False))
 
 
-def _die_with(lifeline: int) -> None:
+def _die_with(parent_pipe: int) -> None:
     """Have the kernel kill this process group when the pipe's other end closes, which it does however its owner dies.
 
     A watching thread could be kept from the GIL, and PR_SET_PDEATHSIG follows the parent's thread, not its process.
     """
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
     poll = select.poll()
-    poll.register(lifeline)
+    poll.register(parent_pipe)
     if poll.poll(0):  # It had closed already.
         os._exit(1)

@@ -100,7 +100,7 @@ def _check_files(arguments: argparse.Namespace) -> None:
 def _pool(plan: Plan, scheduler: str | None) -> Pool:
     from autotune.batch import dask_pool, local_pool
 
-    return local_pool.LocalPool(plan) if scheduler is None else dask_pool.ClusterPool(plan, scheduler)
+    return local_pool.LocalPool(plan) if scheduler is None else dask_pool.DaskPool(plan, scheduler)
 
 
 def _print(summary: Summary, seconds: float) -> None:

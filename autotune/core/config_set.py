@@ -34,7 +34,7 @@ def parse_configs(configs: object) -> Space | list[Any]:
     return declared
 
 
-class Candidates:
+class ConfigSet:
     """`takes` are the keywords that the kernel accepts: a function gets a `triton.Config`'s `num_warps` only if
     it asks for it. `show` turns a config into what a pruning function expects."""
 
@@ -55,7 +55,7 @@ class Candidates:
         self.hooks = tuple(
             {id(config.pre_hook): config.pre_hook for config in self._listed if config.pre_hook}.values()
         )
-        self.is_lone = len(self._listed) + sum(product.size for product in self._products) == 1
+        self.is_single = len(self._listed) + sum(product.size for product in self._products) == 1
 
     @property
     def is_outdated(self) -> bool:
@@ -93,9 +93,9 @@ class Candidates:
             for product in self._products
         )
 
-    def allowed(self, call: Call) -> Allowed:
-        allowed: Allowed = _Filtered(self._products, call) if self._products else _Listed(self._by_id.values())
-        if self.pruning and not self.is_lone:
+    def allowed(self, call: Call) -> ConfigView:
+        allowed: ConfigView = _Filtered(self._products, call) if self._products else _Listed(self._by_id.values())
+        if self.pruning and not self.is_single:
             configs = list(allowed)
             return _Listed(self._prune(configs, call), "prune_configs_by") if configs else allowed
         return allowed
@@ -132,7 +132,7 @@ class Candidates:
         return configs
 
 
-class Allowed:
+class ConfigView:
     """The configs that one call may use."""
 
     filter = "where"  # What to blame if there are none.
@@ -153,7 +153,7 @@ class Allowed:
         return ""
 
 
-class _Listed(Allowed):
+class _Listed(ConfigView):
     def __init__(self, configs: Iterable[Config], filter: str = "configs") -> None:
         self._by_id = {config.id: config for config in configs}
         self.filter = filter
@@ -168,7 +168,7 @@ class _Listed(Allowed):
         return [{name: [value] for name, value in config.encoded.items()} for config in self]
 
 
-class _Filtered(Allowed):
+class _Filtered(ConfigView):
     def __init__(self, products: tuple[Product, ...], call: Call) -> None:
         self._products, self._call = products, call
 

@@ -11,7 +11,7 @@ LONGEST_MESSAGE = 2000
 
 # The errors after which cuda.h and hip_runtime_api.h say that the process must be restarted, by their texts and
 # their names. Spaces, case and punctuation are left out, so that all spellings match.
-_POISONING = re.compile(
+_CORRUPTING = re.compile(
     "illegal(memoryaccess|address|instruction)|misalignedaddress|launchfail(ure|ed)|launchtime(d?out)"
     "|devicesideasserttriggered|errorassert|hardwarestackerror|notsupportedonglobalshared|invalidaddressspace"
     "|invalidprogramcounter|errorinvalidpc|tensormemory(leak|notcompletelyfreed)|uncorrectableecc"
@@ -28,7 +28,7 @@ class ConfigFailed(Exception):
         self.config = config
 
 
-class Poisoned(Exception):
+class ContextCorrupted(Exception):
     """A config has left the device or the memory in a state that no later result can be trusted in."""
 
     def __init__(self, config: Config, message: str) -> None:
@@ -36,11 +36,11 @@ class Poisoned(Exception):
         self.config = config
 
 
-def poisons_context(error: BaseException) -> bool:
+def corrupts_context(error: BaseException) -> bool:
     # First lines only: torch follows every CUDA error with advice that speaks of device-side assertions.
     headlines = (str(link).partition("\n")[0] for link in _chain(error))
     return any(
-        _FROM_A_DRIVER.search(line) and _POISONING.search(re.sub("[^a-z]", "", line.lower())) for line in headlines
+        _FROM_A_DRIVER.search(line) and _CORRUPTING.search(re.sub("[^a-z]", "", line.lower())) for line in headlines
     )
 
 
@@ -57,7 +57,7 @@ def describe(error: BaseException) -> str:
     return "\n".join(lines)[:LONGEST_MESSAGE]
 
 
-def let_go(error: BaseException) -> None:
+def release_frames(error: BaseException) -> None:
     """Free the frames, and so the tensors, of an error that has been dealt with.
 
     From Python 3.12, one that was thrown into a context manager's generator is part of a reference cycle.
@@ -76,5 +76,5 @@ class WorkerError(Exception):
     """Tuning cannot be done in a worker, through no fault of any config."""
 
 
-class UnexplainedDeaths(WorkerError):
+class UnexplainedCrashes(WorkerError):
     """What kills the workers would kill the caller too."""

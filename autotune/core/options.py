@@ -50,7 +50,7 @@ class Options:
     isolate: bool | None
     timeout: float | None
     workers: int | None
-    turns: str | None = None  # A lock file, by which processes on one device take turns to be timed.
+    device_lock_file: str | None = None  # A lock file, by which processes on one device take turns to be timed.
 
     def __post_init__(self) -> None:
         for name in "pre_hook", "post_hook", "do_bench":

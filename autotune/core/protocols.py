@@ -34,11 +34,11 @@ class Backend(Protocol):
 
     def identity(self, call: Call) -> Identity: ...
 
-    def build(self, config: Config, call: Call) -> Candidate:
+    def build(self, config: Config, call: Call) -> Compiled:
         """Compile one config. It may run in any thread, and does not touch the arguments' data."""
 
 
-class Candidate(Protocol):
+class Compiled(Protocol):
     """One built config. It holds no argument, and all of it is used on the calling thread."""
 
     @property
@@ -69,44 +69,44 @@ def hook_arguments(config: Config, call: Call) -> dict[str, Any]:
 
 
 Stage = Literal["compiling", "loading", "running", "timing"]
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 # Told of any tuning's progress. A worker listens, since a tuning inside it is that of a kernel that its own calls.
 progress_listeners: list[Callable[[], None]] = []
 
 
-class Watcher(Protocol):
+class Observer(Protocol):
     """Any thread may call it. A config is in one step at a time."""
 
     def started(self, config: Config, stage: Stage) -> None: ...
 
     def paused(self, config: Config) -> None: ...
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """The runner is waiting, and is not stuck."""
 
 
-class Unwatched:
+class NullObserver:
     def started(self, config: Config, stage: Stage) -> None:
         pass
 
     def paused(self, config: Config) -> None:
         pass
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         pass
 
 
 @contextlib.contextmanager
-def step(watcher: Watcher, config: Config, stage: Stage) -> Iterator[None]:
+def step(observer: Observer, config: Config, stage: Stage) -> Iterator[None]:
     """Ctrl-C leaves the step open: it may be the user's answer to a hang."""
-    watcher.started(config, stage)
+    observer.started(config, stage)
     try:
         yield
     except Exception:
-        watcher.paused(config)
+        observer.paused(config)
         raise
-    watcher.paused(config)
+    observer.paused(config)
 
 
 class Runner(Protocol):
@@ -117,7 +117,7 @@ class Runner(Protocol):
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         """One trial for each config, as each ends. A config that cannot beat `cutoff` µs may be timed roughly."""
 
-    def settle(self, trials: Sequence[Trial]) -> list[Trial]:
+    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
         """The same trials, final: time the best again, recheck and vote. This may overturn an `ok`.
 
         Some may have been made by another runner, in a process that is gone.

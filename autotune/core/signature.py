@@ -15,7 +15,7 @@ import torch
 from autotune.core.call import Call
 from autotune.core.fingerprint import Json, encode, is_jit
 from autotune.core.options import Bucket
-from autotune.frontend.dispatch import SCALARS, Slot, Source
+from autotune.frontend.dispatch import SCALARS, CodeBuilder, Slot
 from profiler.tensors import arrays_in
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -32,7 +32,7 @@ class _Counts(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Signer:
+class KeyBuilder:
     """Reads a call at two grains. Its signature picks the cache entry. Its situation also holds the exact
     values that `where` and pruning look at, and picks the config within the entry."""
 
@@ -57,11 +57,11 @@ class Signer:
                 signature[path] = encode(fact)
         return signature
 
-    def situation(self, call: Call, signature: Mapping[str, Json]) -> Hashable:
+    def dispatch_key(self, call: Call, signature: Mapping[str, Json]) -> Hashable:
         if not self.has_choice:
             return None
         named = call.named.items()
-        watched = [_closely(value) for name, value in named if self.watches(name)]
+        watched = [_layout_of(value) for name, value in named if self.watches(name)]
         unbucketed = [_summary(value, _Counts.VALUES) for name, value in named if self.prunes and name in self.buckets]
         return repr(signature), *watched, *unbucketed
 
@@ -70,30 +70,30 @@ class Signer:
         counts = self._counts(name) >= (_Counts.SHAPES if is_tensor else _Counts.SIZES)
         return self.has_choice and (counts or self.watches(name))
 
-    def terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
+    def guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:
         """Expressions that are equal for two calls only if their situations are."""
         for name, variable, value in slots if self.has_choice else ():
             counts = self._counts(name)
             if self.watches(name):
-                yield variable if isinstance(value, SCALARS) else f"{source.constant(_closely)}({variable})"
+                yield variable if isinstance(value, SCALARS) else f"{code.constant(_layout_of)}({variable})"
             elif isinstance(value, _ARRAYS):
                 yield f"{variable}.dtype"
                 if counts >= _Counts.SHAPES:
-                    yield self._shape_term(name, variable, slots, source)
+                    yield self._shape_guard(name, variable, slots, code)
             elif not isinstance(value, SCALARS):
-                yield f"{source.constant(_summary)}({variable}, {source.constant(counts)})"
+                yield f"{code.constant(_summary)}({variable}, {code.constant(counts)})"
             elif value is None or not any(_facts(name, value, counts)):
                 continue
             elif name in self.buckets and not self.prunes and type(value) is int:
-                yield f"{source.constant(self.buckets[name])}({variable})"
+                yield f"{code.constant(self.buckets[name])}({variable})"
             else:
                 yield variable
 
-    def _shape_term(self, name: str, variable: str, slots: Sequence[Slot], source: Source) -> str:
+    def _shape_guard(self, name: str, variable: str, slots: Sequence[Slot], code: CodeBuilder) -> str:
         """The exact shape is the quickest, for as long as there are few."""
-        if source.varied and not self.prunes:
+        if code.varied and not self.prunes:
             if name in self.buckets:
-                return f"{source.constant(self.buckets[name])}({variable}.shape)"
+                return f"{code.constant(self.buckets[name])}({variable}.shape)"
             sizes = [
                 slot for slot in slots if self.key is None and slot.name in self.buckets and type(slot.value) is int
             ]
@@ -161,7 +161,7 @@ def _summary(value: Any, counts: _Counts) -> object:
     return tuple((path, type(fact), hashable(fact)) for path, fact in _facts("", value, counts))
 
 
-def _closely(value: Any) -> object:
+def _layout_of(value: Any) -> object:
     """All that a filter can learn of an argument without reading its data."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value.dtype, value.shape, value.stride(), value.storage_offset() * value.element_size() % 16

@@ -40,7 +40,7 @@ class Slot(NamedTuple):
     value: Any
 
 
-class Source:
+class CodeBuilder:
     """Generated code under construction. Values enter it as closure variables, and never as text."""
 
     def __init__(self, *, varied: bool = False) -> None:
@@ -60,7 +60,7 @@ class Source:
         return _compile("\n".join([*lines, " return generated"]))(*self._constants)
 
 
-Terms = Callable[[Sequence[Slot], Source], Iterable[str]]
+GuardExprs = Callable[[Sequence[Slot], CodeBuilder], Iterable[str]]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,20 +84,20 @@ def unpack(
 class _Form:
     entry: Handler
     key_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
-    terms: Collection[str]
+    guards: Collection[str]
     misses: int
 
 
 class Dispatcher:
-    """Call `entry`. It goes to the handler remembered for a call whose `terms` were equal, or else to `miss`."""
+    """Call `entry`. It goes to the handler remembered for a call whose `guards` were equal, or else to `miss`."""
 
     def __init__(
         self,
-        terms: Terms,
+        guards: GuardExprs,
         name_at: Callable[[int], str],
         miss: Handler,
     ) -> None:
-        self._terms, self._name_at, self._miss = terms, name_at, miss
+        self._guards, self._name_at, self._miss = guards, name_at, miss
         self._forms: dict[Hashable, _Form] = {}
         self._form_numbers = itertools.count()
         self.table: dict[Hashable, Handler] = {}
@@ -118,7 +118,7 @@ class Dispatcher:
             form = self._generate(args, kwargs, misses=form.misses if form else 0)
             remember(self._forms, label, form)
         form.misses += 1
-        handler = handler_for(form.terms)
+        handler = handler_for(form.guards)
         try:
             remember(self.table, form.key_of(args, kwargs), handler)
         except TypeError:  # An unhashable value: such calls keep going to `miss`.
@@ -137,18 +137,18 @@ class Dispatcher:
         return handler(grid, args, kwargs)
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], misses: int) -> _Form:
-        source = Source(varied=misses >= _VARIED_AFTER)
+        code = CodeBuilder(varied=misses >= _VARIED_AFTER)
         slots, lines = unpack(args, kwargs, self._name_at)
-        terms = dict.fromkeys([source.constant(next(self._form_numbers)), *self._terms(slots, source)])
-        key = f"({', '.join(terms)},)"
-        key_of = source.function("args, kwargs", [*lines, f"return {key}"])
+        guards = dict.fromkeys([code.constant(next(self._form_numbers)), *self._guards(slots, code)])
+        key = f"({', '.join(guards)},)"
+        key_of = code.function("args, kwargs", [*lines, f"return {key}"])
         fits = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
-        fits += [f"type({slot.variable}) is {source.constant(type(slot.value))}" for slot in slots]
-        table, route = source.constant(self.table), source.constant(self._route)
+        fits += [f"type({slot.variable}) is {code.constant(type(slot.value))}" for slot in slots]
+        table, route = code.constant(self.table), code.constant(self._route)
         lookup = [*lines, f"hit = {table}[{key}] if {' and '.join(fits)} else {route}"]
         body = ["try:", *(f" {line}" for line in lookup), "except Exception:", f" hit = {route}"]
-        entry = untraced(source.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"]))
-        return _Form(entry, key_of, terms, misses)
+        entry = untraced(code.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"]))
+        return _Form(entry, key_of, guards, misses)
 
 
 def _label(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

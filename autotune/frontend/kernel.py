@@ -9,19 +9,19 @@ from autotune.base.bounded import remember
 from autotune.base.errors import require_known
 from autotune.core.call import Call, Parameters
 from autotune.core.config import Config
-from autotune.core.config_set import Candidates, parse_configs
+from autotune.core.config_set import ConfigSet, parse_configs
 from autotune.core.options import Options
 from autotune.core.protocols import Backend
 from autotune.core.results import Report, TuningError
-from autotune.core.signature import Signer, hashable
-from autotune.frontend.dispatch import Dispatcher, Handler, Terms
+from autotune.core.signature import KeyBuilder, hashable
+from autotune.frontend.dispatch import Dispatcher, GuardExprs, Handler
 from autotune.runners.timers import schedule_of
-from autotune.tuning.request import Choice, Subject
+from autotune.tuning.request import KernelSpec, Selection
 from autotune.tuning.tuner import Tuner
 from profiler.closeness import validate_tolerance
 
 
-class Winners(dict[Any, Any]):
+class TritonCache(dict[Any, Any]):
     """Triton's `kernel.cache`: the winner of each signature seen. Clearing it makes the kernel look again."""
 
     def __init__(self, forget: Callable[[], None]) -> None:
@@ -43,12 +43,18 @@ class TunedKernel:
     _shown_configs: list[Any] | None
 
     def _set_up(
-        self, backend: Backend, parameters: Parameters, configs: object, options: Options, terms: Terms, miss: Handler
+        self,
+        backend: Backend,
+        parameters: Parameters,
+        configs: object,
+        options: Options,
+        guards: GuardExprs,
+        miss: Handler,
     ) -> None:
-        self._dispatcher = Dispatcher(terms, parameters.name_at, miss)
+        self._dispatcher = Dispatcher(guards, parameters.name_at, miss)
         self._backend, self._parameters, self._options = backend, parameters, options
         self.fn, self.arg_names, self.keys = backend.fn, list(parameters.names), list(options.key or ())
-        self.cache = Winners(lambda: self._tuner.forget())
+        self.cache = TritonCache(lambda: self._tuner.forget())
         self.configs = configs
 
     @property
@@ -59,21 +65,23 @@ class TunedKernel:
     @property
     def configs(self) -> Any:
         if self._shown_configs is None:
-            self._shown_configs = [self._show(config) for config in self._tuner.candidates]
+            self._shown_configs = [self._show(config) for config in self._tuner.config_set]
             self._as_shown = list(self._shown_configs)
         return self._shown_configs
 
     @configs.setter
     def configs(self, configs: object) -> None:
-        candidates = self._candidates(parse_configs(configs))
+        config_set = self._config_set(parse_configs(configs))
         options = self._options
-        has_choice = not candidates.is_lone or bool(candidates.filters) or options.checks_explicitly
-        prunes = bool(candidates.pruning)
-        signer = Signer(options.key, options.buckets, prunes, candidates.watches, self._unspecialised, has_choice)
+        has_choice = not config_set.is_single or bool(config_set.filters) or options.checks_explicitly
+        prunes = bool(config_set.pruning)
+        key_builder = KeyBuilder(
+            options.key, options.buckets, prunes, config_set.watches, self._unspecialised, has_choice
+        )
         if hasattr(self, "_tuner"):
             self.cache.clear()
-        subject = Subject(self._parameters.owner, self._backend, options, candidates, self._error)
-        self._tuner = Tuner(subject, signer)
+        spec = KernelSpec(self._parameters.owner, self._backend, options, config_set, self._error)
+        self._tuner = Tuner(spec, key_builder)
         self._shown_configs = None
         self._dispatcher.reset()
         self._tuner.serve(self._dispatcher)
@@ -91,7 +99,7 @@ class TunedKernel:
     def bench_time(self) -> float | None:
         return self._tuner.seconds
 
-    def _candidates(self, declared: Any) -> Candidates:
+    def _config_set(self, declared: Any) -> ConfigSet:
         """Read the configs, and check all the names against the kernel's."""
         raise NotImplementedError
 
@@ -106,29 +114,29 @@ class TunedKernel:
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
         if self._shown_configs is not None and self._shown_configs != self._as_shown:  # Changed in place.
             self.configs = self._shown_configs
-        elif self._tuner.candidates.is_outdated:
-            self.configs = self._tuner.candidates.declared
-        candidates = self._tuner.candidates
+        elif self._tuner.config_set.is_outdated:
+            self.configs = self._tuner.config_set.declared
+        config_set = self._tuner.config_set
         # A pruning function may make configs with parameters that no declared one has.
-        whole = self._sees_whole_call and not candidates.pruning
-        named = self._parameters.bind(args, kwargs, {*candidates.names, *computed}, whole=whole)
-        if conflicts := [name for name in candidates.names if name in named]:
+        whole = self._sees_whole_call and not config_set.pruning
+        named = self._parameters.bind(args, kwargs, {*config_set.names, *computed}, whole=whole)
+        if conflicts := [name for name in config_set.names if name in named]:
             raise ValueError(
                 f"Conflicting meta-parameters: {', '.join(conflicts)}. The configs of {self._parameters.owner} set "
                 "them; leave them out of the call, or out of the configs."
             )
         return named
 
-    def _publish(self, choice: Choice, call: Call) -> Any:
+    def _publish(self, selection: Selection, call: Call) -> Any:
         """Record a choice in Triton's attributes. Returns the new `best_config`."""
-        self.best_config = self._show(choice.config)
-        if choice.lasting and not self._tuner.candidates.is_lone:
+        self.best_config = self._show(selection.config)
+        if selection.cacheable and not self._tuner.config_set.is_single:
             remember(self.cache, self._cache_key(call), self.best_config)
         return self.best_config
 
     def _cache_key(self, call: Call) -> tuple[Any, ...]:
         """As in Triton: the key's values, then the dtypes."""
-        signature = self._tuner.signer.signature(call)
+        signature = self._tuner.key_builder.signature(call)
         order = {name: place for place, name in enumerate(self.keys)}
         paths = sorted(signature, key=lambda path: (path.endswith(".dtype"), order.get(path.partition(".")[0], 0)))
         values = [f"torch.{signature[path]}" if path.endswith(".dtype") else signature[path] for path in paths]
@@ -141,7 +149,7 @@ def _is_flat(value: object) -> bool:
 
 def validate(
     parameters: Parameters,
-    candidates: Candidates,
+    config_set: ConfigSet,
     options: Options,
     *,
     computed: Collection[str] = (),
@@ -153,13 +161,13 @@ def validate(
     schedule_of(options)
     if not parameters.any_keyword:
         require_known(
-            candidates.names, (*parameters.names, *sorted(parameters.options)), "a config", f"a parameter of {kernel}"
+            config_set.names, (*parameters.names, *sorted(parameters.options)), "a config", f"a parameter of {kernel}"
         )
     for name in options.buckets:
         if options.key is not None and name not in options.key and not is_factory and name in parameters.names:
             raise ValueError(f"buckets names {name!r}, which is not in key, so it would do nothing; add it to key")
 
-    tuned = (*candidates.names, *computed)
+    tuned = (*config_set.names, *computed)
     for name in options.reference.required if options.reference else ():
         if name in tuned:
             raise ValueError(f"reference names {name!r}, which the config decides; it runs once, for all configs")
@@ -169,7 +177,7 @@ def validate(
     for option, names in options.argument_names.items():
         # Triton lets `key` name a tuned parameter, to no effect.
         require_known(names, parameters.names if option == "key" else arguments, option, f"an argument of {kernel}")
-    for callback in (options.reference, options.manual_check, *candidates.filters):
+    for callback in (options.reference, options.manual_check, *config_set.filters):
         if callback is not None:
-            known = arguments if callback is options.reference else [*arguments, *candidates.names]
+            known = arguments if callback is options.reference else [*arguments, *config_set.names]
             require_known(callback.required, known, callback.role, f"a config parameter or an argument of {kernel}")

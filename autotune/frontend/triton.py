@@ -16,21 +16,21 @@ from triton.runtime.errors import AutotunerError
 from triton.runtime.jit import MockTensor
 
 from autotune.backends.triton import fast_launch
-from autotune.backends.triton.backend import TritonBackend, TritonCandidate, load
+from autotune.backends.triton.backend import CompiledTriton, TritonBackend, load
 from autotune.base.import_hooks import when_imported
 from autotune.core.call import Call, Parameters
 from autotune.core.config import Config
-from autotune.core.config_set import TRITON_OPTIONS, Candidates
+from autotune.core.config_set import TRITON_OPTIONS, ConfigSet
 from autotune.core.options import Options
 from autotune.core.results import Report, TuningError
-from autotune.frontend.dispatch import Dispatcher, Handler, Slot, Source
+from autotune.frontend.dispatch import CodeBuilder, Dispatcher, Handler, Slot
 from autotune.frontend.kernel import TunedKernel, validate
 from autotune.frontend.torch_compile import patches
 from autotune.frontend.untraced import untraced
 from autotune.runners import locks
 from autotune.runners.compile_pool import build_all
-from autotune.runners.locks import claiming
-from autotune.tuning.request import Choice
+from autotune.runners.locks import storage_lock
+from autotune.tuning.request import Selection
 
 
 class TritonTuningError(TuningError, AutotunerError):  # type: ignore[misc]
@@ -56,8 +56,8 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         parameters = Parameters.of(backend.jit.fn, backend.jit.fn.__name__)
         parameters = dataclasses.replace(parameters, options=_compiler_options())
         self._is_direct = fast_launch.supports(backend.target)
-        self._binaries = Dispatcher(self._binary_terms, parameters.name_at, self._find_binary)
-        self._set_up(backend, parameters, configs, options, self._config_terms, self._launch_cold)
+        self._binaries = Dispatcher(self._binary_guards, parameters.name_at, self._find_binary)
+        self._set_up(backend, parameters, configs, options, self._config_guards, self._launch_cold)
         # Libraries and torch read the attributes that Triton's constructor sets.
         stock = Autotuner(fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
                           dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
@@ -77,28 +77,28 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if not warmup:
             return self._dispatcher.entry(grid, args, kwargs)
-        _, candidate = self._tuner.resolve(self._call(grid, args, kwargs), may_measure=False)
-        return _kernel_of(candidate)
+        _, compiled = self._tuner.resolve(self._call(grid, args, kwargs), may_measure=False)
+        return _kernel_of(compiled)
 
     def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
         call = self._call(grid, args, kwargs)
-        choice, candidate = self._tuner.retune(call)
-        self._announce(choice, candidate, call)
-        return choice.report
+        selection, compiled = self._tuner.retune(call)
+        self._announce(selection, compiled, call)
+        return selection.report
 
     def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
         """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor."""
         call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
         self._backend.identity(call)
-        configs = self._tuner.candidates.allowed(call)
+        configs = self._tuner.config_set.allowed(call)
         return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
 
-    def _candidates(self, declared: Any) -> Candidates:
-        candidates = Candidates(declared or [triton.Config({})], self._options.prune_configs_by, show=self._show)
+    def _config_set(self, declared: Any) -> ConfigSet:
+        config_set = ConfigSet(declared or [triton.Config({})], self._options.prune_configs_by, show=self._show)
         computed = [name for name, _ in self._backend.heuristics]
-        validate(self._parameters, candidates, self._options, computed=computed)
-        return candidates
+        validate(self._parameters, config_set, self._options, computed=computed)
+        return config_set
 
     @property
     def _unspecialised(self) -> Collection[str]:
@@ -115,23 +115,23 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     @property
     def _is_fused(self) -> bool:
         """Whether one lookup can give both the config and the binary."""
-        return self._is_direct and not self._backend.heuristics and not self._tuner.candidates.hooks
+        return self._is_direct and not self._backend.heuristics and not self._tuner.config_set.hooks
 
-    def _config_terms(self, slots: Sequence[Slot], source: Source) -> Iterator[str]:
-        terms = list(self._tuner.signer.terms(slots, source))
-        yield from terms
+    def _config_guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:
+        guards = list(self._tuner.key_builder.guards(slots, code))
+        yield from guards
         if self._is_fused:
-            yield from self._binary_terms(slots, source, terms)
+            yield from self._binary_guards(slots, code, guards)
         elif not self._backend.interpreted:
-            yield f"{source.constant(driver.active)}.get_current_device()"
+            yield f"{code.constant(driver.active)}.get_current_device()"
             if not self._is_direct:  # A constexpr outside the key may grow until the winner does not compile.
                 constexprs = {parameter.name for parameter in self._backend.jit.params if parameter.is_constexpr}
                 yield from (slot.variable for slot in slots if slot.name in constexprs)
 
-    def _binary_terms(self, slots: Sequence[Slot], source: Source, exact: Collection[str] = ()) -> Iterator[str]:
-        yield f"{source.constant(driver.active)}.get_current_device()"
+    def _binary_guards(self, slots: Sequence[Slot], code: CodeBuilder, exact: Collection[str] = ()) -> Iterator[str]:
+        yield f"{code.constant(driver.active)}.get_current_device()"
         _, compiler = self._backend.compiler(driver.active.get_current_device())
-        yield from fast_launch.binary_terms(self._backend.jit, compiler, slots, source, exact)
+        yield from fast_launch.binary_guards(self._backend.jit, compiler, slots, code, exact)
 
     def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if not callable(grid) and not (isinstance(grid, Sized) and len(grid)):
@@ -140,21 +140,21 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
 
     def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._call(grid, args, kwargs)
-        with claiming(call):
-            choice, candidate = self._tuner.resolve(call)
-            config, shown = choice.config, self._announce(choice, candidate, call)
+        with storage_lock(call):
+            selection, compiled = self._tuner.resolve(call)
+            config, shown = selection.config, self._announce(selection, compiled, call)
             public = self._staged(config, shown, self._backend.launch)
             kernel = public(grid, args, kwargs)
 
-        def warm(terms: Collection[str]) -> Handler:
+        def warm(guards: Collection[str]) -> Handler:
             if self._is_fused and config.pre_hook is None:
-                publish = lambda source: f"{source.constant(self)}.best_config = {source.constant(shown)}"
+                publish = lambda code: f"{code.constant(self)}.best_config = {code.constant(shown)}"
                 return fast_launch.direct_launch(
-                    self._backend.jit, kernel, (args, kwargs), config, public, terms, publish
+                    self._backend.jit, kernel, (args, kwargs), config, public, guards, publish
                 )
             return self._staged(config, shown, None) if self._is_direct else public
 
-        if choice.lasting:
+        if selection.cacheable:
             self._dispatcher.remember(args, kwargs, warm)
         return kernel
 
@@ -190,13 +190,13 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         self._binaries.remember(args, keywords, warm)
         return backend.launch(grid, args, keywords)
 
-    def _announce(self, choice: Choice, candidate: object, call: Call) -> Any:
+    def _announce(self, selection: Selection, compiled: object, call: Call) -> Any:
         listener = getattr(knobs.autotuning, "listener", None)
-        is_new = listener and self._cache_key(call) not in self.cache and choice.report.source != "fallback"
-        shown = self._publish(choice, call)
-        self.kernel = _kernel_of(candidate)
+        is_new = listener and self._cache_key(call) not in self.cache and selection.report.source != "fallback"
+        shown = self._publish(selection, call)
+        self.kernel = _kernel_of(compiled)
         if listener and is_new:
-            cached = choice.report.source == "cache"
+            cached = selection.report.source == "cache"
             listener(fn=self._backend.jit, key=self._cache_key(call), best_config=shown, cache_hit=cached,
                      configs_timings=self.configs_timings, duration=None if cached else self.bench_time)  # fmt: skip
         return shown
@@ -205,9 +205,9 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
 when_imported(patches.MODULE, functools.partial(patches.install, TritonAutotuner))
 
 
-def _kernel_of(candidate: object) -> Any:
-    assert isinstance(candidate, TritonCandidate)
-    return candidate.kernel
+def _kernel_of(compiled: object) -> Any:
+    assert isinstance(compiled, CompiledTriton)
+    return compiled.kernel
 
 
 @functools.cache

@@ -24,7 +24,7 @@ from autotune.core.entry import Record
 from autotune.core.markup import Markup, tag
 from autotune.core.table import ranked, trial_table
 from autotune.report.plots import Plots, is_timed
-from autotune.report.winners import SHADES, Winners
+from autotune.report.winners import SHADES, WinnerGrid
 from autotune.store.query import Stored, by_version
 
 _HEAD = Markup(
@@ -61,7 +61,7 @@ def _contents(groups: Sequence[Sequence[Stored]]) -> Markup:
 
 def _kernel(group: Sequence[Stored]) -> Markup:
     key, names = group[0].entry.key, telling_apart([each.entry.key.signature for each in group])
-    winners = Winners(group, names)
+    winners = WinnerGrid(group, names)
     parameters = varying([record.config for each in group for record in each.entry.records]) or None
     opened = next((each for each in group if each.winner), group[0])
 

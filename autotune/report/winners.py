@@ -21,7 +21,7 @@ _WIDTH, _ROW, _LINE, _LETTER_WIDTH = 1100, 24.0, 15.0, 6.9
 _MOST_ROWS, _MOST_LABEL_LINES, _MOST_LINKS = 12, 6, 100
 
 
-class Winners:
+class WinnerGrid:
     """For entries that differ only in their signatures, which `names` tell apart."""
 
     def __init__(self, group: Sequence[Stored], names: Sequence[str]) -> None:

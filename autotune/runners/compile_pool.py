@@ -22,7 +22,7 @@ from profiler.device import Device
 _Result = TypeVar("_Result")
 
 
-class PinnedPool:
+class CompilePool:
     """A new thread starts on device 0, with default modes. These take the device, stream and modes of the
     thread that made the pool, and its context variables, which is where Triton keeps its allocator."""
 
@@ -37,7 +37,7 @@ class PinnedPool:
         self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self._executor = ThreadPoolExecutor(self.width, thread_name_prefix="autotune-compile")
 
-    def __enter__(self) -> PinnedPool:
+    def __enter__(self) -> CompilePool:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
@@ -54,7 +54,7 @@ class PinnedPool:
 
 
 def build_all(backend: Backend, configs: Iterable[Config], call: Call, width: int | None) -> list[Any]:
-    with PinnedPool(backend.device(call), width) as pool:
+    with CompilePool(backend.device(call), width) as pool:
         return [build.result() for build in [pool.submit(backend.build, config, call) for config in configs]]
 
 

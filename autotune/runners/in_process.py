@@ -15,15 +15,15 @@ from typing import Any
 import torch
 
 from autotune.core.config import Config
-from autotune.core.faults import ConfigFailed, let_go
-from autotune.core.protocols import BEAT_SECONDS, Candidate, Watcher, step
+from autotune.core.faults import ConfigFailed, release_frames
+from autotune.core.protocols import HEARTBEAT_SECONDS, Compiled, Observer, step
 from autotune.core.results import Status, Trial, fastest, ran_out_of_memory
 from autotune.runners import locks
-from autotune.runners.compile_pool import PinnedPool
-from autotune.runners.launcher import Entrant, Workbench
-from autotune.runners.locks import turn
-from autotune.runners.memory_guard import Audit
-from autotune.runners.request import Assignment
+from autotune.runners.compile_pool import CompilePool
+from autotune.runners.launcher import LoadedConfig, TrialLauncher
+from autotune.runners.locks import device_lock
+from autotune.runners.memory_guard import MemoryGuard
+from autotune.runners.request import RunRequest
 from autotune.runners.timers import Job, Time, Timer, timer_for
 
 # A crash loses the configs that were not yet timed, so timing comes this often. It has to stop the compilers.
@@ -35,26 +35,26 @@ _MOST_FINALISTS_RECALLED = 8
 class InProcessRunner:
     """Use it in a `with` block: the caller's data is put back on the way out, however that comes."""
 
-    def __init__(self, assignment: Assignment, watcher: Watcher, audit: Audit | None = None) -> None:
-        self._assignment, self._watcher, self._audit = assignment, watcher, audit
-        self._backend, self._call, self._options = assignment.backend, assignment.call, assignment.options
+    def __init__(self, request: RunRequest, observer: Observer, guard: MemoryGuard | None = None) -> None:
+        self._request, self._observer, self._guard = request, observer, guard
+        self._backend, self._call, self._options = request.backend, request.call, request.options
         self._device = self._backend.device(self._call)
         self._trials: dict[str, Trial] = {}
-        self._running: dict[str, Entrant] = {}  # Those that have not failed.
+        self._running: dict[str, LoadedConfig] = {}  # Those that have not failed.
         self._jobs: dict[str, Job] = {}
-        self._first_with: dict[Hashable, Entrant] = {}
+        self._first_with: dict[Hashable, LoadedConfig] = {}
         self._twin_of: dict[str, Config] = {}
         self._unraced: set[str] = set()  # Their times are from another process.
 
     def __enter__(self) -> InProcessRunner:
         with contextlib.ExitStack() as stack:
             stack.callback(vars(self).clear)  # Tensors and buffers go now, even if a traceback keeps the runner.
-            self._pool = stack.enter_context(PinnedPool(self._device, self._options.workers))
-            bench = Workbench(self._device, self._call, self._options, self._watcher, self._audit)
-            self._bench = stack.enter_context(bench)
+            self._pool = stack.enter_context(CompilePool(self._device, self._options.workers))
+            launcher = TrialLauncher(self._device, self._call, self._options, self._observer, self._guard)
+            self._launcher = stack.enter_context(launcher)
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())
-            self._check = self._assignment.check(self._bench)
+            self._check = self._request.check(self._launcher)
             self._stack = stack.pop_all()
         return self
 
@@ -66,9 +66,9 @@ class InProcessRunner:
         return self._pool.width
 
     @property
-    def is_split(self) -> bool:
+    def no_majority(self) -> bool:
         """Whether the configs voted, and no majority agreed."""
-        return self._check.is_split
+        return self._check.no_majority
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         entered: list[Config] = []
@@ -78,79 +78,79 @@ class InProcessRunner:
                 yield self._trial(config)
             else:
                 entered.append(config)
-            patience = _CHECKPOINT_SECONDS_WHILE_COMPILING if is_compiling else _CHECKPOINT_SECONDS
-            if entered and (config is last or time.monotonic() - since > patience):
+            timeout = _CHECKPOINT_SECONDS_WHILE_COMPILING if is_compiling else _CHECKPOINT_SECONDS
+            if entered and (config is last or time.monotonic() - since > timeout):
                 leader = fastest(self._trials.values())
                 yield from self._measure(entered, min(cutoff, leader.us if leader and leader.us else math.inf))
                 entered, since = [], time.monotonic()
 
-    def settle(self, trials: Sequence[Trial]) -> list[Trial]:
+    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
         for trial in trials:
             if trial.config.id not in self._trials and trial.config.id not in self._twin_of:
                 self._trials[trial.config.id] = trial
                 self._unraced.add(trial.config.id)
-        reviewed: set[Entrant] = set()
+        reviewed: set[LoadedConfig] = set()
         while fastest(self._trials.values()):
             with self._costing_one_config():
                 self._recall()
-                if unreviewed := [entrant for entrant in self._running.values() if entrant not in reviewed]:
+                if unreviewed := [loaded for loaded in self._running.values() if loaded not in reviewed]:
                     self._reject(lambda: self._check.review(unreviewed))
                     reviewed.update(unreviewed)
                 finalists = [self._jobs[id] for id in self._running if id not in self._unraced]
-                deque(self._time(finalists, self._timer.settle), maxlen=0)
+                deque(self._time(finalists, self._timer.finalize), maxlen=0)
                 if self._confirm_leader():
                     break
         return [self._trial(trial.config) for trial in trials]
 
-    def candidate(self, config: Config) -> Candidate:
+    def compiled(self, config: Config) -> Compiled:
         """What was built for a config that passed, so that the winner is not built twice."""
-        return self._running[self._twin_of.get(config.id, config).id].candidate
+        return self._running[self._twin_of.get(config.id, config).id].compiled
 
     def _enter_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
         """Yields each config once it has been entered or has failed, and whether others are still compiling."""
         builds = deque(self._pool.submit(self._build, config) for config in configs)
         for config in configs:
             self._wait_for(builds[0])
-            with turn(self._options.turns, alone=False), self._costing_one_config():
+            with device_lock(self._options.device_lock_file, alone=False), self._costing_one_config():
                 self._enter(config, builds.popleft())
             if (failure := self._trials.get(config.id)) and ran_out_of_memory(failure.message):
                 self._release(config)
             yield config, not all(build.done() for build in reversed(builds))
 
-    def _build(self, config: Config) -> Candidate:
-        with step(self._watcher, config, "compiling"):
+    def _build(self, config: Config) -> Compiled:
+        with step(self._observer, config, "compiling"):
             return self._backend.build(config, self._call)
 
-    def _wait_for(self, build: concurrent.futures.Future[Candidate]) -> None:
+    def _wait_for(self, build: concurrent.futures.Future[Compiled]) -> None:
         deadline = time.monotonic() + _SLOWEST_HEALTHY_BUILD_SECONDS
-        while concurrent.futures.wait([build], BEAT_SECONDS).not_done:
+        while concurrent.futures.wait([build], HEARTBEAT_SECONDS).not_done:
             if time.monotonic() < deadline:
-                self._watcher.beat()
+                self._observer.heartbeat()
 
-    def _enter(self, config: Config, build: concurrent.futures.Future[Candidate]) -> None:
+    def _enter(self, config: Config, build: concurrent.futures.Future[Compiled]) -> None:
         """Load one config, and check its first run."""
-        with self._bench.blaming(config, "loading"):
-            candidate = build.result()
-            launch_key = candidate.launch_key(self._call), config.pre_hook
+        with self._launcher.blaming(config, "loading"):
+            compiled = build.result()
+            launch_key = compiled.launch_key(self._call), config.pre_hook
             if (first := self._first_with.get(launch_key)) is None:
-                candidate.load()
+                compiled.load()
         if first is not None:
             self._twin_of[config.id] = first.config
             self._trials.pop(config.id, None)
             return
-        entrant = self._first_with[launch_key] = self._bench.admit(config, candidate, self._call)
-        self._check.prepare(entrant)
-        if problem := self._check.judge(entrant, self._bench.first_run(entrant)):
+        loaded = self._first_with[launch_key] = self._launcher.admit(config, compiled, self._call)
+        self._check.prepare(loaded)
+        if problem := self._check.judge(loaded, self._launcher.first_run(loaded)):
             return self._fail(config, "wrong", problem)
-        self._jobs[config.id] = Job(self._bench.timed_task(entrant), functools.partial(self._attempt, config))
-        self._running[config.id] = entrant
+        self._jobs[config.id] = Job(self._launcher.timed_task(loaded), functools.partial(self._attempt, config))
+        self._running[config.id] = loaded
 
     def _release(self, config: Config) -> None:
         self._first_with = {key: first for key, first in self._first_with.items() if first.config is not config}
         self._device.release_cached_memory()
 
     def _measure(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
-        if self._assignment.screens and (fresh := [self._running[c.id] for c in configs if c.id in self._running]):
+        if self._request.screens and (fresh := [self._running[c.id] for c in configs if c.id in self._running]):
             with self._costing_one_config():
                 self._reject(lambda: self._check.screen(list(self._running.values()), fresh))
         waiting = {config.id: config for config in configs}
@@ -169,21 +169,21 @@ class InProcessRunner:
         self._unraced.difference_update(config.id for config in finalists)
 
     def _reject(self, find_problems: Callable[[], Any]) -> None:
-        with turn(self._options.turns, alone=False):
+        with device_lock(self._options.device_lock_file, alone=False):
             problems = find_problems()
-        for entrant, problem in problems.items():
-            self._fail(entrant.config, "wrong", problem)
+        for loaded, problem in problems.items():
+            self._fail(loaded.config, "wrong", problem)
 
     def _confirm_leader(self) -> bool:
         best = fastest(self._trials.values())
         if best is None or best.config.id in self._unraced:
             return False
         leader = self._running[best.config.id]
-        with turn(self._options.turns, alone=False):
+        with device_lock(self._options.device_lock_file, alone=False):
             if problem := self._check.recheck(leader):
                 self._fail(leader.config, "wrong", problem)
                 return False
-            self._bench.finish(leader)
+            self._launcher.finish(leader)
         return True
 
     def _time(self, jobs: Sequence[Job], how: Callable[[Sequence[Job]], Iterator[tuple[Job, Time]]]) -> Iterator[str]:
@@ -191,8 +191,8 @@ class InProcessRunner:
         if not jobs:
             return
         ids = {job: id for id, job in self._jobs.items()}
-        self._bench.snapshot.restore()
-        with locks.timing(), turn(self._options.turns, alone=True):
+        self._launcher.snapshot.restore()
+        with locks.timing(), device_lock(self._options.device_lock_file, alone=True):
             for job, taken in how(jobs):
                 config = self._running[ids[job]].config
                 self._trials[config.id] = Trial(config=config, status="ok", us=taken.us, spread_us=taken.spread_us)
@@ -204,7 +204,7 @@ class InProcessRunner:
 
     def _attempt(self, config: Config, work: Callable[[], Any]) -> Any:
         with self._costing_one_config():
-            return self._bench.attempt(config, work, "timing")
+            return self._launcher.attempt(config, work, "timing")
         return None
 
     @contextlib.contextmanager
@@ -213,7 +213,7 @@ class InProcessRunner:
             yield
         except ConfigFailed as failure:
             self._fail(failure.config, "error", str(failure))
-            let_go(failure)
+            release_frames(failure)
 
     def _fail(self, config: Config, status: Status, message: str) -> None:
         self._running.pop(config.id, None)
@@ -222,8 +222,8 @@ class InProcessRunner:
     def _trial(self, config: Config) -> Trial:
         measured = self._twin_of.get(config.id, config)
         trial = dataclasses.replace(self._trials[measured.id], config=config)
-        if (entrant := self._running.get(measured.id)) is None:
+        if (loaded := self._running.get(measured.id)) is None:
             return trial
         note = "" if measured is config else f"same binary and launch as {measured}"
-        checked, deviation = self._check.checked(entrant), self._check.deviation(entrant)
+        checked, deviation = self._check.checked(loaded), self._check.deviation(loaded)
         return dataclasses.replace(trial, checked=checked, deviation=deviation, message=note)

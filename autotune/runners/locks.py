@@ -17,7 +17,7 @@ from autotune.core.call import Call
 from profiler.tensors import arrays_in, has_data
 
 # Only accuracy is at stake, so a wait that may be a deadlock through the user's own threads is given up.
-_PATIENCE_SECONDS = 120.0
+_TIMEOUT_SECONDS = 120.0
 _COMPILING, _TIMING, _WAITING = "compiling", "timing", "waiting to time"
 
 _changed = threading.Condition()
@@ -34,7 +34,7 @@ def timing() -> contextlib.AbstractContextManager[None]:
     return _as(_TIMING)
 
 
-def standing_aside() -> contextlib.AbstractContextManager[None]:
+def timing_lock_released() -> contextlib.AbstractContextManager[None]:
     """Give up this thread's role for a while: what it compiles or times may itself have a kernel to tune."""
     return _as(None)
 
@@ -58,7 +58,7 @@ def _become(role: str | None) -> None:
         _changed.notify_all()
         if role is not None:
             blockers = (_TIMING, _COMPILING if role == _TIMING else _WAITING)
-            _changed.wait_for(lambda: set(_roles.values()).isdisjoint(blockers), _PATIENCE_SECONDS)
+            _changed.wait_for(lambda: set(_roles.values()).isdisjoint(blockers), _TIMEOUT_SECONDS)
             _roles[thread] = role
 
 
@@ -71,7 +71,7 @@ _own: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("claims", 
 
 
 @contextlib.contextmanager
-def claiming(call: Call) -> Iterator[None]:
+def storage_lock(call: Call) -> Iterator[None]:
     """Hold this around a call's tuning and its first real launch."""
     wanted = {_storage(array) for array in arrays_in(call.named) if _is_part(array)} - _own.get()
     with _storages_changed:
@@ -99,7 +99,7 @@ def _storage(array: object) -> int:
 
 
 @contextlib.contextmanager
-def turn(lock_file: str | None, *, alone: bool) -> Iterator[None]:
+def device_lock(lock_file: str | None, *, alone: bool) -> Iterator[None]:
     if lock_file is None:
         yield
         return

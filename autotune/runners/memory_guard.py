@@ -11,7 +11,7 @@ from profiler.snapshot import Snapshot
 from profiler.tensors import memory_of, overlap, span
 
 
-class Audit:
+class MemoryGuard:
     """Holds a checksum of each piece of memory that no config may change. `margins` lie around the arguments."""
 
     def __init__(self, arguments: Mapping[str, Any], margins: Mapping[str, Iterable[torch.Tensor]]) -> None:
@@ -37,7 +37,7 @@ class Audit:
             self.protect([saved for _, saved in regions])
             self._inputs = [one for one in self._inputs if not any(overlap(one.tensor, live) for live, _ in regions)]
 
-    def breach(self) -> str | None:
+    def violation(self) -> str | None:
         watched = [*self._fixed.values(), *self._inputs]
         sums = [one.checksum() for one in watched]  # All are queued before the first is waited for.
         return next((f"wrote {one.where}" for one, now in zip(watched, sums, strict=True) if int(now) != one.sum), None)

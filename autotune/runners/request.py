@@ -11,22 +11,22 @@ from autotune.core.protocols import Backend
 from autotune.runners.checks.base import Check
 from autotune.runners.checks.consensus import ConsensusCheck
 from autotune.runners.checks.reference import ExplicitCheck
-from autotune.runners.launcher import Workbench
+from autotune.runners.launcher import TrialLauncher
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RunRequest:
     name: str
     backend: Backend
     call: Call
     options: Options
     mentions: Collection[str] = ()  # The names in the kernel's code.
-    seniority: Mapping[str, int] = field(default_factory=dict)  # The votes of configs that have several.
+    vote_weights: Mapping[str, int] = field(default_factory=dict)  # The votes of configs that have several.
     screens: bool = False  # Each batch is checked in full before its trials go out, for a search that learns.
 
-    def check(self, bench: Workbench) -> Check:
+    def check(self, launcher: TrialLauncher) -> Check:
         if not self.options.check:
             return Check()
         if self.options.checks_explicitly:
-            return ExplicitCheck(self.name, bench, self.options)
-        return ConsensusCheck(self.name, bench, self.options, self.mentions, self.seniority)
+            return ExplicitCheck(self.name, launcher, self.options)
+        return ConsensusCheck(self.name, launcher, self.options, self.mentions, self.vote_weights)

@@ -38,7 +38,7 @@ class Timer(Protocol):
     def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
         """The times of the jobs that do not fail, each as soon as it is known."""
 
-    def settle(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+    def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
         """Better times, if there are any to be had, for jobs that were timed before, here or elsewhere."""
 
 
@@ -83,7 +83,7 @@ class _Once:
             if (time := job.attempt(functools.partial(self._time, job.task))) is not None:
                 yield job, time
 
-    def settle(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+    def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
         return iter(())
 
 
@@ -98,7 +98,7 @@ class _Race:
         self._run_heats(jobs, cutoff)
         return self._times(jobs)
 
-    def settle(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+    def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
         self._run_heats([job for job in jobs if job not in self._lanes], math.inf)
         race.run_final([self._lanes[job] for job in jobs])
         return self._times(jobs)

@@ -17,8 +17,8 @@ History = Sequence[tuple[Encoded, float | None]]  # Configs and their times, or 
 _OPENING, _HINTED_OPENING = 8, 3  # Configs in the first batch, before there is anything to model.
 # Aim this many standard deviations above the best: small gains nearby are not worth a trial. A search with hints
 # is likely to be short, and to start close.
-_AMBITION, _HINTED_AMBITION = 0.6, 0.3
-_CAUTION = 2  # A config's promise is weighed by this power of its chance of working.
+_EI_XI, _HINTED_EI_XI = 0.6, 0.3
+_SUCCESS_EXPONENT = 2  # A config's promise is weighed by this power of its chance of working.
 # Until trials say otherwise: how unlike any neighbour is, and how that grows with the square of its rank.
 _NEIGHBOUR_WEIGHT, _DRIFT_WEIGHT = 0.05, 0.02
 # Hints are dropped after this many trials, or when the neighbours' favourites prove this much slower than the best.
@@ -28,7 +28,7 @@ _LEADERS, _RANDOM_CANDIDATES, _DOUBLE_CHANGES, _SINGLE_CHANGES = 5, 1200, 500, 2
 _MOST_MODELLED, _MOST_HINTS = 160, 120
 
 
-class Model:
+class BayesianSearch:
     """`known` are earlier trials of this signature, which are not proposed again. `hints` are those of other
     signatures and devices, nearest first. A neighbour's rank is modelled as one more parameter, so how far to
     trust it is learnt like any other weight, and a trend across shapes carries on."""
@@ -81,11 +81,11 @@ class Model:
         weight = np.ones(len(points))
         if not works.all():
             self._success.fit(tried, works.astype(float))
-            weight *= np.clip(self._success.mean(points), 1e-3, 1) ** _CAUTION
-        target = 1 + (_HINTED_AMBITION if hints else _AMBITION) * self._speed.spread
+            weight *= np.clip(self._success.mean(points), 1e-3, 1) ** _SUCCESS_EXPONENT
+        target = 1 + (_HINTED_EI_XI if hints else _EI_XI) * self._speed.spread
         batch: list[Config] = []
         while len(batch) < count:
-            order = np.argsort(-forecast.expected_gain(target) * weight, kind="stable").tolist()
+            order = np.argsort(-forecast.expected_improvement(target) * weight, kind="stable").tolist()
             if (index := next((index for index in order if self._is_new(candidates[index])), None)) is None:
                 break
             batch += self._take([candidates[index]], 1)

@@ -161,7 +161,7 @@ class Forecast:
         self._unexplained = 1 - np.einsum("ij,ij->i", blend, to_tried)
         self._pending: list[Floats] = []
 
-    def expected_gain(self, over: float) -> Floats:
+    def expected_improvement(self, over: float) -> Floats:
         """Expected improvement. NumPy has no error function, so this is a rational fit with the right tail."""
         deviation = self._surrogate.deviation * np.sqrt(np.maximum(self._unexplained, 1e-6))
         z = (self._mean - over) / deviation

@@ -14,12 +14,12 @@ import re
 from pathlib import Path
 
 from autotune.base import log, settings
-from autotune.core.config_set import Allowed
+from autotune.core.config_set import ConfigView
 from autotune.core.fingerprint import digest
 from autotune.core.results import Trial
 from autotune.source.backup import Guard
 from autotune.source.recipe import Recipe
-from autotune.store.journal import CONVINCING_STRIKES, Journal
+from autotune.store.journal import CRASH_LIMIT, Journal
 
 _MOST_FILES = 20_000  # Listing more would delay the start.
 _SOURCE = re.compile(
@@ -45,12 +45,12 @@ def surroundings(guard: Guard, recipe: Recipe) -> str:
     return os.urandom(8).hex() if None in sources else digest(repr([variables, sources]))
 
 
-def resumed(journal: Journal, allowed: Allowed, maximize: bool) -> list[Trial]:
+def resumed(journal: Journal, allowed: ConfigView, maximize: bool) -> list[Trial]:
     """Failures are tried again: people interrupt a run to mend what makes it fail."""
     return [
         dataclasses.replace(record.trial(config), maximize=maximize)
         for record in journal.recovered.records.values()
-        if record.status == "ok" and journal.recovered.strikes[record.id] < CONVINCING_STRIKES
+        if record.status == "ok" and journal.recovered.crashes[record.id] < CRASH_LIMIT
         if (config := allowed.find(record.config, record.id)) is not None
     ]
 

@@ -11,7 +11,7 @@ from autotune.core.results import Checked, Trial, fastest
 from autotune.source.backup import Guard
 from autotune.source.recipe import Recipe, StepFailed
 from autotune.source.rewrite import Header
-from autotune.store.journal import CONVINCING_STRIKES, Journal
+from autotune.store.journal import CRASH_LIMIT, Journal
 
 _FINALISTS, _RUNS_A_TURN = 3, 2
 
@@ -25,12 +25,12 @@ class SourceRunner:
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         for config in configs:
-            if self._journal.recovered.strikes[config.id] >= CONVINCING_STRIKES:
+            if self._journal.recovered.crashes[config.id] >= CRASH_LIMIT:
                 yield Trial(config=config, status="fault", message="earlier runs died while they were trying this")
             else:
                 yield self._take_turn(config, [], runs=1)
 
-    def settle(self, trials: Sequence[Trial]) -> list[Trial]:
+    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
         """Run the best again, until the leader is one that has been. A lucky first run then wins nothing."""
         standing = {trial.config.id: trial for trial in trials}
         confirmed: set[str] = set()

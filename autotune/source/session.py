@@ -15,7 +15,7 @@ from autotune.base import log
 from autotune.base.errors import require_known
 from autotune.core.call import Call
 from autotune.core.config import config_id
-from autotune.core.config_set import Allowed, Candidates
+from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Record
 from autotune.core.protocols import Search
 from autotune.core.results import Report, Trial, TuningError, fastest, reasons
@@ -104,7 +104,7 @@ def tune_source(
 
 
 def _measure(
-    runner: SourceRunner, allowed: Allowed, size: int, budget: int, journal: Journal, earlier: Sequence[Trial]
+    runner: SourceRunner, allowed: ConfigView, size: int, budget: int, journal: Journal, earlier: Sequence[Trial]
 ) -> list[Trial]:
     """`size` counts the candidates, up to one more than the budget."""
     if size > budget:
@@ -150,17 +150,17 @@ def _conclude(
     return report
 
 
-def _every_other(allowed: Allowed, earlier: Sequence[Trial]) -> Search:
+def _every_other(allowed: ConfigView, earlier: Sequence[Trial]) -> Search:
     tried = {trial.config.id for trial in earlier}
     return Exhaustive(allowed, lambda config: config.id not in tried, eager=False)
 
 
-def _modelled(allowed: Allowed, earlier: Sequence[Trial]) -> Search:
-    from autotune.search.bayesian import Model
+def _modelled(allowed: ConfigView, earlier: Sequence[Trial]) -> Search:
+    from autotune.search.bayesian import BayesianSearch
     from autotune.search.domain import Domain  # These import NumPy, which would double the start-up time.
 
     domain = Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
-    return Model(domain, seed=0, known=[(trial.config.encoded, trial.cost) for trial in earlier])
+    return BayesianSearch(domain, seed=0, known=[(trial.config.encoded, trial.cost) for trial in earlier])
 
 
 def _space_of(params: object) -> Space:
@@ -171,8 +171,8 @@ def _space_of(params: object) -> Space:
     return Space(**params)
 
 
-def _allowed_by(space: Space) -> Allowed:
+def _allowed_by(space: Space) -> ConfigView:
     for product in space.products:
         for where in product.filters:
             require_known(where.required, product.axes, "where", "a parameter")
-    return Candidates(space, {}).allowed(Call((), {}, {}))
+    return ConfigSet(space, {}).allowed(Call((), {}, {}))

@@ -27,7 +27,7 @@ class Store(Protocol):
     def neighbours(self, key: Key) -> Iterator[Entry]:
         """The entries of the same code for other signatures, devices and compilers."""
 
-    def namesakes(self, key: Key) -> Iterator[Entry]:
+    def entries_for_kernel(self, key: Key) -> Iterator[Entry]:
         """The entries of every kernel of this name, whatever its code."""
 
     def lease(self, key: Key) -> AbstractContextManager[bool]:
@@ -47,13 +47,13 @@ class Store(Protocol):
         """Where the entry is, for the log."""
 
 
-_COMMIT_PATIENCE_SECONDS = 2.0
+_COMMIT_TIMEOUT_SECONDS = 2.0
 _LARGEST_ENTRY_BYTES = 256 << 20
 
 
 class FileStore:
-    def __init__(self, root: Path, patience: float = 15.0) -> None:
-        self._root, self._patience = root, patience
+    def __init__(self, root: Path, timeout: float = 15.0) -> None:
+        self._root, self._timeout = root, timeout
 
     def path(self, key: Key) -> Path:
         name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in key.kernel[:80])
@@ -76,7 +76,7 @@ class FileStore:
         entries = self._matching(f"{self.path(key).parent.name}/*.json")
         return (entry for entry in entries if entry.key.id != key.id)
 
-    def namesakes(self, key: Key) -> Iterator[Entry]:
+    def entries_for_kernel(self, key: Key) -> Iterator[Entry]:
         entries = self._matching(f"{self.path(key).parent.name.removesuffix(key.code)}*/*.json")
         return (entry for entry in entries if entry.key.kernel == key.kernel)
 
@@ -84,7 +84,7 @@ class FileStore:
         path = self.path(key)
         with contextlib.suppress(OSError):  # `commit` is where an unwritable folder is reported.
             path.parent.mkdir(parents=True, exist_ok=True)
-        return lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._patience)
+        return lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._timeout)
 
     def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
         return Journal(self.path(key).with_suffix(".journal"), terms, is_ours=is_ours)
@@ -94,7 +94,7 @@ class FileStore:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             # Two processes get here together only when one has given up on the other's lease.
-            with lease(path.with_name("commit.lock"), lambda: None, _COMMIT_PATIENCE_SECONDS):
+            with lease(path.with_name("commit.lock"), lambda: None, _COMMIT_TIMEOUT_SECONDS):
                 with contextlib.suppress(DamagedEntry):
                     if (present := read_entry(path, key)) and present.revision != entry.revision:
                         return present
@@ -166,7 +166,7 @@ class MemoryStore:
         entries = list(self._entries.values())
         return (entry for entry in entries if entry.key.code == key.code and entry.key.id != key.id)
 
-    def namesakes(self, key: Key) -> Iterator[Entry]:
+    def entries_for_kernel(self, key: Key) -> Iterator[Entry]:
         return (entry for entry in list(self._entries.values()) if entry.key.kernel == key.kernel)
 
     def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:

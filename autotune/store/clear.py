@@ -20,7 +20,7 @@ _OUR_NAME = re.compile(r"([0-9a-f]{16})\.(?:json|lock|journal|[0-9a-f]{16}\.tmp)
 _ENTRY_START = b'{"format":0,"kernel":'
 _JOURNAL_START = b'{"format": '
 _COMMIT_LOCK = "commit.lock"
-_COMMIT_PATIENCE_SECONDS = 2.0
+_COMMIT_TIMEOUT_SECONDS = 2.0
 
 
 @dataclass
@@ -102,7 +102,7 @@ def _remove(path: Path, files: Sequence[Path], stored: Stored | None, *, dry_run
         with _holding(lock) if lock.exists() else contextlib.nullcontext():
             return _require_unchanged(path, stored)
     _require_unchanged(path, stored)  # Before the locks too, since taking one creates its file.
-    with _holding(lock), _holding(commit_lock, _COMMIT_PATIENCE_SECONDS):
+    with _holding(lock), _holding(commit_lock, _COMMIT_TIMEOUT_SECONDS):
         _require_unchanged(path, stored)
         for file in [*(file for file in files if file != lock), lock]:
             file.unlink(missing_ok=True)
@@ -128,9 +128,9 @@ def _remove_unused_commit_lock(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _holding(path: Path, patience: float = 0) -> Iterator[None]:
+def _holding(path: Path, timeout: float = 0) -> Iterator[None]:
     try:
-        held = filelock.FileLock(path).acquire(timeout=patience, poll_interval=0.01)
+        held = filelock.FileLock(path).acquire(timeout=timeout, poll_interval=0.01)
     except filelock.Timeout:
         raise _Keep("it is being tuned") from None
     except NotImplementedError:

@@ -19,7 +19,7 @@ from autotune.core.entry import DamagedEntry, Record, read_record, record_fields
 from autotune.core.fingerprint import Json
 
 FORMAT = 1
-CONVINCING_STRIKES = 2
+CRASH_LIMIT = 2
 _LARGEST_BYTES = 256 << 20
 
 
@@ -27,12 +27,12 @@ _LARGEST_BYTES = 256 << 20
 class Recovered:
     """What earlier processes left, by config id.
 
-    `suspects` were compiling or running when one ended. `strikes` counts the ends that were deaths, not Ctrl-C.
+    `suspects` were compiling or running when one ended. `crashes` counts the ends that were deaths, not Ctrl-C.
     """
 
     records: dict[str, Record] = field(default_factory=dict)
     suspects: dict[str, Mapping[str, Json]] = field(default_factory=dict)
-    strikes: Counter[str] = field(default_factory=Counter)
+    crashes: Counter[str] = field(default_factory=Counter)
 
 
 class Journal:
@@ -79,11 +79,11 @@ class Journal:
     def ended(self, record: Record) -> None:
         self._write({"ended": record_fields(record)})
 
-    def accuse(self, config: Config) -> None:
+    def mark_faulty(self, config: Config) -> None:
         """It has done what would otherwise be inferred from a death."""
         self._write({"accused": config.encoded})
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """A sign of life, for those who wait for this tuning."""
         self._write({})
 
@@ -105,9 +105,9 @@ def _recover(path: Path, terms: str, last_is_dead: bool) -> Recovered:
     latest: dict[str, Mapping[str, Json]] = {}  # Damaged memory may end a process just after the step that did it.
     is_readable = holds = False
 
-    def suspect(configs: Mapping[str, Mapping[str, Json]], strikes: int) -> None:
+    def suspect(configs: Mapping[str, Mapping[str, Json]], crashes: int) -> None:
         recovered.suspects |= configs
-        recovered.strikes.update(dict.fromkeys(configs, strikes))
+        recovered.crashes.update(dict.fromkeys(configs, crashes))
         running.clear()
         latest.clear()
 
@@ -124,7 +124,7 @@ def _recover(path: Path, terms: str, last_is_dead: bool) -> Recovered:
                 running.pop(config_id(config), None)
                 latest = {config_id(config): config}
             case {"accused": dict(config)}:
-                suspect({config_id(config): config}, CONVINCING_STRIKES)
+                suspect({config_id(config): config}, CRASH_LIMIT)
             case {"exit": "interrupted"}:
                 suspect(running, 0)
             case {"exit": _}:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from autotune.core.config import Config
-from autotune.core.config_set import Allowed, Candidates
+from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Entry, Key, Record
 from autotune.core.options import DEFAULT_TIMEOUT
 from autotune.core.results import Report, Source, Trial, fastest, ran_out_of_memory
@@ -16,7 +16,7 @@ UNCHECKED, CONSENSUS = "off", "consensus"
 
 
 @dataclass(frozen=True)
-class Terms:
+class TuningSettings:
     """How the decorator now asks for trials to be timed and checked, how many it allows, and of what configs."""
 
     timer: str
@@ -31,7 +31,7 @@ class Terms:
 class Prior:
     """An entry, or the lack of one, as it bears on one call. `own` says that this process made it."""
 
-    def __init__(self, entry: Entry | None, allowed: Allowed, terms: Terms, *, own: bool) -> None:
+    def __init__(self, entry: Entry | None, allowed: ConfigView, terms: TuningSettings, *, own: bool) -> None:
         self.entry, self.own = entry, own
         self._allowed, self._terms = allowed, terms
         # Times from another timer cannot be compared with ours. A crash is a crash under any.
@@ -40,7 +40,7 @@ class Prior:
         self._records = {record.id: record for record in records}
         self._winner = entry.winner if entry and same_timer else None
         self._resumed: dict[str, Record] = {}
-        self.pardoned: list[Record] = []  # Faults and timeouts that are to be tried again.
+        self.retry: list[Record] = []  # Faults and timeouts that are to be tried again.
         ranked = sorted(
             (record for record in records if record.status == "ok"),
             key=lambda record: (record.id != self._winner, record.us or 0),
@@ -117,7 +117,7 @@ class Prior:
         record = self._records[config.id]
         return self._may_run(record) and (record.status != "wrong" or record.check != self._terms.check)
 
-    def is_condemned(self, config: Config) -> bool:
+    def is_known_bad(self, config: Config) -> bool:
         """Whether it must not be launched without another trial."""
         return any(
             record.id == config.id and (record.is_dangerous or record.status == "wrong")
@@ -125,7 +125,7 @@ class Prior:
         )
 
     @property
-    def seniority(self) -> dict[str, int]:
+    def vote_weights(self) -> dict[str, int]:
         """In a vote, the best so far speaks for all the configs that once agreed with it."""
         if self.best is None or self._records[self.best.id].checked == "none":
             return {}
@@ -139,7 +139,7 @@ class Prior:
         """For tuning from scratch: the same entry to replace, with nothing taken from it."""
         blank = copy.copy(self)
         blank.best, blank._records = None, {}
-        blank.pardoned = [record for record in self._records.values() if record.is_dangerous]
+        blank.retry = [record for record in self._records.values() if record.is_dangerous]
         return blank
 
     def resuming(self, records: Iterable[Record]) -> tuple[Prior, list[Trial]]:
@@ -174,10 +174,10 @@ class Prior:
     def record(self, trial: Trial) -> Record:
         return Record.of(trial, self._terms.check, self._terms.timeout or DEFAULT_TIMEOUT)
 
-    def report(self, candidates: Candidates, source: Source, best: Config) -> Report:
+    def report(self, config_set: ConfigSet, source: Source, best: Config) -> Report:
         trials = []
         for record in self._records.values():
-            config = candidates.find(record.config, record.id)
+            config = config_set.find(record.config, record.id)
             if config is not None or (config := self._allowed.find(record.config, record.id)) is not None:
                 trials.append(record.trial(config))
         checked = self._records[best.id].checked

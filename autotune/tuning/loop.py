@@ -21,4 +21,4 @@ def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlie
         for config in configs:  # In the order asked, so that a search does not depend on which ended first.
             search.tell(batch[config.id])
             trials.append(batch[config.id])
-    return runner.settle(trials)
+    return runner.finalize(trials)

@@ -31,7 +31,7 @@ class Mode:
 
 
 class Follower(Protocol):
-    def forget_choices(self) -> None: ...
+    def forget_selections(self) -> None: ...
 
 
 _entered: list[Mode] = []
@@ -75,7 +75,7 @@ def _announce() -> None:
     with _lock:
         followers = list(_followers)
     for follower in followers:
-        follower.forget_choices()
+        follower.forget_selections()
 
 
 @functools.cache

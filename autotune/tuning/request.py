@@ -11,28 +11,28 @@ from dataclasses import dataclass
 
 from autotune.core.call import Call
 from autotune.core.config import Config
-from autotune.core.config_set import Allowed, Candidates
+from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Key
 from autotune.core.fingerprint import Fingerprint, Json, digest, fingerprint
 from autotune.core.options import Options
-from autotune.core.protocols import Backend, Candidate
+from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, Trial, TuningError
 from autotune.runners import locks
 from autotune.runners.timers import timer_id
 from autotune.store.cache import Store
-from autotune.tuning.cache_policy import CONSENSUS, UNCHECKED, Terms
+from autotune.tuning.cache_policy import CONSENSUS, UNCHECKED, TuningSettings
 from autotune.tuning.policy import Mode
 from profiler.tensors import arrays_in, has_data
 
 
 @dataclass(frozen=True)
-class Subject:
+class KernelSpec:
     """A kernel, and how it is to be tuned. Fingerprints wait for its first call, when its helpers exist."""
 
     name: str
     backend: Backend
     options: Options
-    candidates: Candidates
+    config_set: ConfigSet
     error: type[TuningError]
 
     @functools.cached_property
@@ -40,10 +40,10 @@ class Subject:
         return fingerprint(self.backend.fn, beside=self._all_code)
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> TuningSettings:
         return dataclasses.replace(self._fixed_terms, timeout=self.options.time_limit)
 
-    def under(self, mode: Mode) -> Subject:
+    def under(self, mode: Mode) -> KernelSpec:
         """With the options as the mode's supervisor has them."""
         if mode.supervisor is None:
             return self
@@ -56,11 +56,11 @@ class Subject:
         where = {"device": identity.device, "compiler": identity.compiler}
         return Key(kernel=self.name, code=self.code.digest, signature=signature, **where)
 
-    def build(self, config: Config, call: Call) -> Candidate:
+    def build(self, config: Config, call: Call) -> Compiled:
         with locks.compiling():
-            candidate = self.backend.build(config, call)
-        candidate.load()
-        return candidate
+            compiled = self.backend.build(config, call)
+        compiled.load()
+        return compiled
 
     def obstacle(self, call: Call) -> str | None:
         """Why nothing can be measured on this call."""
@@ -73,15 +73,15 @@ class Subject:
         return self.error(f"{self.name} {problem}", report)
 
     @functools.cached_property
-    def _fixed_terms(self) -> Terms:
-        options, candidates = self.options, self.candidates
-        budget = options.budget_for(is_list=isinstance(candidates.declared, list))
+    def _fixed_terms(self) -> TuningSettings:
+        options, config_set = self.options, self.config_set
+        budget = options.budget_for(is_list=isinstance(config_set.declared, list))
         timer, seconds = timer_id(options, self._all_code), options.max_seconds or math.inf
-        return Terms(timer, self._check_id(), budget, seconds, *candidates.extent)
+        return TuningSettings(timer, self._check_id(), budget, seconds, *config_set.extent)
 
     @property
     def _all_code(self) -> list[object]:
-        return [self.backend.fn, *self.options.functions, *self.candidates.hooks]
+        return [self.backend.fn, *self.options.functions, *self.config_set.hooks]
 
     def _check_id(self) -> str:
         options = self.options
@@ -96,43 +96,41 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Case:
+class Request:
     """One call that needs a config."""
 
-    subject: Subject
+    spec: KernelSpec
     mode: Mode
     call: Call
     signature: Mapping[str, Json]
-    allowed: Allowed
+    allowed: ConfigView
     store: Store
 
     @functools.cached_property
     def key(self) -> Key:
-        return self.subject.key(self.call, self.signature)
+        return self.spec.key(self.call, self.signature)
 
     def require_configs(self) -> list[Config]:
         """The first two that are allowed."""
         if not (configs := list(itertools.islice(self.allowed, 2))):
-            raise self.subject.failure(
-                f"has no config to try: {self.allowed.filter} left none for {self.call.describe()}"
-            )
+            raise self.spec.failure(f"has no config to try: {self.allowed.filter} left none for {self.call.describe()}")
         return configs
 
-    def unrivalled(self) -> Config | None:
+    def only_config(self) -> Config | None:
         """The only allowed config, unless the user's own check or a supervisor wants it tried."""
         first, *others = self.require_configs()
-        return None if others or self.subject.options.checks_explicitly or self.mode.supervisor else first
+        return None if others or self.spec.options.checks_explicitly or self.mode.supervisor else first
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     config: Config
     report: Report
-    lasting: bool = True  # False for a stopgap, which must not be remembered.
+    cacheable: bool = True  # False for a stopgap, which must not be remembered.
 
     @classmethod
-    def unmeasured(cls, config: Config) -> Choice:
+    def unmeasured(cls, config: Config) -> Selection:
         return cls(config, Report(best=dict(config), trials=(), source="fallback", checked="none"))
 
 
-Chosen = tuple[Choice, Candidate | None]  # With the built config, if choosing it meant building it.
+Chosen = tuple[Selection, Compiled | None]  # With the built config, if choosing it meant building it.

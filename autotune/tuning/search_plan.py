@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterable
 
 from autotune.core.config import config_id
-from autotune.core.config_set import Allowed
+from autotune.core.config_set import ConfigView
 from autotune.core.entry import Entry, Key, Record
 from autotune.core.fingerprint import Json
 from autotune.core.options import Options
 from autotune.core.protocols import Search
 from autotune.search.basic import Exhaustive, Limited
-from autotune.search.bayesian import History, Model
+from autotune.search.bayesian import BayesianSearch, History
 from autotune.search.domain import Domain, in_random_order
 from autotune.tuning.cache_policy import Prior
 
@@ -23,7 +23,7 @@ _NEIGHBOURS = 12
 _UNLIKE = 2.0  # The distance for another device, dtype or flag: as much as a size four times as large.
 
 
-def strategy_for(options: Options, allowed: Allowed, budget: float) -> str:
+def strategy_for(options: Options, allowed: ConfigView, budget: float) -> str:
     if options.strategy != "auto":
         return options.strategy
     fits = math.isinf(budget) or sum(1 for _ in itertools.islice(allowed, int(budget) + 1)) <= budget
@@ -31,12 +31,12 @@ def strategy_for(options: Options, allowed: Allowed, budget: float) -> str:
 
 
 def plan(
-    strategy: str, options: Options, allowed: Allowed, prior: Prior, hints: Callable[[], list[History]]
+    strategy: str, options: Options, allowed: ConfigView, prior: Prior, hints: Callable[[], list[History]]
 ) -> Limited:
     deadline = time.perf_counter() + prior.seconds_left
     search: Search
     if strategy == "model":
-        search = Model(domain_of(allowed), options.seed, history(prior.records), hints())
+        search = BayesianSearch(domain_of(allowed), options.seed, history(prior.records), hints())
     else:
         configs = allowed if strategy == "exhaustive" else in_random_order(domain_of(allowed), options.seed)
         search = Exhaustive(configs, prior.is_untried, eager=options.max_seconds is None)
@@ -44,7 +44,7 @@ def plan(
     return Limited(search, prior.budget_left, lambda: time.perf_counter() >= deadline, first=again)
 
 
-def domain_of(allowed: Allowed) -> Domain:
+def domain_of(allowed: ConfigView) -> Domain:
     return Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
 
 

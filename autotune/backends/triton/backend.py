@@ -60,12 +60,12 @@ class TritonBackend:
         _, _, target, backend, _ = self.jit.device_caches[device]
         return target, backend
 
-    def build(self, config: Config, call: Call) -> TritonCandidate:
+    def build(self, config: Config, call: Call) -> CompiledTriton:
         rehearsed = _rehearse_hook(config, call) if isinstance(self.target, JITFunction) else None
         if rehearsed is None:
-            return TritonCandidate(self, config, None)
+            return CompiledTriton(self, config, None)
         keywords = self.complete(call.grid, rehearsed.args, {**rehearsed.kwargs, **config})
-        return TritonCandidate(self, config, self.compile(call.grid, rehearsed.args, keywords))
+        return CompiledTriton(self, config, self.compile(call.grid, rehearsed.args, keywords))
 
     def compile(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         kernel = self.target.run(*args, grid=grid, warmup=True, **keywords)
@@ -88,7 +88,7 @@ class TritonBackend:
 
 
 @dataclass(frozen=True, eq=False)
-class TritonCandidate:
+class CompiledTriton:
     """`kernel` is None where nothing can be compiled ahead, as in the interpreter."""
 
     backend: TritonBackend

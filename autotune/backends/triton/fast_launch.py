@@ -15,7 +15,7 @@ from triton._C import libtriton
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from autotune.frontend.dispatch import SCALARS, Handler, Slot, Source, unpack
+from autotune.frontend.dispatch import SCALARS, CodeBuilder, Handler, Slot, unpack
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
@@ -28,8 +28,8 @@ def supports(jit: Any) -> bool:
     return is_plain and all(p._param.kind is not p._param.VAR_POSITIONAL for p in jit.params)
 
 
-def binary_terms(
-    jit: Any, compiler: Any, slots: Sequence[Slot], source: Source, exact: Collection[str] = ()
+def binary_guards(
+    jit: Any, compiler: Any, slots: Sequence[Slot], code: CodeBuilder, exact: Collection[str] = ()
 ) -> Iterator[str]:
     """Expressions that are equal for two calls only if Triton gives both one binary. `exact` are terms already."""
     runtime_parameters = {parameter.name for parameter in jit.params if not parameter.is_constexpr}
@@ -38,15 +38,15 @@ def binary_terms(
             yield variable if isinstance(value, SCALARS) else f"repr({variable})"
         elif name not in runtime_parameters:
             yield variable
-        elif type(value) is int and (variable in exact or not source.varied):
+        elif type(value) is int and (variable in exact or not code.varied):
             yield variable  # Finer than Triton's rule, and quicker for as long as there are few values.
         elif isinstance(value, torch.Tensor) and compiler.supports_native_tensor_specialization:
             # The backend declares that only these two matter. AMD's does not, and is asked each time.
             yield f"{variable}.dtype"
             yield f"not {variable}.data_ptr() & 15"
         elif type(value) not in (bool, float, type(None)):
-            specialise = source.constant(libtriton.native_specialize_impl)
-            yield f"{specialise}({source.constant(compiler)}, {variable}, False, True, True)"
+            specialise = code.constant(libtriton.native_specialize_impl)
+            yield f"{specialise}({code.constant(compiler)}, {variable}, False, True, True)"
 
 
 def direct_launch(
@@ -56,71 +56,71 @@ def direct_launch(
     config: Mapping[str, Any],
     public: Handler,
     exact: Collection[str],
-    first: Callable[[Source], str] | None = None,
+    first: Callable[[CodeBuilder], str] | None = None,
 ) -> Handler:
     """A handler for calls like this one. It defers to `public` whenever Triton has more to do than launch."""
     runtime = knobs.runtime
     if kernel is None or runtime.debug or runtime.add_stages_inspection_hook or knobs.compilation.instrumentation_mode:
         return public
-    source, active = Source(), driver.active
+    code, active = CodeBuilder(), driver.active
     device = active.get_current_device()
     slots, lines = unpack(*call, jit.arg_names.__getitem__)
     variables = {slot.name: slot.variable for slot in slots}
     fixed = {p.name: config.get(p.name, p.default) for p in jit.params}
-    arguments = "".join(f"{variables.get(name) or source.constant(value)}, " for name, value in fixed.items())
+    arguments = "".join(f"{variables.get(name) or code.constant(value)}, " for name, value in fixed.items())
 
     # Copying a dict and filling in what varies is several times quicker than building one.
     constant = {slot.name for slot in slots if slot.variable in exact and type(slot.value) is int}
     fixed |= {slot.name: slot.value for slot in slots if slot.name in constant and slot.name in fixed}
     fills = [f" meta[{name!r}] = {variables[name]}" for name in fixed if name in variables and name not in constant]
     where = "grid[0], grid[1] if size > 1 else 1, grid[2] if size > 2 else 1"
-    stream = f"{source.constant(active)}.get_current_stream({source.constant(device)})"
+    stream = f"{code.constant(active)}.get_current_stream({code.constant(device)})"
     body = [
-        *([first(source)] if first else []),
-        f"if {' or '.join(_reasons_to_defer(jit, device, source))}:",
-        f" return {source.constant(public)}(grid, args, kwargs)",
+        *([first(code)] if first else []),
+        f"if {' or '.join(_reasons_to_defer(jit, device, code))}:",
+        f" return {code.constant(public)}(grid, args, kwargs)",
         *lines,
         "if callable(grid):",
-        f" meta = {source.constant(fixed)}.copy()",
+        f" meta = {code.constant(fixed)}.copy()",
         *fills,
         " grid = grid(meta)",
         "size = len(grid)",
-        _launcher_call(kernel, f"{where}, {stream}", arguments, source),
-        f"return {source.constant(kernel)}",
+        _launcher_call(kernel, f"{where}, {stream}", arguments, code),
+        f"return {code.constant(kernel)}",
     ]
-    handler: Handler = source.function("grid, args, kwargs", body)
+    handler: Handler = code.function("grid, args, kwargs", body)
     return handler
 
 
-def _reasons_to_defer(jit: Any, device: int, source: Source) -> Iterator[str]:
+def _reasons_to_defer(jit: Any, device: int, code: CodeBuilder) -> Iterator[str]:
     """All that `JITFunction.run` looks at besides the arguments."""
-    runtime, function = source.constant(knobs.runtime), source.constant(jit)
+    runtime, function = code.constant(knobs.runtime), code.constant(jit)
     yield f"{runtime}.debug or {runtime}.add_stages_inspection_hook"
-    yield f"{source.constant(knobs.compilation)}.instrumentation_mode"
-    yield f"{function}.pre_run_hooks or {function}.debug is not {source.constant(jit.debug)}"
+    yield f"{code.constant(knobs.compilation)}.instrumentation_mode"
+    yield f"{function}.pre_run_hooks or {function}.debug is not {code.constant(jit.debug)}"
     for name in "launch_enter_hook", "launch_exit_hook":  # Each is a chain of hooks, unless it was replaced.
         chain = getattr(type(knobs.runtime), name)
-        idle = source.constant(None if getattr(knobs.runtime, name) is None else chain)
-        yield f"{runtime}.{name} is not {idle} or {source.constant(chain)}.calls"
+        idle = code.constant(None if getattr(knobs.runtime, name) is None else chain)
+        yield f"{runtime}.{name} is not {idle} or {code.constant(chain)}.calls"
     # Clearing these is how a program asks Triton to compile again.
     caches = jit.device_caches[device]
-    yield f"{function}.device_caches.get({source.constant(device)}) is not {source.constant(caches)}"
-    yield f"not {source.constant(caches[0])}"
+    yield f"{function}.device_caches.get({code.constant(device)}) is not {code.constant(caches)}"
+    yield f"not {code.constant(caches[0])}"
     for (name, _), (_, scope) in jit.used_global_vals.items():
-        yield f"{source.constant(scope)}.get({name!r}) is not {source.constant(scope.get(name))}"
+        yield f"{code.constant(scope)}.get({name!r}) is not {code.constant(scope.get(name))}"
 
 
-def _launcher_call(kernel: Any, where: str, arguments: str, source: Source) -> str:
+def _launcher_call(kernel: Any, where: str, arguments: str, code: CodeBuilder) -> str:
     launcher = kernel.run
-    start, metadata = f"{where}, {source.constant(kernel.function)}", source.constant(kernel.packed_metadata)
+    start, metadata = f"{where}, {code.constant(kernel.function)}", code.constant(kernel.packed_metadata)
     no_hooks, no_scratch = "None, None, None", "None, None"
     is_cuda = f"{type(launcher).__module__}.{type(launcher).__name__}" == "triton.backends.nvidia.driver.CudaLauncher"
     if not is_cuda or launcher.global_scratch_size or launcher.profile_scratch_size:
-        return f"{source.constant(launcher)}({start}, {metadata}, {no_hooks}, {arguments})"
+        return f"{code.constant(launcher)}({start}, {metadata}, {no_hooks}, {arguments})"
     # With no scratch memory to allocate, NVIDIA's launcher only hands on to its C function.
-    start += f", {source.constant(launcher.launch_cooperative_grid)}, {source.constant(launcher.launch_pdl)}"
-    launch = source.constant(launcher.launch)
+    start += f", {code.constant(launcher.launch_cooperative_grid)}, {code.constant(launcher.launch_pdl)}"
+    launch = code.constant(launcher.launch)
     if VERSION == (3, 6):
         return f"{launch}({start}, {no_scratch}, {metadata}, {no_hooks}, {arguments})"
-    layout = f"{source.constant(launcher.arg_annotations)}, {source.constant(launcher.kernel_signature)}"
+    layout = f"{code.constant(launcher.arg_annotations)}, {code.constant(launcher.kernel_signature)}"
     return f"{launch}({start}, {metadata}, {no_hooks}, {no_scratch}, {layout}, ({arguments}))"

@@ -18,7 +18,7 @@ from autotune.runners.isolated.pickle_code import Reduction, find, names_in_sour
 from profiler.device import Device, Gpu
 
 if TYPE_CHECKING:
-    from autotune.runners.isolated.pickling import Packer
+    from autotune.runners.isolated.pickling import WorkerPickler
 
 _MADE_ANEW = ("device_caches", "_hash_lock", "hash", "used_global_vals", "__globals__")
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
@@ -30,7 +30,7 @@ def preload() -> None:
     triton_key()  # It hashes the whole compiler, which takes a second.
 
 
-def reduce_triton(value: Any, packer: Packer) -> Reduction | None:
+def reduce_triton(value: Any, pickler: WorkerPickler) -> Reduction | None:
     if id(value) in _DTYPES:  # They may be compared with `is`.
         return getattr, (tl, _DTYPES[id(value)])
     is_interpreted = type(value).__name__ == "InterpretedFunction"
@@ -41,7 +41,7 @@ def reduce_triton(value: Any, packer: Packer) -> Reduction | None:
         return _find, (fn.__module__, fn.__qualname__)
     names = names_in_source(fn, getattr(value, "src", None))
     names |= {name for name, item in fn.__globals__.items() if item is tl}  # The interpreter looks for it.
-    variables = packer.functions.variables(fn, sorted(names))
+    variables = pickler.functions.variables(fn, sorted(names))
     # The text is kept as it is, since the file may have been edited and a library may have rewritten it.
     state = {name: item for name, item in vars(value).items() if name not in _MADE_ANEW}
     return object.__new__, (type(value),), (state, variables, "device_caches" in vars(value)), None, None, _fill

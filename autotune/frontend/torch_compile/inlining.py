@@ -23,12 +23,12 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     if not all(_is_settled(kernel, name, value) for name, value in traced.named.items()):
         return None
     try:
-        choice, built = kernel._tuner.resolve(sample, may_measure=False)
+        selection, built = kernel._tuner.resolve(sample, may_measure=False)
         # What "cached" and "off" make do with would outlive the mode.
-        is_final = choice.lasting and (choice.report.source != "fallback" or policy.current().measures)
+        is_final = selection.cacheable and (selection.report.source != "fallback" or policy.current().measures)
         is_launchable = is_final and _is_plain(built, sample) and _torch_can_run_its_heuristics(built, sample)
         if is_launchable and _torch_keeps_its_writes(built, traced, sample):
-            return kernel._announce(choice, built, sample)
+            return kernel._announce(selection, built, sample)
     except Exception as error:  # If the real arguments are at fault too, the launch will raise it.
         log.logger.debug("%s: no winner while tracing: %s", kernel.base_fn.__name__, error)
     return None
@@ -36,11 +36,11 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
 
 def _is_settled(kernel: Any, name: str, value: Any) -> bool:
     """Whether all that the choice needs of this argument is the same in every call of the graph."""
-    signer, is_tensor = kernel._tuner.signer, isinstance(value, torch.Tensor)
-    if is_descriptor(value) or (is_tensor and signer.watches(name)):  # No guard holds its alignment.
+    key_builder, is_tensor = kernel._tuner.key_builder, isinstance(value, torch.Tensor)
+    if is_descriptor(value) or (is_tensor and key_builder.watches(name)):  # No guard holds its alignment.
         return False
     # torch needs a heuristic's value to be a constant.
-    matters = kernel._backend.heuristics or signer.depends_on_size_of(name, is_tensor=is_tensor)
+    matters = kernel._backend.heuristics or key_builder.depends_on_size_of(name, is_tensor=is_tensor)
     return not (matters and is_symbolic(value))
 
 

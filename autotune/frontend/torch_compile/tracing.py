@@ -18,7 +18,7 @@ from autotune.frontend.torch_compile import custom_op
 from autotune.frontend.torch_compile.custom_op import READ, SIZES, WRITTEN, Operand, Site, tabulate
 from autotune.frontend.torch_compile.inlining import aliases_of, sample_of, winner_to_inline
 from autotune.frontend.torch_compile.tracers import DynamoTracer, Tracer
-from autotune.runners.compile_pool import PinnedPool
+from autotune.runners.compile_pool import CompilePool
 
 _ANY_GRID = (1,)
 
@@ -51,7 +51,7 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
     kernel = tracer.variable.kernel
     with _disable_current_modes():
         allowed = _allowed(kernel, sample)
-        writes = _writes(kernel, allowed or kernel._tuner.candidates, sample)
+        writes = _writes(kernel, allowed or kernel._tuner.config_set, sample)
         writes = {*writes, *aliases_of(writes, symbolic.named)}  # Or else they would be left with the old values.
     operands: tuple[list[Any], ...] = [], [], []
     read_only: set[str] = set()
@@ -70,7 +70,7 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
 
     positional = dict(zip(kernel.arg_names, args, strict=False))
     arguments = {**kernel._parameters.defaults, **positional, **kwargs}
-    configs = itertools.chain(kernel._tuner.candidates, allowed if kernel._tuner.candidates.pruning else ())
+    configs = itertools.chain(kernel._tuner.config_set, allowed if kernel._tuner.config_set.pruning else ())
     site = Site(
         kernel,
         [record(traced, name) for name, traced in positional.items()],
@@ -84,7 +84,7 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
 def _allowed(kernel: Any, sample: Call) -> list[Config]:
     """Empty if a filter cannot do without real tensors."""
     try:
-        return list(kernel._tuner.candidates.allowed(sample))
+        return list(kernel._tuner.config_set.allowed(sample))
     except Exception:
         return []
 
@@ -93,7 +93,7 @@ def _writes(kernel: Any, configs: Iterable[Config], sample: Call) -> Collection[
     """The arguments that the graph must expect to change, from the IR of a few configs. Tuning reuses them."""
     backend, options, known = kernel._backend, kernel._options, []
     backend.identity(sample)  # Creates the device's caches, which the threads would race to do.
-    with PinnedPool(backend.device(sample), options.workers) as pool:
+    with CompilePool(backend.device(sample), options.workers) as pool:
         for build in [pool.submit(backend.build, config, sample) for config in _varied(configs, kernel.arg_names)]:
             with contextlib.suppress(Exception):  # Tuning will report it.
                 known.append(build.result().writes)

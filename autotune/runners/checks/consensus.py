@@ -14,7 +14,7 @@ from autotune.core.options import Options
 from autotune.core.results import Checked
 from autotune.runners.checks.base import Check, rechecks
 from autotune.runners.checks.outputs import Outputs, holds_numbers
-from autotune.runners.launcher import Entrant, Workbench
+from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.consensus import Vote, Voter
 from profiler.tolerance import chosen_tolerance
 
@@ -24,45 +24,50 @@ _ADVICE = "Give a reference to decide what is right, or outputs=[...] to leave o
 
 
 class ConsensusCheck(Check):
-    """`mentions` are the names in the kernel's code, and `seniority` the votes of configs that have several."""
+    """`mentions` are the names in the kernel's code, and `vote_weights` the votes of configs that have several."""
 
     needs_all = True
 
     def __init__(
-        self, kernel: str, bench: Workbench, options: Options, mentions: Collection[str], seniority: Mapping[str, int]
+        self,
+        kernel: str,
+        launcher: TrialLauncher,
+        options: Options,
+        mentions: Collection[str],
+        vote_weights: Mapping[str, int],
     ) -> None:
-        self._kernel, self._bench, self._options = kernel, bench, options
-        self._mentions, self._seniority = mentions, seniority
-        self._outputs = Outputs(bench, options.outputs)
+        self._kernel, self._launcher, self._options = kernel, launcher, options
+        self._mentions, self._vote_weights = mentions, vote_weights
+        self._outputs = Outputs(launcher, options.outputs)
         self._returns = self._has_warned = False
         self._returned_arguments: dict[str, None] = {}
         self._vote: Vote | None = None
-        self._confirmed: set[Entrant] = set()
-        self._excused: set[Entrant] = set()
+        self._confirmed: set[LoadedConfig] = set()
+        self._excused: set[LoadedConfig] = set()
 
-    def judge(self, entrant: Entrant, result: Any) -> None:
-        self._outputs.observe(entrant, result)
+    def judge(self, loaded: LoadedConfig, result: Any) -> None:
+        self._outputs.observe(loaded, result)
         if not self._options.outputs and holds_numbers(result):
             self._returns = True
-            self._returned_arguments |= dict.fromkeys(self._outputs.behind(entrant, result))
+            self._returned_arguments |= dict.fromkeys(self._outputs.behind(loaded, result))
 
-    def screen(self, entrants: Sequence[Entrant], fresh: Sequence[Entrant]) -> dict[Entrant, str]:
+    def screen(self, configs: Sequence[LoadedConfig], fresh: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
         """The first configs elect the answer. A search drawn to a fast bug would otherwise give that a majority."""
         if self._vote is not None and self._vote.majority:
-            verdicts = {entrant: self._vote.judge(Voter(functools.partial(self._run, entrant))) for entrant in fresh}
-            objections = {entrant: verdict.objection for entrant, verdict in verdicts.items() if verdict.objection}
+            verdicts = {loaded: self._vote.judge(Voter(functools.partial(self._run, loaded))) for loaded in fresh}
+            objections = {loaded: verdict.objection for loaded, verdict in verdicts.items() if verdict.objection}
             self._warn_of(objections)
             return objections
-        votes = sum(self._seniority.get(entrant.config.id, 1) for entrant in entrants)
-        return self._hold_vote(entrants) if votes >= _QUORUM and len(entrants) <= _LAST_EARLY_VOTE else {}
+        votes = sum(self._vote_weights.get(loaded.config.id, 1) for loaded in configs)
+        return self._hold_vote(configs) if votes >= _QUORUM and len(configs) <= _LAST_EARLY_VOTE else {}
 
-    def review(self, entrants: Sequence[Entrant]) -> dict[Entrant, str]:
-        objections = self._hold_vote(entrants)
-        if self.is_split:
+    def review(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
+        objections = self._hold_vote(configs)
+        if self.no_majority:
             self._warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
         return objections
 
-    def recheck(self, winner: Entrant) -> str | None:
+    def recheck(self, winner: LoadedConfig) -> str | None:
         if self._vote is not None and winner in self._confirmed:
             voter = Voter(functools.partial(self._run, winner))
             for run in rechecks():
@@ -76,34 +81,34 @@ class ConsensusCheck(Check):
             )
         return None
 
-    def checked(self, entrant: Entrant) -> Checked:
-        return "consensus" if entrant in self._confirmed else "none"
+    def checked(self, loaded: LoadedConfig) -> Checked:
+        return "consensus" if loaded in self._confirmed else "none"
 
-    def _hold_vote(self, entrants: Sequence[Entrant]) -> dict[Entrant, str]:
+    def _hold_vote(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
         self._vote, self._confirmed = None, set()
-        weights = {entrant: self._seniority.get(entrant.config.id, 1) for entrant in entrants}
-        if sum(weights.values()) < 2 or not (self._returns or self._names(entrants[0])):
+        weights = {loaded: self._vote_weights.get(loaded.config.id, 1) for loaded in configs}
+        if sum(weights.values()) < 2 or not (self._returns or self._names(configs[0])):
             return {}
-        voters = {entrant: Voter(functools.partial(self._run, entrant), weights[entrant]) for entrant in entrants}
+        voters = {loaded: Voter(functools.partial(self._run, loaded), weights[loaded]) for loaded in configs}
         try:
-            vote = self._open_vote(entrants)
+            vote = self._open_vote(configs)
             verdicts = vote.hold(list(voters.values()))
         except torch.OutOfMemoryError:
             self._warn("there is no room to compare the configs' outputs, so the winner is unchecked.")
             return {}
-        self.is_split = bool(vote.votes) and not vote.majority
+        self.no_majority = bool(vote.votes) and not vote.majority
         self._vote = vote
-        self._confirmed = {entrant for entrant, voter in voters.items() if verdicts[voter].confirmed}
-        self._excused = {entrant for entrant, voter in voters.items() if verdicts[voter].excused}
-        objections = {entrant: why for entrant, voter in voters.items() if (why := verdicts[voter].objection)}
+        self._confirmed = {loaded for loaded, voter in voters.items() if verdicts[voter].confirmed}
+        self._excused = {loaded for loaded, voter in voters.items() if verdicts[voter].excused}
+        objections = {loaded: why for loaded, voter in voters.items() if (why := verdicts[voter].objection)}
         self._warn_of(objections)
         return objections
 
-    def _open_vote(self, entrants: Sequence[Entrant]) -> Vote:
-        first, options = entrants[0], self._options
-        for entrant in entrants:
-            self._outputs.learn_poison(entrant, self._names(entrant))
-        self._bench.reset(first)
+    def _open_vote(self, configs: Sequence[LoadedConfig]) -> Vote:
+        first, options = configs[0], self._options
+        for loaded in configs:
+            self._outputs.learn_poison(loaded, self._names(loaded))
+        self._launcher.reset(first)
         self._outputs.poison.apply()
         return Vote(
             {label: view.clone() for label, view in self._outputs.tensors(first, self._names(first)).items()},
@@ -113,14 +118,14 @@ class ConsensusCheck(Check):
             let_off=options.max_mismatch,
         )
 
-    def _names(self, entrant: Entrant) -> list[str]:
-        return list(self._returned_arguments) if self._returns else self._outputs.names(entrant)
+    def _names(self, loaded: LoadedConfig) -> list[str]:
+        return list(self._returned_arguments) if self._returns else self._outputs.names(loaded)
 
-    def _run(self, entrant: Entrant) -> dict[str, torch.Tensor]:
-        result = self._bench.run(entrant, self._outputs.poison.apply)
-        return self._outputs.results(entrant, self._names(entrant), result if self._returns else None)
+    def _run(self, loaded: LoadedConfig) -> dict[str, torch.Tensor]:
+        result = self._launcher.run(loaded, self._outputs.poison.apply)
+        return self._outputs.results(loaded, self._names(loaded), result if self._returns else None)
 
-    def _warn_of(self, objections: Mapping[Entrant, str]) -> None:
+    def _warn_of(self, objections: Mapping[LoadedConfig, str]) -> None:
         if objections and not self._has_warned:
             self._has_warned = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1

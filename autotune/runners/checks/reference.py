@@ -17,7 +17,7 @@ from autotune.core.options import Options
 from autotune.core.results import Checked
 from autotune.runners.checks.base import Check, rechecks
 from autotune.runners.checks.outputs import Outputs, holds_arrays, holds_numbers
-from autotune.runners.launcher import Entrant, Workbench
+from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.closeness import deviation, is_numeric
 from profiler.tensors import arrays_in, as_tensor, map_arrays, shares_memory, wraps_tensor
 
@@ -25,39 +25,39 @@ _NOT_YET: Any = object()
 
 
 class ExplicitCheck(Check):
-    def __init__(self, kernel: str, bench: Workbench, options: Options) -> None:
-        self._kernel, self._bench, self._options = kernel, bench, options
-        self._outputs = Outputs(bench, options.outputs)
+    def __init__(self, kernel: str, launcher: TrialLauncher, options: Options) -> None:
+        self._kernel, self._launcher, self._options = kernel, launcher, options
+        self._outputs = Outputs(launcher, options.outputs)
         self._expected = _NOT_YET if options.reference else None
         self._has_rejected = self._can_fail = False
-        self._deviations: dict[Entrant, float | None] = {}
+        self._deviations: dict[LoadedConfig, float | None] = {}
 
-    def prepare(self, entrant: Entrant) -> None:
+    def prepare(self, loaded: LoadedConfig) -> None:
         if self._expected is _NOT_YET:
-            self._expected = self._run_reference(entrant)
-            self._bench.snapshot.restore()
-            self._bench.expect_results_like(self._expected)
+            self._expected = self._run_reference(loaded)
+            self._launcher.snapshot.restore()
+            self._launcher.expect_results_like(self._expected)
             if not self._options.manual_check:  # That may change what it is given.
-                self._bench.protect(self._expected)
+                self._launcher.protect(self._expected)
 
-    def judge(self, entrant: Entrant, result: Any) -> str | None:
-        self._outputs.observe(entrant, result)
-        if problem := self._problem(entrant, result):
+    def judge(self, loaded: LoadedConfig, result: Any) -> str | None:
+        self._outputs.observe(loaded, result)
+        if problem := self._problem(loaded, result):
             return problem
-        self._outputs.learn_poison(entrant, self._select(entrant, result)[1])
+        self._outputs.learn_poison(loaded, self._select(loaded, result)[1])
         return None
 
-    def review(self, entrants: Sequence[Entrant]) -> dict[Entrant, str]:
+    def review(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
         # Only now is it known all that a right config stores, and so all that may be poisoned.
-        problems = {entrant: self._run(entrant) for entrant in entrants if self._outputs.poison.version}
-        return {entrant: problem for entrant, problem in problems.items() if problem}
+        problems = {loaded: self._run(loaded) for loaded in configs if self._outputs.poison.version}
+        return {loaded: problem for loaded, problem in problems.items() if problem}
 
-    def recheck(self, winner: Entrant) -> str | None:
+    def recheck(self, winner: LoadedConfig) -> str | None:
         for run in rechecks():
             if problem := self._run(winner):
                 return f"on repeat {run}, after passing before: {problem}"
         if not self._options.manual_check:
-            out, _ = self._select(winner, self._bench.run(winner))
+            out, _ = self._select(winner, self._launcher.run(winner))
             self._deviations[winner] = deviation(*self._comparable(out))
         self._can_fail = self._has_rejected or not self._passes_idle(winner)
         if not self._can_fail:
@@ -68,17 +68,17 @@ class ExplicitCheck(Check):
             )
         return None
 
-    def checked(self, entrant: Entrant) -> Checked:
+    def checked(self, loaded: LoadedConfig) -> Checked:
         return "none" if not self._can_fail else "manual" if self._options.manual_check else "reference"
 
-    def deviation(self, entrant: Entrant) -> float | None:
-        return self._deviations.get(entrant)
+    def deviation(self, loaded: LoadedConfig) -> float | None:
+        return self._deviations.get(loaded)
 
-    def _run_reference(self, entrant: Entrant) -> Any:
-        reference, call = self._options.reference, entrant.call
+    def _run_reference(self, loaded: LoadedConfig) -> Any:
+        reference, call = self._options.reference, loaded.call
         assert reference is not None
-        with self._bench.snapshot.guarding(call.named.values()), contextlib.ExitStack() as modes:
-            self._bench.reset(entrant)
+        with self._launcher.snapshot.guarding(call.named.values()), contextlib.ExitStack() as modes:
+            self._launcher.reset(loaded)
             for kind in "cpu", "cuda":
                 if torch.is_autocast_enabled(kind):
                     modes.enter_context(torch.autocast(kind, enabled=False))
@@ -88,22 +88,22 @@ class ExplicitCheck(Check):
             raise ValueError("reference returned None; it must return the right answer, not write it in place")
         return map_arrays(lambda array: _copy(array) if shares_memory(array, call.named) else array, expected)
 
-    def _run(self, entrant: Entrant) -> str | None:
-        return self._problem(entrant, self._bench.run(entrant, self._outputs.poison.apply))
+    def _run(self, loaded: LoadedConfig) -> str | None:
+        return self._problem(loaded, self._launcher.run(loaded, self._outputs.poison.apply))
 
-    def _problem(self, entrant: Entrant, result: Any) -> str | None:
+    def _problem(self, loaded: LoadedConfig, result: Any) -> str | None:
         try:
-            self._compare(entrant, self._select(entrant, result)[0])
+            self._compare(loaded, self._select(loaded, result)[0])
         except profiler.Mismatch as mismatch:
             self._has_rejected = True
             return str(mismatch)
         return None
 
-    def _compare(self, entrant: Entrant, out: Any) -> None:
+    def _compare(self, loaded: LoadedConfig, out: Any) -> None:
         options, expected = self._options, self._expected
         if check := options.manual_check:
-            values = {**entrant.call.named, **entrant.config}
-            profiler.manual_check(out, expected, lambda out, ref: check(entrant.call, values, out, ref))
+            values = {**loaded.call.named, **loaded.config}
+            profiler.manual_check(out, expected, lambda out, ref: check(loaded.call, values, out, ref))
             return
         tolerance = {"rtol": options.rtol, "atol": options.atol}
         profiler.assert_close(*self._comparable(out), **tolerance, max_mismatch=options.max_mismatch)
@@ -114,13 +114,13 @@ class ExplicitCheck(Check):
             return {name: out[name] for name in names}, {name: expected[name] for name in names}
         return out, expected
 
-    def _select(self, entrant: Entrant, result: Any) -> tuple[Any, list[str]]:
+    def _select(self, loaded: LoadedConfig, result: Any) -> tuple[Any, list[str]]:
         """What to check, and the arguments that it lives in."""
         options, expected = self._options, self._expected
-        names = self._outputs.names(entrant)
+        names = self._outputs.names(loaded)
         if self._is_answer(result, names):
-            return result, self._outputs.behind(entrant, result)
-        arguments = {name: _unwrap(value) for name, value in entrant.call.named.items()}
+            return result, self._outputs.behind(loaded, result)
+        arguments = {name: _unwrap(value) for name, value in loaded.call.named.items()}
         inputs = [name for callback in (options.reference, options.manual_check) if callback for name in callback.names]
         if options.reference:
             if not names and not any(map(holds_arrays, arguments.values())):
@@ -130,7 +130,7 @@ class ExplicitCheck(Check):
                 require_same_shapes(expected, arguments, names)
             return arrange(expected, arguments, names), names
         # If nothing was seen to be written, take the argument that is most likely the output.
-        names = names or sorted(entrant.saved, key=lambda name: name not in inputs)[-1:]
+        names = names or sorted(loaded.saved, key=lambda name: name not in inputs)[-1:]
         out = {name: arguments[name] for name in names}
         return (out if len(out) > 1 else next(iter(out.values()), None)), names
 
@@ -141,13 +141,13 @@ class ExplicitCheck(Check):
             return False
         return holds_numbers(result) or not (written or holds_arrays(self._expected))
 
-    def _passes_idle(self, winner: Entrant) -> bool:
+    def _passes_idle(self, winner: LoadedConfig) -> bool:
         """Whether a kernel that did nothing would pass."""
-        out, names = self._select(winner, self._bench.run(winner))
+        out, names = self._select(winner, self._launcher.run(winner))
         if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)) or not names:
             arrays = list(arrays_in(out))  # For a new result, doing nothing means returning zeros.
             return bool(arrays) and not any(is_numeric(array) and as_tensor(array).ne(0).any() for array in arrays)
-        self._bench.reset(winner)
+        self._launcher.reset(winner)
         self._outputs.poison.apply()
         try:
             self._compare(winner, out)

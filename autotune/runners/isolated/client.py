@@ -17,29 +17,29 @@ import torch
 from autotune.base import log
 from autotune.core.config import Config
 from autotune.core.faults import WorkerError
-from autotune.core.protocols import BEAT_SECONDS, Watcher
+from autotune.core.protocols import HEARTBEAT_SECONDS, Observer
 from autotune.core.results import Trial
 from autotune.runners.isolated import tensor_transfer, worker_pool
-from autotune.runners.isolated.environment import Surroundings
+from autotune.runners.isolated.environment import WorkerEnv
 from autotune.runners.isolated.messages import (
-    Accused,
     Channel,
     Close,
+    Corrupted,
     Done,
     Ended,
     HasRoom,
     Logged,
     Open,
-    Parcel,
     Paused,
+    Payload,
     Raised,
     Started,
     TuningAnother,
     Wanted,
 )
 from autotune.runners.isolated.pickle_code import find
-from autotune.runners.isolated.pickling import Packer
-from autotune.runners.isolated.triage import Death, Steps
+from autotune.runners.isolated.pickling import WorkerPickler
+from autotune.runners.isolated.steps import Steps, WorkerCrash
 
 
 class CannotPack(Exception):
@@ -50,17 +50,19 @@ class WorkerTraceback(Exception):
     """The cause given to an exception that was raised in a worker."""
 
 
-class Remote:
+class WorkerClient:
     """Any exception from a method means that the worker is dead, or has to be killed."""
 
-    def __init__(self, process: worker_pool.Process, packer: Packer, timeout: float, watcher: Watcher) -> None:
+    def __init__(
+        self, process: worker_pool.Process, pickler: WorkerPickler, timeout: float, observer: Observer
+    ) -> None:
         self._process, self._steps = process, Steps(timeout)
-        self._channel, self._packer, self._watcher = Channel(process.socket), packer, watcher
+        self._channel, self._pickler, self._observer = Channel(process.socket), pickler, observer
         self._configs: dict[str, Config] = {}
         self._is_alive = True
 
-    def open(self, surroundings: Surroundings) -> None:
-        _finish(self._exchange(Open(surroundings, self._packer.lent_modules), {}))
+    def open(self, environment: WorkerEnv) -> None:
+        _finish(self._exchange(Open(environment, self._pickler.proxied_modules), {}))
 
     def call(self, method: str, *arguments: Any, about: Iterable[Config] = ()) -> Any:
         return _finish(self.stream(method, *arguments, about=about))
@@ -68,13 +70,13 @@ class Remote:
     def stream(self, method: str, *arguments: Any, about: Iterable[Config]) -> Generator[Trial, None, Any]:
         """Call a method of the worker's session. Yields the trials that end meanwhile, and returns its result."""
         self._configs |= {config.id: config for config in about}
-        return (yield from self._exchange(*self._parcel((method, *arguments))))
+        return (yield from self._exchange(*self._payload((method, *arguments))))
 
     def close(self) -> None:
         """Leave the worker for the next tuning, once it has let go of this one's memory."""
         try:
             _finish(self._exchange(Close(worker_pool.WORKER_IDLE_SECONDS), {}))
-        except Death:
+        except WorkerCrash:
             return
         self._is_alive = False
         worker_pool.put_back(self._process)
@@ -84,12 +86,12 @@ class Remote:
             self._is_alive = False
             self._process.kill()
 
-    def _parcel(self, value: object) -> tuple[Parcel, Mapping[tensor_transfer.Span, Any]]:
+    def _payload(self, value: object) -> tuple[Payload, Mapping[tensor_transfer.Span, Any]]:
         try:
-            pickled, owners = self._packer.pack(value)
+            pickled, owners = self._pickler.pack(value)
         except Exception as error:
             raise CannotPack(f"{type(error).__name__}: {error}") from error
-        return Parcel(pickled, tensor_transfer.blocks_of(owners)), owners
+        return Payload(pickled, tensor_transfer.blocks_of(owners)), owners
 
     def _send(self, request: object) -> None:
         with contextlib.suppress(OSError):  # The worker's last words, or its exit status, will say more.
@@ -101,18 +103,20 @@ class Remote:
             match message:
                 case Started(id, stage, thread):
                     self._steps.start(self._configs[id], stage, thread)
-                    self._watcher.started(self._configs[id], stage)
+                    self._observer.started(self._configs[id], stage)
                 case Paused(id):
                     self._steps.end(self._configs[id])
-                    self._watcher.paused(self._configs[id])
+                    self._observer.paused(self._configs[id])
                 case TuningAnother():
-                    self._steps.excuse()
-                    self._watcher.beat()
+                    self._steps.restart_clocks()
+                    self._observer.heartbeat()
                 case Ended(id, record):
                     _require_operators(record.message)
                     yield record.trial(self._configs[id])
                 case Wanted(module, member):
-                    request, owners = self._parcel(vars(sys.modules[module])[member] if member else sys.modules[module])
+                    request, owners = self._payload(
+                        vars(sys.modules[module])[member] if member else sys.modules[module]
+                    )
                     self._send(request)
                 case Logged(level, text) if level >= logging.WARNING:
                     log.warn(text, once=text)  # The next worker would repeat it.
@@ -123,32 +127,32 @@ class Remote:
                         tensor_transfer.send(self._channel.socket, dict(owners))
                 case HasRoom(tensor_transfer.Span() as block):
                     raise tensor_transfer.NoRoom(block)
-                case Accused(id, text):
-                    self._die(self._steps.accusation(self._configs[id], text))
+                case Corrupted(id, text):
+                    self._raise_crash(self._steps.corruption(self._configs[id], text))
                 case Raised():
                     raise _raised_here(message) from WorkerTraceback(f"\n{message.traceback}")
                 case Done(value):
                     return value
 
     def _messages(self) -> Iterator[Any]:
-        """They end only in `Death`."""
+        """They end only in `WorkerCrash`."""
         with selectors.DefaultSelector() as sources:
             for source in self._channel.socket, self._process:
                 sources.register(source, selectors.EVENT_READ)
             self._steps.heard_at = time.monotonic()
             while True:
                 left = self._steps.deadline() - time.monotonic()
-                ready = [key.fileobj for key, _ in sources.select(min(max(left, 0), BEAT_SECONDS))]
+                ready = [key.fileobj for key, _ in sources.select(min(max(left, 0), HEARTBEAT_SECONDS))]
                 if self._channel.socket in ready and (message := self._receive()) is not None:
                     self._steps.heard_at = time.monotonic()
                     yield message
                 elif ready:
                     self._is_alive = False
-                    self._die(self._steps.crash(self._process.kill()))
+                    self._raise_crash(self._steps.crash(self._process.kill()))
                 elif time.monotonic() >= self._steps.deadline():
-                    self._die(self._steps.hang())
+                    self._raise_crash(self._steps.hang())
                 else:
-                    self._watcher.beat()
+                    self._observer.heartbeat()
 
     def _receive(self) -> Any:
         try:
@@ -156,11 +160,11 @@ class Remote:
         except (EOFError, OSError, pickle.UnpicklingError):
             return None
 
-    def _die(self, death: Death) -> NoReturn:
+    def _raise_crash(self, crash: WorkerCrash) -> NoReturn:
         self.kill()
         for id in self._steps.open:
-            self._watcher.paused(self._configs[id])
-        raise death
+            self._observer.paused(self._configs[id])
+        raise crash
 
 
 def _finish(exchange: Generator[Trial, None, Any]) -> Any:

@@ -58,7 +58,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class WorkerEnv:
     environment: dict[str, str]
     directory: str | None
     path: list[str]
@@ -68,7 +68,7 @@ class Surroundings:
     inference: bool
 
     @classmethod
-    def around(cls, device: Device) -> Surroundings:
+    def capture(cls, device: Device) -> WorkerEnv:
         mode = policy.current()  # For the kernels that this one calls, which need not be retuned by every worker.
         environment = {**os.environ, settings.MODE: mode.name.replace("retune", "tune")}
         environment |= {settings.ISOLATE: "1"} if mode.supervisor else {}

@@ -34,7 +34,7 @@ def main(control_fd: int, owner: int, idle_seconds: float, preloads_triton: bool
         preload()
     gc.freeze()  # A collection in a worker would copy every page that it shares with this process.
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # BLAS threads, which expect forks.
-    control, keepers, busy_at = socket.socket(fileno=os.dup(control_fd)), set[int](), time.monotonic()
+    control, reapers, busy_at = socket.socket(fileno=os.dup(control_fd)), set[int](), time.monotonic()
     os.close(control_fd)  # It has the number that it had in the owner, which may be too high for select().
     # The socket alone would not tell of the owner's death, if the owner has forked.
     while os.getppid() == owner and time.monotonic() < busy_at + idle_seconds:
@@ -42,28 +42,28 @@ def main(control_fd: int, owner: int, idle_seconds: float, preloads_triton: bool
             request, fds, _, _ = socket.recv_fds(control, 1, 2)
             if not request:
                 break
-            keepers.add(_fork_keeper(control, *fds))
-        keepers = {pid for pid in keepers if os.waitpid(pid, os.WNOHANG)[0] == 0}
-        busy_at = time.monotonic() if keepers else busy_at
+            reapers.add(_fork_reaper(control, *fds))
+        reapers = {pid for pid in reapers if os.waitpid(pid, os.WNOHANG)[0] == 0}
+        busy_at = time.monotonic() if reapers else busy_at
     control.close()
-    for pid in keepers:
+    for pid in reapers:
         os.kill(pid, signal.SIGTERM)
-    for pid in keepers:
+    for pid in reapers:
         os.waitpid(pid, 0)
     os._exit(0)
 
 
-def _fork_keeper(control: socket.socket, channel: int, leash: int) -> int:
-    for fd in channel, leash:
+def _fork_reaper(control: socket.socket, channel: int, control_fd: int) -> int:
+    for fd in channel, control_fd:
         os.set_inheritable(fd, False)
     sys.stdout and sys.stdout.flush()
     if (pid := os.fork()) == 0:
         with contextlib.suppress(BaseException):  # Whatever happens, it must not go on as a second nursery.
             control.close()
-            keep(lambda: worker.serve(socket.socket(fileno=channel)), leash, [channel])
+            run_reaper(lambda: worker.serve(socket.socket(fileno=channel)), control_fd, [channel])
         os._exit(0)
     os.close(channel)
-    os.close(leash)
+    os.close(control_fd)
     return pid
 
 
@@ -71,7 +71,7 @@ _STDERR_BYTES = 64 << 10
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def keep(work: Callable[[], None], leash: int, workers_fds: Iterable[int]) -> None:
+def run_reaper(work: Callable[[], None], control_fd: int, workers_fds: Iterable[int]) -> None:
     """Run `work` in a child until it ends, the leash is dropped or our own parent dies.
 
     Then kill all that it has started, and write its exit status and the end of its stderr to the leash.
@@ -79,7 +79,7 @@ def keep(work: Callable[[], None], leash: int, workers_fds: Iterable[int]) -> No
     parent, (stderr, stderr_end) = os.getppid(), os.pipe()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if (child := os.fork()) == 0:
-        os.close(leash)
+        os.close(control_fd)
         os.close(stderr)
         _become_worker(work, stderr_end)
     for fd in (*workers_fds, stderr_end):
@@ -92,19 +92,19 @@ def keep(work: Callable[[], None], leash: int, workers_fds: Iterable[int]) -> No
     for number in signal.SIGCHLD, signal.SIGTERM:
         signal.signal(number, lambda *details: None)
 
-    tail, sources = b"", [leash, signals, stderr]
+    tail, sources = b"", [control_fd, signals, stderr]
     while os.getppid() == parent and not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         ready = select.select(sources, [], [], _POLL_SECONDS)[0]
-        if leash in ready or (signals in ready and signal.SIGTERM in os.read(signals, 64)):
+        if control_fd in ready or (signals in ready and signal.SIGTERM in os.read(signals, 64)):
             break
         if stderr in ready:
             if not (output := os.read(stderr, _STDERR_BYTES)):
                 sources.remove(stderr)
             tail = (tail + output)[-_STDERR_BYTES:]
-    status = _kill_family(child)
+    status = _kill_tree(child)
     with contextlib.suppress(BlockingIOError):
         tail = (tail + os.read(stderr, _STDERR_BYTES))[-_STDERR_BYTES:]
-    with open(leash, "w") as report:
+    with open(control_fd, "w") as report:
         json.dump({"status": status, "stderr": tail.decode(errors="replace")}, report)
 
 
@@ -122,7 +122,7 @@ def _become_worker(work: Callable[[], None], stderr: int) -> NoReturn:
     os._exit(0)
 
 
-def _kill_family(child: int) -> int:
+def _kill_tree(child: int) -> int:
     """Those that have left the child's process group become our children as their parents die."""
     for kill in os.killpg, os.kill:
         with contextlib.suppress(OSError):

@@ -1,6 +1,6 @@
 """The messages between a caller and its worker, and the socket that carries them.
 
-Requests are `Open`, then any number of `Parcel`s, each holding a call of the worker's `Session`, then `Close`.
+Requests are `Open`, then any number of `Payload`s, each holding a call of the worker's `Session`, then `Close`.
 Each gets any number of notices, and then one `Done` or `Raised`, or else the worker ends.
 """
 
@@ -14,18 +14,18 @@ from typing import Any
 
 from autotune.core.entry import Record
 from autotune.core.protocols import Stage
-from autotune.runners.isolated.environment import Surroundings
+from autotune.runners.isolated.environment import WorkerEnv
 from autotune.runners.isolated.tensor_transfer import Span, receive_into
 
 
 @dataclass(frozen=True)
 class Open:
-    surroundings: Surroundings
-    lent_modules: frozenset[str]
+    environment: WorkerEnv
+    proxied_modules: frozenset[str]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     """If it has `blocks`, their bytes follow, once the worker has answered `HasRoom`."""
 
     pickled: bytes
@@ -44,7 +44,7 @@ class HasRoom:
 
 @dataclass(frozen=True)
 class Wanted:
-    """One of the caller's modules, or a member of it. The answer is a `Parcel`."""
+    """One of the caller's modules, or a member of it. The answer is a `Payload`."""
 
     module: str
     member: str | None
@@ -80,7 +80,7 @@ class Logged:
 
 
 @dataclass(frozen=True)
-class Accused:
+class Corrupted:
     """The worker's last words."""
 
     config: str

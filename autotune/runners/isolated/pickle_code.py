@@ -42,7 +42,7 @@ class Namespace:
         if self.is_imported:
             return importlib.import_module, (self.variables["__name__"],)
         attributes = {name: self.variables[name] for name in _MODULE_ATTRIBUTES if name in self.variables}
-        return make_shell, (attributes, list(self.variables) if self.is_module else [])
+        return make_module_proxy, (attributes, list(self.variables) if self.is_module else [])
 
 
 class Functions:
@@ -185,7 +185,7 @@ def _same(value: Any) -> Any:
 Fetch = Callable[[str, str | None], Any]
 
 
-class Borrower:
+class RemoteImporter:
     """An import hook, for one tuning. `fetch(module, None)` gives a shell, and `fetch(module, name)` a member."""
 
     def __init__(self, modules: Collection[str], fetch: Fetch) -> None:
@@ -202,8 +202,8 @@ class Borrower:
                 del sys.modules[name]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        is_lent = name in self._modules and not unpacking.is_under_way
-        return ModuleSpec(name, self) if is_lent else None  # type: ignore[arg-type]
+        is_proxied = name in self._modules and not unpacking.is_under_way
+        return ModuleSpec(name, self) if is_proxied else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> Any:
         return self.fetch(spec.name, None)
@@ -219,14 +219,14 @@ class _Unpacking(threading.local):
 unpacking = _Unpacking()
 
 
-def make_shell(attributes: dict[str, Any], members: list[str]) -> types.ModuleType:
-    shell = types.ModuleType(name := attributes.get("__name__", ""))
+def make_module_proxy(attributes: dict[str, Any], members: list[str]) -> types.ModuleType:
+    proxy = types.ModuleType(name := attributes.get("__name__", ""))
 
-    def borrow(member: str) -> Any:
-        borrower = next((finder for finder in sys.meta_path if isinstance(finder, Borrower)), None)
-        if member not in members or borrower is None or unpacking.is_under_way:
+    def fetch_member(member: str) -> Any:
+        importer = next((finder for finder in sys.meta_path if isinstance(finder, RemoteImporter)), None)
+        if member not in members or importer is None or unpacking.is_under_way:
             raise AttributeError(f"module {name!r} has no attribute {member!r}")
-        return vars(shell).setdefault(member, borrower.fetch(name, member))
+        return vars(proxy).setdefault(member, importer.fetch(name, member))
 
-    vars(shell).update(attributes, __builtins__=__builtins__, __getattr__=borrow, __dir__=lambda: members)
-    return shell
+    vars(proxy).update(attributes, __builtins__=__builtins__, __getattr__=fetch_member, __dir__=lambda: members)
+    return proxy

@@ -27,7 +27,7 @@ from autotune.runners.isolated.tensor_transfer import Arrays, Copies, Reference,
 _LRU_CACHE = type(functools.lru_cache(int))
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A stream of pickles, in which an object that was sent once is only referred to afterwards.
 
     The memory of tensors and arrays stays out of it. Unless it `trusts_imports`, the user's modules go by value.
@@ -73,7 +73,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is _LRU_CACHE and not self._is_importable(value):
             return _cache_again, (value.__wrapped__, value.cache_parameters())
         elif issubclass(kind, TunedKernel):
-            return wrap, (value.fn, value._tuner.candidates.declared, value._options, issubclass(kind, TunedFactory))
+            return wrap, (value.fn, value._tuner.config_set.declared, value._options, issubclass(kind, TunedFactory))
         elif kind is TunedCallable:
             return _call_factory, (value._kernel, value._factory)
         else:
@@ -81,7 +81,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     @property
-    def lent_modules(self) -> frozenset[str]:
+    def proxied_modules(self) -> frozenset[str]:
         return frozenset(filter(self.functions.goes_by_value, list(sys.modules))) - {"__main__"}
 
     def failed_variable(self) -> str | None:
@@ -89,7 +89,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if self._variable is None:
             return None
         try:
-            Packer(trusts_imports=self._trusts_imports).pack(self._variable.value)
+            WorkerPickler(trusts_imports=self._trusts_imports).pack(self._variable.value)
         except Exception:
             return self._variable.name
         return None
@@ -113,7 +113,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
 
-class Unpacker(pickle.Unpickler):
+class WorkerUnpickler(pickle.Unpickler):
     def __init__(self) -> None:
         super().__init__(buffer := io.BytesIO())
         self._buffer, self.copies = buffer, Copies()

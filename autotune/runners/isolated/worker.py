@@ -20,31 +20,31 @@ from autotune.base import log
 from autotune.core import protocols
 from autotune.core.config import Config
 from autotune.core.entry import Record
-from autotune.core.faults import Poisoned
+from autotune.core.faults import ContextCorrupted
 from autotune.core.protocols import Stage, step
 from autotune.core.results import Trial
 from autotune.runners.in_process import InProcessRunner
 from autotune.runners.isolated.messages import (
-    Accused,
     Channel,
     Close,
+    Corrupted,
     Done,
     Ended,
     HasRoom,
     Logged,
     Open,
-    Parcel,
     Paused,
+    Payload,
     Raised,
     Started,
     TuningAnother,
     Wanted,
 )
-from autotune.runners.isolated.pickle_code import Borrower
-from autotune.runners.isolated.pickling import Unpacker
+from autotune.runners.isolated.pickle_code import RemoteImporter
+from autotune.runners.isolated.pickling import WorkerUnpickler
 from autotune.runners.isolated.tensor_transfer import NoRoom
-from autotune.runners.memory_guard import Audit
-from autotune.runners.request import Assignment
+from autotune.runners.memory_guard import MemoryGuard
+from autotune.runners.request import RunRequest
 from profiler.device import current_device
 from profiler.tensors import memory_of
 
@@ -66,7 +66,7 @@ class Session:
     """One tuning. A parcel calls one of the public methods below `serve`."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel, self._unpacker, self._stack = channel, Unpacker(), contextlib.ExitStack()
+        self._channel, self._unpickler, self._stack = channel, WorkerUnpickler(), contextlib.ExitStack()
         self._receiving = threading.Lock()
 
     def serve(self) -> float:
@@ -74,11 +74,11 @@ class Session:
             with self._receiving:
                 if isinstance(request := self._channel.receive(), Close):
                     break
-                method, *arguments = ("move_in", request) if isinstance(request, Open) else self._unpack(request)
+                method, *arguments = ("open", request) if isinstance(request, Open) else self._unpack(request)
             try:
                 value = getattr(self, method)(*arguments)
-            except Poisoned as fault:
-                self._end_with(Accused(fault.config.id, str(fault)))
+            except ContextCorrupted as fault:
+                self._end_with(Corrupted(fault.config.id, str(fault)))
             except Exception as error:
                 self._end_with(_described(error, while_unpacking=False))
             _flush_output()
@@ -86,33 +86,33 @@ class Session:
         self._stack.close()
         return request.idle_seconds
 
-    def move_in(self, request: Open) -> None:
-        request.surroundings.apply()
-        self._stack.enter_context(Borrower(request.lent_modules, self._fetch))
-        if request.surroundings.inference:
+    def open(self, request: Open) -> None:
+        request.environment.apply()
+        self._stack.enter_context(RemoteImporter(request.proxied_modules, self._fetch))
+        if request.environment.inference:
             self._stack.enter_context(torch.inference_mode())
 
-    def begin(self, assignment: Assignment, allocator: Any, hooks: object) -> int:
+    def begin(self, request: RunRequest, allocator: Any, hooks: object) -> int:
         """The configs' hooks come now, so that it is known at once if they cannot."""
         if allocator is not None:
             allocator.activate()
-        self._assignment, named, copies = assignment, assignment.call.named, self._unpacker.copies
-        audit = Audit(named, {name: copies.margins_around(memory_of(value)) for name, value in named.items()})
-        self._runner = self._stack.enter_context(InProcessRunner(assignment, self, audit))
+        self._request, named, copies = request, request.call.named, self._unpickler.copies
+        guard = MemoryGuard(named, {name: copies.margins_around(memory_of(value)) for name, value in named.items()})
+        self._runner = self._stack.enter_context(InProcessRunner(request, self, guard))
         return self._runner.width
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> None:
         for trial in self._runner.evaluate(configs, cutoff):
             self._channel.send(Ended(trial.config.id, Record.of(trial)))
 
-    def settle(self, trials: Sequence[Trial]) -> tuple[list[Record], bool]:
-        return [Record.of(trial) for trial in self._runner.settle(trials)], self._runner.is_split
+    def finalize(self, trials: Sequence[Trial]) -> tuple[list[Record], bool]:
+        return [Record.of(trial) for trial in self._runner.finalize(trials)], self._runner.no_majority
 
     def read_names(self, config: Config) -> tuple[str, ...] | str:
         """Of the callable that a factory builds, or else why it built none."""
         try:
             with step(self, config, "compiling"):
-                built: Any = self._assignment.backend.build(config, self._assignment.call)
+                built: Any = self._request.backend.build(config, self._request.call)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return tuple(built.parameter_names)
@@ -123,7 +123,7 @@ class Session:
     def paused(self, config: Config) -> None:
         self._channel.send(Paused(config.id))
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         pass
 
     def _fetch(self, module: str, member: str | None) -> Any:
@@ -131,13 +131,13 @@ class Session:
             self._channel.send(Wanted(module, member))
             return self._unpack(self._channel.receive())
 
-    def _unpack(self, request: Parcel) -> Any:
+    def _unpack(self, request: Payload) -> Any:
         try:
             if request.blocks:
-                self._unpacker.copies.make_room(request.blocks)
+                self._unpickler.copies.make_room(request.blocks)
                 self._channel.send(HasRoom(None))
-                self._unpacker.copies.receive(self._channel.socket, request.blocks)
-            return self._unpacker.unpack(request.pickled)
+                self._unpickler.copies.receive(self._channel.socket, request.blocks)
+            return self._unpickler.unpack(request.pickled)
         except NoRoom as lack:
             self._end_with(HasRoom(lack.block))
         except Exception as error:

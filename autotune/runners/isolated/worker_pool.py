@@ -16,7 +16,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 WORKER_IDLE_SECONDS = 10.0  # Only its end gives back the memory of a GPU context.
-NURSERY_IDLE_SECONDS = 20.0
+FORKSERVER_IDLE_SECONDS = 20.0
 
 _KILL_SECONDS = 30.0  # A process inside a GPU driver may take a while to die.
 # Variables that are read as a process starts, or as it imports torch or Triton. Others are set for each tuning.
@@ -31,7 +31,7 @@ main(*arguments)"""
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     """`status` is negative for a signal, and None if it is not known."""
 
     status: int | None
@@ -41,35 +41,35 @@ class Ending:
 class Process:
     """One worker. It lives no longer than its leash is held."""
 
-    def __init__(self, nursery: _Nursery, purpose: Hashable) -> None:
-        self.nursery, self.purpose, self.is_new = nursery, purpose, True
-        (self.socket, channel), (self._leash, leash) = socket.socketpair(), socket.socketpair()
-        _sockets.update((self.socket, self._leash))
-        with channel, leash, contextlib.suppress(OSError):  # A dead nursery shows as a dead worker.
-            socket.send_fds(nursery.control, [b"w"], [channel.fileno(), leash.fileno()])
+    def __init__(self, forkserver: _ForkServer, purpose: Hashable) -> None:
+        self.forkserver, self.purpose, self.is_new = forkserver, purpose, True
+        (self.socket, channel), (self._control, control_fd) = socket.socketpair(), socket.socketpair()
+        _sockets.update((self.socket, self._control))
+        with channel, control_fd, contextlib.suppress(OSError):  # A dead nursery shows as a dead worker.
+            socket.send_fds(forkserver.control, [b"w"], [channel.fileno(), control_fd.fileno()])
 
     def fileno(self) -> int:
         """Readable once the worker is dead, even if a child of its own still holds the channel."""
-        return self._leash.fileno()
+        return self._control.fileno()
 
-    def kill(self) -> Ending:
+    def kill(self) -> ExitStatus:
         """Returns when it is gone, with all that it started."""
-        with self.socket, self._leash, contextlib.suppress(OSError, ValueError):
+        with self.socket, self._control, contextlib.suppress(OSError, ValueError):
             with contextlib.suppress(OSError):
-                self._leash.shutdown(socket.SHUT_WR)
-            self._leash.settimeout(_KILL_SECONDS)
-            with self._leash.makefile("rb") as report:
-                return Ending(**json.load(report))
-        return Ending(None, self.nursery.stderr())
+                self._control.shutdown(socket.SHUT_WR)
+            self._control.settimeout(_KILL_SECONDS)
+            with self._control.makefile("rb") as report:
+                return ExitStatus(**json.load(report))
+        return ExitStatus(None, self.forkserver.stderr())
 
 
-class _Nursery:
+class _ForkServer:
     def __init__(self) -> None:
         self.control, theirs = socket.socketpair()
         _sockets.add(self.control)
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, _close, self.control, self._stderr)
-        arguments = theirs.fileno(), os.getpid(), NURSERY_IDLE_SECONDS, "triton" in sys.modules
+        arguments = theirs.fileno(), os.getpid(), FORKSERVER_IDLE_SECONDS, "triton" in sys.modules
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, json.dumps([list(map(str, sys.path)), arguments])],
@@ -88,7 +88,7 @@ class _Nursery:
 
 
 _lock = threading.Lock()
-_nurseries: dict[Hashable, _Nursery] = {}
+_forkservers: dict[Hashable, _ForkServer] = {}
 _idle: list[Process] = []
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -98,22 +98,22 @@ def take(purpose: Hashable) -> Process:
     early = sorted(item for item in os.environ.items() if item[0].startswith(_EARLY_VARIABLES))
     key = sys.executable, "triton" in sys.modules, *early
     with _lock:
-        for dead in [key for key, nursery in _nurseries.items() if not nursery.reaper.is_alive()]:
-            del _nurseries[dead]
-        nursery = _nurseries[key] = _nurseries.get(key) or _Nursery()
+        for dead in [key for key, forkserver in _forkservers.items() if not forkserver.reaper.is_alive()]:
+            del _forkservers[dead]
+        forkserver = _forkservers[key] = _forkservers.get(key) or _ForkServer()
         for process in reversed(_idle):
-            if process.nursery is nursery and process.purpose == purpose:
+            if process.forkserver is forkserver and process.purpose == purpose:
                 _idle.remove(process)
                 return process
-        return Process(nursery, purpose)
+        return Process(forkserver, purpose)
 
 
 def put_back(process: Process) -> None:
     process.is_new = False
     with _lock:
         _idle.append(process)
-        outdated = [idle for idle in _idle if idle.nursery is not process.nursery]
-        _idle[:] = [idle for idle in _idle if idle.nursery is process.nursery]
+        outdated = [idle for idle in _idle if idle.forkserver is not process.forkserver]
+        _idle[:] = [idle for idle in _idle if idle.forkserver is process.forkserver]
     for idle in outdated:
         idle.kill()
 
@@ -122,15 +122,15 @@ def put_back(process: Process) -> None:
 def stop_all() -> None:
     """End every worker now, and wait for that."""
     with _lock:
-        nurseries, idle = list(_nurseries.values()), list(_idle)
-        _nurseries.clear()
+        forkservers, idle = list(_forkservers.values()), list(_idle)
+        _forkservers.clear()
         _idle.clear()
     for process in idle:
         process.kill()
-    for nursery in nurseries:
+    for forkserver in forkservers:
         with contextlib.suppress(OSError):
-            nursery.control.shutdown(socket.SHUT_RDWR)
-        nursery.reaper.join(_KILL_SECONDS)
+            forkserver.control.shutdown(socket.SHUT_RDWR)
+        forkserver.reaper.join(_KILL_SECONDS)
 
 
 def _close(*resources: contextlib.AbstractContextManager[object]) -> None:
@@ -138,14 +138,14 @@ def _close(*resources: contextlib.AbstractContextManager[object]) -> None:
         resource.__exit__(None, None, None)
 
 
-def _disown() -> None:
+def _forget_inherited() -> None:
     """A forked child, such as a data loader's, must neither use its parent's workers nor keep them alive."""
     global _lock
     _lock = threading.Lock()
     for inherited in list(_sockets):
         inherited.close()
-    _nurseries.clear()
+    _forkservers.clear()
     _idle.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_forget_inherited)

@@ -21,7 +21,7 @@ from autotune.store.tuned_files.rows import Row, canonical, key_of, texts, value
 from autotune.tuning.cache_policy import Prior
 
 if TYPE_CHECKING:
-    from autotune.tuning.request import Case
+    from autotune.tuning.request import Request
 
 _WARNINGS_A_FILE = 20
 
@@ -37,23 +37,23 @@ class _Offer:
     row: Row
 
 
-def serve(case: Case) -> Iterator[tuple[Config, Report]]:
+def serve(request: Request) -> Iterator[tuple[Config, Report]]:
     """The configs that the files give for this call and that it may use, fastest first."""
     offers: list[_Offer] = []
-    for by_signature in _offers_for(case.subject.name):
-        offers += by_signature.get(canonical(case.signature), ())
-    here = [offer for offer in offers if offer.key.device == case.key.device]
+    for by_signature in _offers_for(request.spec.name):
+        offers += by_signature.get(canonical(request.signature), ())
+    here = [offer for offer in offers if offer.key.device == request.key.device]
     if offers and not here:  # Beside a row for this device, those for others are as they should be.
-        reason = f"it is for {offers[0].key.device}, and this is {case.key.device}"
-        _skip(offers[0].place, reason, once=(case.key.kernel, reason))
+        reason = f"it is for {offers[0].key.device}, and this is {request.key.device}"
+        _skip(offers[0].place, reason, once=(request.key.kernel, reason))
     usable = []
     for offer in here:
         try:
-            usable.append((offer, *_accept(offer, case)))
+            usable.append((offer, *_accept(offer, request)))
         except _Unusable as problem:
             _skip(offer.place, str(problem))
     for offer, config, record in sorted(usable, key=lambda item: math.inf if item[2].us is None else item[2].us):
-        key = case.key
+        key = request.key
         log.info(f"{key.kernel}: loaded {config} for {key.shown_signature} from {offer.place} ({settings.CONFIGS})")
         yield config, Report(best=dict(config), trials=(record.trial(config),), source="cache", checked=record.checked)
 
@@ -67,16 +67,16 @@ def winners_of(kernel: str) -> Iterator[tuple[Key, Mapping[str, Json]]]:
                 yield offer.key, {name: value_of(offer.row, name, "config") for name in _listed(offer.row)}
 
 
-def _accept(offer: _Offer, case: Case) -> tuple[Config, Record]:
-    row, terms = offer.row, case.subject.terms
-    if offer.key.code != case.key.code:
-        raise _Unusable(f"it is stale: the code of {case.key.kernel} has changed")
-    if offer.key.compiler != case.key.compiler:
-        raise _Unusable(f"it is stale: it was tuned with {offer.key.compiler}, and this is {case.key.compiler}")
+def _accept(offer: _Offer, request: Request) -> tuple[Config, Record]:
+    row, terms = offer.row, request.spec.terms
+    if offer.key.code != request.key.code:
+        raise _Unusable(f"it is stale: the code of {request.key.kernel} has changed")
+    if offer.key.compiler != request.key.compiler:
+        raise _Unusable(f"it is stale: it was tuned with {offer.key.compiler}, and this is {request.key.compiler}")
     if not _worked(row):
         outcome = f"us is {row.get('us')!r:.40}" + (f", status {row['status']!r:.40}" if row.get("status") else "")
         raise _Unusable(f"it is not that of a config that worked ({outcome})")
-    config = _config(row, case)
+    config = _config(row, request)
     check, checked = texts(row, "check", "checked")
     record = Record(
         config=config.encoded,
@@ -91,24 +91,24 @@ def _accept(offer: _Offer, case: Case) -> tuple[Config, Record]:
     )
     # A row is judged as an entry with one trial would be, whatever timer and budget made it.
     spent = {"space": "", "declared_count": 0, "declared": "", "seconds": 0.0, "revision": None}
-    entry = Entry(key=case.key, timer=terms.timer, winner=record.id, records=(record,), **spent)  # type: ignore[arg-type]
-    if not Prior(entry, case.allowed, terms, own=False).verified:
+    entry = Entry(key=request.key, timer=terms.timer, winner=record.id, records=(record,), **spent)  # type: ignore[arg-type]
+    if not Prior(entry, request.allowed, terms, own=False).verified:
         raise _Unusable("it was not checked as the decorator now asks")
     return config, record
 
 
-def _config(row: Row, case: Case) -> Config:
-    parts = case.allowed.parts()
-    names = dict.fromkeys(itertools.chain(case.subject.candidates.names, _listed(row), *parts))
+def _config(row: Row, request: Request) -> Config:
+    parts = request.allowed.parts()
+    names = dict.fromkeys(itertools.chain(request.spec.config_set.names, _listed(row), *parts))
     values = {name: value for name in names if (value := value_of(row, name, "config")) is not None}
     if values.keys() <= {"pre_hook"} and row.get("config_id") is not None:
-        encoded = _numbered(row["config_id"], case).encoded
+        encoded = _numbered(row["config_id"], request).encoded
         readings = iter([encoded])
     else:
         encoded = values
         readings = (_reading_in(part, values) for part in parts if values.keys() <= part.keys())
     for reading in readings:
-        if (config := case.allowed.find(reading, config_id(reading))) is not None:
+        if (config := request.allowed.find(reading, config_id(reading))) is not None:
             return config
     if not encoded:
         raise _Unusable("it has neither parameters nor a config_id")
@@ -124,11 +124,11 @@ def _reading_in(axes: Mapping[str, list[Json]], values: Mapping[str, Json]) -> d
     return {name: declared(values.get(name), axis) for name, axis in axes.items()}
 
 
-def _numbered(number: Json, case: Case) -> Config:
+def _numbered(number: Json, request: Request) -> Config:
     if not is_number(number) or number % 1:
         raise _Unusable(f"config_id {number!r:.40} is not a whole number")
     count = 0
-    for count, config in enumerate(case.subject.candidates, 1):
+    for count, config in enumerate(request.spec.config_set, 1):
         if count == number + 1:
             return config
     raise _Unusable(f"config_id {number} is out of range: there are {count} configs, numbered from 0")

@@ -31,7 +31,7 @@ class HerePool:
     def __init__(self, plan, monkeypatch, models, loses):
         self._plan, self._monkeypatch, self._models, self._loses = plan, monkeypatch, models, loses
         self._tuners = {}
-        self._replies = [(worker, self._tuner(worker).site) for worker in range(len(models))]
+        self._replies = [(worker, self._tuner(worker).group) for worker in range(len(models))]
 
     def _tuner(self, worker):
         self._monkeypatch.setattr(device, "_cpu_name", lambda: self._models[worker])
@@ -258,7 +258,7 @@ def test_shapes_fail_when_the_last_worker_of_their_model_is_lost(run):
 
 def test_a_worker_that_never_starts_does_not_hold_up_the_end(run, monkeypatch):
     monkeypatch.setattr(HerePool, "is_starting", True)
-    monkeypatch.setattr(driver, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(driver, "_TIMEOUT_SECONDS", 0.1)
     summary = run([1, 2])
     assert summary.tuned == 2 and "did not start" in summary.failures[0]
 
@@ -271,7 +271,7 @@ def test_writers_of_one_file_lose_nothing(folder):
 
     def write(output, sizes):
         for size in sizes:
-            output.add(tuner.site, (size, 8, "float32"), found[size])
+            output.add(tuner.group, (size, 8, "float32"), found[size])
             output.save()
 
     jobs = [(Output(folder / "tuned.csv", ops.Double()), range(first, 41, 4)) for first in range(1, 5)]

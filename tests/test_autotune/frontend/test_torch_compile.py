@@ -372,7 +372,7 @@ def test_forward_and_backward_use_the_winner(make, warm, dynamic):
 
 @pytest.mark.parametrize("make", [product_function, product_op])
 def test_a_kernel_whose_writes_are_not_known_can_be_differentiated(make, monkeypatch):
-    monkeypatch.setattr("autotune.backends.triton.backend.TritonCandidate.writes", None)
+    monkeypatch.setattr("autotune.backends.triton.backend.CompiledTriton.writes", None)
     product = make(tuned(kernel=multiply))
     assert differentiates(Compiled(lambda x, y: product(x, y) + 1))
 

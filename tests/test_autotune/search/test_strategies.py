@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from autotune import Space
 from autotune.core.call import Call
-from autotune.core.config_set import Candidates
+from autotune.core.config_set import ConfigSet
 from autotune.core.entry import Entry, Key, Record
 from autotune.core.results import Trial, fastest
 from autotune.search.basic import Exhaustive, Limited
-from autotune.search.bayesian import Model
+from autotune.search.bayesian import BayesianSearch
 from autotune.search.domain import in_random_order
 from autotune.tuning.search_plan import domain_of, hints_for
 
@@ -32,9 +32,9 @@ def bowl(config, rows=64):
 
 
 def make(strategy, configs, seed=0, **options):
-    allowed = Candidates(configs, {}).allowed(Call((), {}, {}))
+    allowed = ConfigSet(configs, {}).allowed(Call((), {}, {}))
     if strategy == "model":
-        return Model(domain_of(allowed), seed, **options)
+        return BayesianSearch(domain_of(allowed), seed, **options)
     return Exhaustive(
         allowed if strategy == "exhaustive" else in_random_order(domain_of(allowed), seed), lambda _: True
     )
@@ -68,7 +68,7 @@ class TestEveryStrategy:
         self, strategy, a, b, as_list, width, budget
     ):
         space = (a + b).where(lambda **config: len(repr(sorted(config.values(), key=repr))) % 4)
-        allowed = {config.id: config for config in Candidates(space, {}).allowed(Call((), {}, {}))}
+        allowed = {config.id: config for config in ConfigSet(space, {}).allowed(Call((), {}, {}))}
         search = make(strategy, list(allowed.values()) if as_list else space)
         tried = [trial.config.id for trial in run(search, lambda config: len(config.id) % 3 or None, budget, width)]
         assert len(tried) == len(set(tried)) == min(budget, len(allowed))

@@ -211,7 +211,7 @@ def test_the_lease_of_a_killed_process_is_free(python, cache):
         wait=False,
     )
     assert holder.stdout.readline() == "held\n"
-    waiter = threading.Thread(target=lambda: FileStore(cache, patience=100).lease(KEY).__enter__(), daemon=True)
+    waiter = threading.Thread(target=lambda: FileStore(cache, timeout=100).lease(KEY).__enter__(), daemon=True)
     waiter.start()
     waiter.join(0.3)
     assert waiter.is_alive()
@@ -222,7 +222,7 @@ def test_the_lease_of_a_killed_process_is_free(python, cache):
 
 
 def test_a_holder_is_waited_for_while_it_makes_progress_and_no_longer(cache):
-    store, entered = FileStore(cache, patience=1.0), threading.Event()
+    store, entered = FileStore(cache, timeout=1.0), threading.Event()
 
     def wait():
         with store.lease(KEY):
@@ -231,7 +231,7 @@ def test_a_holder_is_waited_for_while_it_makes_progress_and_no_longer(cache):
     with store.lease(KEY), store.journal(KEY, "terms") as journal:
         threading.Thread(target=wait).start()
         for _ in range(40):
-            journal.beat()
+            journal.heartbeat()
             time.sleep(0.05)
         assert not entered.is_set()
         assert entered.wait(30)

@@ -26,7 +26,7 @@ def crash(root, kernel="add", **where):
     path.with_suffix(".lock").touch()
     path.with_suffix(".0123456789abcdef.tmp").write_text('{\n "form')
     with FileStore(root).journal(key(kernel, **where), "terms") as journal:
-        journal.beat()
+        journal.heartbeat()
     return path.with_suffix(".journal")
 
 

@@ -38,13 +38,13 @@ def test_a_death_leaves_what_ended_and_suspects_what_was_running(path):
     journal.paused(TWO)
     recovered = Journal(path, "terms").recovered
     assert recovered.records == {ONE.id: record(ONE)}
-    assert recovered.suspects == {THREE.id: THREE} and recovered.strikes == {THREE.id: 1}
+    assert recovered.suspects == {THREE.id: THREE} and recovered.crashes == {THREE.id: 1}
 
 
 def test_strikes_add_up_over_deaths_and_a_verdict_ends_suspicion(path):
     killed_in(path, ONE)
     journal = killed_in(path, ONE)
-    assert Journal(path, "terms").recovered.strikes[ONE.id] == 2
+    assert Journal(path, "terms").recovered.crashes[ONE.id] == 2
     journal.ended(record(ONE))
     assert not Journal(path, "terms").recovered.suspects
 
@@ -55,7 +55,7 @@ def test_an_exception_is_no_strike(path, error, is_suspect):
         journal.started(ONE)
         raise error
     recovered = Journal(path, "terms").recovered
-    assert (ONE.id in recovered.suspects, recovered.strikes[ONE.id]) == (is_suspect, 0)
+    assert (ONE.id in recovered.suspects, recovered.crashes[ONE.id]) == (is_suspect, 0)
 
 
 def test_the_journal_of_a_living_process_gives_no_strike_and_is_left_as_it_is(path):
@@ -64,7 +64,7 @@ def test_the_journal_of_a_living_process_gives_no_strike_and_is_left_as_it_is(pa
     with Journal(path, "terms", is_ours=False) as journal:
         journal.started(TWO)
     journal.discard()
-    assert (list(journal.recovered.suspects), journal.recovered.strikes[ONE.id]) == ([ONE.id], 0)
+    assert (list(journal.recovered.suspects), journal.recovered.crashes[ONE.id]) == ([ONE.id], 0)
     assert path.read_bytes() == before
 
 
@@ -79,7 +79,7 @@ def test_format_1_is_read_whole(tmp_path):
     recovered = Journal(shutil.copy(SAMPLE, tmp_path / "key.journal"), "race").recovered
     assert [(r.config["BLOCK"], r.status, r.us) for r in recovered.records.values()] == [(1, "ok", 5.0)]
     assert recovered.suspects == {TWO.id: TWO, THREE.id: THREE}
-    assert recovered.strikes == {TWO.id: 0, THREE.id: 2}
+    assert recovered.crashes == {TWO.id: 0, THREE.id: 2}
 
 
 @given(st.integers(0, len(SAMPLE.read_bytes())), st.binary(max_size=20))

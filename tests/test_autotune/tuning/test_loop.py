@@ -18,7 +18,7 @@ class Recorded:
         self.cutoffs.append(cutoff)
         return (Trial(config=config, status="ok", us=config["us"]) for config in configs)
 
-    def settle(self, trials):
+    def finalize(self, trials):
         return [Trial(config=t.config, status="wrong") if t is fastest(trials) else t for t in trials] if trials else []
 
 

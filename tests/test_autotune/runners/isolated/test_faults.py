@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from autotune import Space, TuningError, autotune, mode
-from autotune.core.faults import poisons_context
+from autotune.core.faults import corrupts_context
 from tests.support import InOrder, statuses
 from tests.test_autotune.runners.isolated.villains import (
     blocks_in,
@@ -324,4 +324,4 @@ def test_bad_options_are_refused_at_decoration(options):
     ],
 )
 def test_errors_that_poison_a_context_are_told_from_those_that_do_not(text, poisons):
-    assert poisons_context(RuntimeError(text)) is poisons
+    assert corrupts_context(RuntimeError(text)) is poisons

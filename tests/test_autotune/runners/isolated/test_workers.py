@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from autotune import Space, TuningError, autotune
-from autotune.runners.isolated import runner, worker_pool
-from autotune.runners.isolated.environment import Surroundings
+from autotune.runners.isolated import worker_factory, worker_pool
+from autotune.runners.isolated.environment import WorkerEnv
 from autotune.tuning.policy import supervising
 from tests.test_autotune.runners.isolated.villains import call, doubler, eventually, failures, is_alive, note, notes
 
@@ -33,7 +33,7 @@ def test_one_worker_serves_many_signatures_and_exits_when_idle(log, monkeypatch)
 
 def test_the_nursery_exits_when_idle_and_visible_devices_reach_its_workers(log, monkeypatch):
     monkeypatch.setattr(worker_pool, "WORKER_IDLE_SECONDS", 0.1)
-    monkeypatch.setattr(worker_pool, "NURSERY_IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(worker_pool, "FORKSERVER_IDLE_SECONDS", 0.1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2")
 
@@ -58,9 +58,9 @@ def test_threads_get_a_worker_each(log):
     assert list(map(failures, reports)) == [{1: "fault"}] * 3
 
 
-@pytest.mark.parametrize("busy_for", [2, runner.ATTEMPTS])
+@pytest.mark.parametrize("busy_for", [2, worker_factory.ATTEMPTS])
 def test_a_worker_that_cannot_start_is_tried_again_and_no_config_is_blamed(log, monkeypatch, tmp_path, cache, busy_for):
-    around, waits = Surroundings.around, []
+    around, waits = WorkerEnv.capture, []
 
     def surroundings(device):
         good = around(device)
@@ -71,9 +71,9 @@ def test_a_worker_that_cannot_start_is_tried_again_and_no_config_is_blamed(log, 
         if len(waits) == busy_for:
             (tmp_path / "later").mkdir()
 
-    monkeypatch.setattr(Surroundings, "around", surroundings)
+    monkeypatch.setattr(WorkerEnv, "capture", surroundings)
     monkeypatch.setattr("tenacity.nap.time.sleep", sleep)
-    if busy_for < runner.ATTEMPTS:
+    if busy_for < worker_factory.ATTEMPTS:
         assert not failures(call(doubler(log, isolate=True)))
     else:
         with pytest.raises(TuningError, match=r"no worker could be started in 6 attempts: .*later"):
@@ -125,7 +125,7 @@ def test_all_die_with_a_caller_that_is_killed_even_if_it_has_forked(python, log)
 def test_a_forked_child_does_not_use_its_parents_worker(log):
     call(doubler(log, isolate=True))
     if (child := os.fork()) == 0:
-        os._exit(len(worker_pool._idle) + len(worker_pool._nurseries))
+        os._exit(len(worker_pool._idle) + len(worker_pool._forkservers))
     assert os.waitpid(child, 0)[1] == 0
     call(doubler(log, isolate=True, cache_results=False))
     assert len(workers(log)) == 1
@@ -140,7 +140,7 @@ def test_processes_that_take_turns_are_never_timed_together(log, tmp_path):
 
     kernel = doubler(log, isolate=True, do_bench=do_bench)
     threads = [threading.Thread(target=kernel, args=(torch.ones(n), torch.ones(n))) for n in (1, 2, 3)]
-    with supervising(turns=str(tmp_path / "turns")):
+    with supervising(device_lock_file=str(tmp_path / "turns")):
         for thread in threads:
             thread.start()
         for thread in threads:
