@@ -85,7 +85,7 @@ def test_a_helper_reached_through_a_module_counts():
 
 def test_it_is_the_same_under_any_hash_seed(python):
     source = """
-        from autotune.fingerprint import fingerprint
+        from autotune.core.fingerprint import fingerprint
         NAMES = {"alpha", "beta", "gamma", "delta"}
         print(fingerprint(lambda x: x in NAMES or x in {"p", "q", "r", "s"}).digest)
     """

@@ -202,8 +202,8 @@ def test_the_lease_of_a_killed_process_is_free(python, cache):
     holder = python(
         f"""
         import pathlib, time
-        from autotune.cache.entry import Key
-        from autotune.cache.files import FileStore
+        from autotune.core.entry import Key
+        from autotune.store.cache import FileStore
         with FileStore(pathlib.Path({str(cache)!r})).lease({KEY!r}):
             print("held", flush=True)
             time.sleep(100)

@@ -11,9 +11,10 @@ from autotune.store import query
 
 RANKS = """
     import json, os, random, signal, sys, time, torch
-    from autotune import Space, autotune, chooser
+    from autotune import Space, autotune
+    from autotune.tuning import tuner
 
-    chooser._MANY_TUNINGS = SIGNATURES + 1  # Else a rank that gets ahead of the others would suggest buckets.
+    tuner._MANY_TUNINGS = SIGNATURES + 1  # Else a rank that gets ahead of the others would suggest buckets.
 
     def noise(call, quantiles):
         return random.random()  # Two ranks that tuned one signature would disagree.
