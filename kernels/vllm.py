@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,18 @@ from autotune.store.tuned_files.csv_reader import BadInput
 from autotune.store.tuned_files.rows import place_of
 
 Configs = dict[str, dict[str, int]]
+
+# vLLM has one name for every H200, and names these AMD cards by a PCI id that several models may share.
+_RENAMED = {
+    r"\bH200\b": "NVIDIA_H200",
+    r"\bMI300X VF$": "AMD_Instinct_MI300X",
+    r"\bMI325X VF$": "AMD_Instinct_MI325X",
+    r"\bRX 7900( XTX| XT| GRE|M)$": "AMD_Radeon_RX7900XTX",
+    r"\bRX 9070( XT| GRE)?$": "AMD_Radeon_RX9070XT",
+    r"\bAI PRO R9700$": "AMD_Radeon_R9700",
+    r"\b890M\b": "AMD_Radeon_890M",
+    r"\b8060S\b": "AMD_Radeon_8060S",
+}
 
 
 class _Layer(NamedTuple):
@@ -71,13 +84,19 @@ def _pairs(entries: Iterable[Entry]) -> Iterator[tuple[_Layer, int, Entry, Entry
         if key.kernel != "grouped_gemm_kernel" or not {"tokens", "N", "K", "EXPERTS", "TOP_K"} <= sizes.keys():
             continue
         inner, hidden = (sizes["N"], sizes["K"]) if is_gate(key) else (sizes["K"], sizes["N"])
-        device, dtype = place_of(key)["device"].replace(" ", "_").replace("/", "_"), sizes["x.dtype"]
+        device, dtype = _device_name(place_of(key)["device"]), sizes["x.dtype"]
         name = f"E={sizes['EXPERTS']},N={inner},device_name={device}{',dtype=float32' * (dtype == 'float32')}.json"
         layer = _Layer(name, hidden, sizes["TOP_K"], dtype)
         pair = halves.setdefault((layer, sizes["tokens"], key.code, key.device, key.compiler), {})
         pair[is_gate(key)] = entry
         if len(pair) == 2:
             yield layer, sizes["tokens"], pair[True], pair[False]
+
+
+def _device_name(model: str) -> str:
+    """The name that vLLM's files have for the GPU that torch calls `model`."""
+    renamed = (name for pattern, name in _RENAMED.items() if re.search(pattern, model))
+    return next(renamed, re.sub(r"[\s/]+", "_", model))
 
 
 def _best_for_both(gate: Entry, down: Entry) -> dict[str, int] | None:

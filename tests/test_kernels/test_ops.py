@@ -80,12 +80,12 @@ def test_a_tuned_moe_layer_is_exported_for_vllm(tmp_path):
     assert path.name.startswith("E=2,N=4,device_name=interpreter") and list(json.loads(path.read_text())) == ["4"]
 
 
-def store_layer(cache, tokens, experts=8):
+def store_layer(cache, tokens, experts=8, model="NVIDIA H100 80GB HBM3"):
     """BLOCK_M=32 wins neither GEMM, and is the best for both."""
     halves = [({"N": 384, "K": 1024}, [1, 2, 9]), ({"N": 1024, "K": 384, "scale.dtype": "float32"}, [9, 2, 1])]
     for sizes, times in halves:
         signature = {"x.dtype": "bfloat16", "tokens": tokens, "EXPERTS": experts, "TOP_K": 2, **sizes}
-        where = {"device": "NVIDIA H100 80GB HBM3 (sm_90a, 132 CUs)", "compiler": "triton 3.9.0+0"}
+        where = {"device": f"{model} (sm_90a, 132 CUs)", "compiler": "triton 3.9.0+0"}
         key = Key(kernel="grouped_gemm_kernel", code="0" * 16, signature=signature, **where)
         rest = {"BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
         trial = {"status": "ok", "spread_us": None, "metric": None, "message": "", "check": "", "checked": "reference"}
@@ -120,3 +120,26 @@ def test_several_layers_need_a_folder_or_one_of_vllms_names(cache, tmp_path):
     assert statuses == [2, 0, 0]
     assert sorted(path.name for path in (tmp_path / "all").iterdir()) == names
     assert list(tmp_path.glob("*.json")) == [tmp_path / names[0]]
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("NVIDIA H200 NVL", "NVIDIA_H200"),
+        ("NVIDIA GH200 480GB", "NVIDIA_GH200_480GB"),
+        ("NVIDIA A100-SXM4-80GB", "NVIDIA_A100-SXM4-80GB"),
+        ("AMD Instinct MI300X VF", "AMD_Instinct_MI300X"),
+        ("AMD Instinct MI300X HF", "AMD_Instinct_MI300X_HF"),
+        ("AMD Instinct MI325X VF", "AMD_Instinct_MI325X"),
+        ("AMD Instinct MI250X / MI250", "AMD_Instinct_MI250X_MI250"),
+        ("Radeon RX 7900 XT", "AMD_Radeon_RX7900XTX"),
+        ("AMD Radeon RX 9070", "AMD_Radeon_RX9070XT"),
+        ("AMD Radeon AI PRO R9700", "AMD_Radeon_R9700"),
+        ("AMD Radeon 890M Graphics", "AMD_Radeon_890M"),
+        ("Radeon 8060S Graphics", "AMD_Radeon_8060S"),
+    ],
+)
+def test_a_file_has_the_name_that_vllm_looks_for_on_that_gpu(cache, tmp_path, model, name):
+    store_layer(cache, 1, model=model)
+    assert main(["export", str(tmp_path / "all"), "--format", "vllm"]) == 0
+    assert [path.name for path in (tmp_path / "all").iterdir()] == [f"E=8,N=384,device_name={name}.json"]
