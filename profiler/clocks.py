@@ -68,19 +68,21 @@ class EventClock:
     _LEAST_SPIN_US, _MOST_SPIN_US = 100.0, 2000.0
 
     def __init__(self, device: Gpu, flush_l2: bool) -> None:
-        self._device = device
-        self._flush = _flush_buffer(device) if flush_l2 else None
+        self._device, self.flush_l2 = device, flush_l2
         self._cycles_per_us = self._measure_spin()
         self._spin_us = 4 * self._LEAST_SPIN_US
 
     def sample(self, task: Task, count: int) -> list[float]:
-        pairs = [(self._device.event(), self._device.event()) for _ in range(count)]
+        device = self._device
+        # Not kept between calls, so that the checks in between can use its memory.
+        flush = torch.empty(device.flush_bytes // 4, dtype=torch.int32, device=device.memory) if self.flush_l2 else None
+        pairs = [(device.event(), device.event()) for _ in range(count)]
         with _no_garbage_collection():
             for start, end in pairs:
                 task.before()
-                if self._flush is not None:
-                    self._flush.zero_()
-                self._device.spin(int(self._spin_us * self._cycles_per_us))
+                if flush is not None:
+                    flush.zero_()
+                device.spin(int(self._spin_us * self._cycles_per_us))
                 queued = time.perf_counter()
                 start.record()
                 task.run()
@@ -88,7 +90,7 @@ class EventClock:
                 host_us = (time.perf_counter() - queued) * 1e6
                 self._spin_us = min(max(2 * host_us, self._LEAST_SPIN_US), self._MOST_SPIN_US)
                 task.after()
-        self._device.synchronize()
+        device.synchronize()
         return [start.elapsed_time(end) * 1e3 for start, end in pairs]
 
     def _measure_spin(self) -> float:
@@ -118,14 +120,6 @@ class GraphClock:
                 self._graph = self._device.capture(task)
             self._task = task
         return self._events.sample(Task(self._graph.replay), count)
-
-
-def _flush_buffer(device: Gpu) -> torch.Tensor | None:
-    """A full device goes unflushed."""
-    try:
-        return torch.empty(device.flush_bytes // 4, dtype=torch.int32, device=device.memory)
-    except torch.OutOfMemoryError:
-        return None
 
 
 @contextlib.contextmanager

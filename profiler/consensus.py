@@ -38,11 +38,19 @@ class Vote:
     """One vote for each output. It holds one copy of each, however many configs there are."""
 
     def __init__(
-        self, baseline: Results, *, random: bool, all_matter: bool, tolerance: Tolerance | None, let_off: float
+        self,
+        baseline: Results,
+        *,
+        on_gpu: bool,
+        random: bool,
+        all_matter: bool,
+        tolerance: Tolerance | None,
+        let_off: float,
     ) -> None:
         """`baseline` is each argument before a launch. `random` says that the kernel draws random numbers, and
         `all_matter` that no output is scratch."""
         self._baseline, self._random, self._all_matter = baseline, random, all_matter
+        self._on_gpu = on_gpu  # The results may be host copies of a GPU's.
         self._chosen_tolerance, self._let_off = tolerance, max(let_off, _LET_OFF)
         self.majority: dict[str, torch.Tensor] = {}
         self.votes: Counter[str] = Counter()
@@ -137,13 +145,13 @@ class Vote:
         first, second = (bits(values)[theirs | ours].view(values.dtype) for values in (result, agreed))
         if self._random and _same_distribution(first, second):
             return True
-        return _is_permutation(first, second) or _same_total(first, second)
+        return _is_permutation(first, second, self._on_gpu) or _same_total(first, second)
 
     def _tolerance(self, result: torch.Tensor) -> Tolerance:
         if self._chosen_tolerance:
             return self._chosen_tolerance
         if result.is_floating_point():
-            usual = default_tolerance(result.dtype, on_gpu=result.is_cuda)
+            usual = default_tolerance(result.dtype, on_gpu=self._on_gpu)
             return Tolerance(relative=max(0.1, usual.relative), absolute=usual.absolute)
         return Tolerance() if result.dtype == torch.bool else Tolerance(absolute=1.0)
 
@@ -153,9 +161,9 @@ class Vote:
         return same_bits(first, second) or not mismatches(first, second, self._tolerance(second)).any()
 
 
-def _is_permutation(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _is_permutation(first: torch.Tensor, second: torch.Tensor, on_gpu: bool) -> bool:
     """The same values in other places, as when slots are handed out by an atomic counter."""
-    tolerance = default_tolerance(first.dtype, on_gpu=first.is_cuda)
+    tolerance = default_tolerance(first.dtype, on_gpu=on_gpu)
     return not mismatches(first.double().sort().values, second.double().sort().values, tolerance).any()
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from profiler.tensors import bits, memory_of
+from profiler.offload import Offloader
+from profiler.tensors import bits, flat, memory_of
 from profiler.tolerance import Tolerance, mismatches
 
 # Puts the arguments back, calls what it is given, launches, and returns the outputs.
@@ -22,10 +23,14 @@ def spoil(tensor: torch.Tensor, where: torch.Tensor | None = None) -> None:
     value = 0
     if tensor.is_floating_point():
         value = int(bits(torch.tensor(math.nan, device="cpu").to(tensor.dtype)))
-    if where is None:
-        bits(tensor).fill_(value)
-    else:
+    if where is not None and where.device == tensor.device:
         bits(tensor).masked_fill_(where, value)
+    elif where is None or where.all():
+        bits(tensor).fill_(value)
+    else:  # The mask had no room on the device.
+        memory = flat(bits(tensor)).cpu()
+        memory.as_strided(tensor.shape, tensor.stride()).masked_fill_(where, value)
+        flat(bits(tensor)).copy_(memory)
 
 
 def spoiled(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +49,8 @@ class Poison:
     that the kernel leaves alone keep their values. So does an output that is all zeros: a kernel may rely on it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, offloader: Offloader) -> None:
+        self._offloader = offloader
         self._masks: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._settled: set[str] = set()
         self.version = 0  # Grows with the poison, and is 0 while there is none.
@@ -62,9 +68,9 @@ class Poison:
         before: dict[str, torch.Tensor] = {}
 
         def look() -> None:
-            before.update({name: tensor.clone() for name, tensor in outputs.items()})
+            before.update({name: self._offloader.clone(tensor) for name, tensor in outputs.items()})
 
-        plain = {name: result.clone() for name, result in rerun(look).items()}
+        plain = {name: self._offloader.clone(result) for name, result in rerun(look).items()}
         for name, tensor in outputs.items():
             self._learn_one(name, tensor, before.pop(name), plain, rerun)
 
@@ -79,16 +85,18 @@ class Poison:
         untouched = suspect & (bits(plain[name]) == bits(before))
         try:
             results = rerun(lambda: spoil(tensor, suspect))
+        except torch.OutOfMemoryError:
+            raise
         except Exception:  # It ran on the real values, so it read the poison.
             self._settled.add(name)
             return
-        left = untouched & spoiled(tensor)
-        tensor.copy_(torch.where(left, bits(before), bits(tensor)).view(tensor.dtype))
+        left = untouched & spoiled(after := results[name])
+        bits(after).copy_(torch.where(left, bits(before), bits(after)))
         if results.keys() != plain.keys() or any(_differ(results[key], plain[key]) for key in plain):
             self._settled.add(name)
             return
         if (suspect & ~left & ~known).any():
-            self._masks[name] = tensor, known | (suspect & ~left)
+            self._masks[name] = tensor, self._offloader.adopt(known | (suspect & ~left), tensor.device)
             self.version += 1
         if not (left & ~known).any():
             self._settled.add(name)

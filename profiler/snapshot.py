@@ -9,31 +9,26 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from profiler.offload import Offloader
 from profiler.tensors import arrays_in, memory_of, same_bits, shares_memory, span
 
 _GUARD_COPY_BYTES = 32 << 20
 
 
-def spare_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the same device, or in host memory if the device has no room."""
-    try:
-        return tensor.clone()
-    except torch.OutOfMemoryError:
-        return torch.empty_like(tensor, device="cpu").copy_(tensor)
-
-
 class _Region:
     """A range of bytes in one storage, and a copy of it."""
 
-    def __init__(self, tensor: torch.Tensor, start: int, stop: int) -> None:
+    def __init__(self, tensor: torch.Tensor, start: int, stop: int, offloader: Offloader) -> None:
         self.live = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         self.live.set_(tensor.untyped_storage(), start, (stop - start,), (1,))
-        self.saved = spare_copy(self.live)
+        self.saved = offloader.clone(self.live)
 
     def changed(self) -> bool:
         return not same_bits(self.live, self.saved)
 
     def restore(self) -> None:
+        if self.saved.device != self.live.device and torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("a graph cannot restore an argument whose copy had no room on the GPU")
         self.live.copy_(self.saved)
 
 
@@ -41,6 +36,7 @@ class Snapshot:
     """The state to go back to. It grows as `save` names more memory, which must be unchanged at that time."""
 
     def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
+        self.offloader = Offloader()
         self._regions: dict[tuple[torch.device, int, int], _Region] = {}
         self._versions: dict[int, tuple[torch.Tensor, int]] = {}
         self._generators = {generator: generator.get_state() for generator in (torch.default_generator, *generators)}
@@ -54,7 +50,7 @@ class Snapshot:
                 self._versions.setdefault(id(array), (array, array._version))
         for tensor in memory_of(value):
             if (place := _place(tensor, *span(tensor))) not in self._regions:
-                self._regions[place] = _Region(tensor, *span(tensor))
+                self._regions[place] = _Region(tensor, *span(tensor), self.offloader)
                 self._save_rng(tensor.device)
 
     def changed(self, value: Any) -> bool:
@@ -69,10 +65,6 @@ class Snapshot:
     def regions(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """The bytes that are covered, and their copies."""
         return [(region.live, region.saved) for region in self._regions.values()]
-
-    def on_host(self, value: Any) -> bool:
-        """Whether some of a saved value had no room on its own device."""
-        return any(self._region(tensor).saved.device != tensor.device for tensor in memory_of(value))
 
     def restorer(self, value: Any) -> Callable[[], None]:
         """A function that puts back one saved value, without waiting for the device."""
@@ -136,7 +128,7 @@ class Snapshot:
             (start, stop), end = span(tensor), tensor.untyped_storage().nbytes()
             for low, high in (max(0, start - reach), start), (stop, min(end, stop + reach)):
                 if low < high and (place := _place(tensor, low, high)) not in self._regions:
-                    margins[place] = _Region(tensor, low, high)
+                    margins[place] = _Region(tensor, low, high, self.offloader)
 
         def cover_changed() -> None:
             self._regions.update({place: region for place, region in margins.items() if region.changed()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import warnings
@@ -148,14 +149,39 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous view of all the memory from a tensor's first element to its last."""
+    start, stop = span(tensor)
+    return tensor.as_strided(((stop - start) // tensor.element_size(),), (1,))
+
+
+def to_host(value: Any) -> Any:
+    """`value` with its GPU tensors copied to the host. The copying needs no device memory."""
+
+    def copy(array: Any) -> Any:
+        try:
+            return array.cpu() if getattr(array, "is_cuda", False) else array
+        except torch.OutOfMemoryError:  # torch packs a view with gaps on the device first.
+            return flat(array).cpu().as_strided(array.shape, array.stride())
+
+    return map_arrays(copy, value)
+
+
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors have the same shape and bits. The comparison needs no device memory."""
     first, second = bits(first), bits(second)
     if first.shape != second.shape:
         return False
     if _is_words(first) and _is_words(second):
         first, second = first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)
-    pieces = blocks(first.shape, _BLOCK_ELEMENTS)
-    return all(torch.equal(first[block], second[block].to(first.device)) for block in pieces)
+    return all(_equal(first[block], second[block]) for block in blocks(first.shape, _BLOCK_ELEMENTS))
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.device == second.device:
+        with contextlib.suppress(RuntimeError):  # No room for the mask, or to load the kernel. Other errors recur.
+            return torch.equal(first, second)
+    return torch.equal(to_host(first), to_host(second))
 
 
 def _is_words(tensor: torch.Tensor) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import statistics
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -89,7 +91,12 @@ def bench(
     if cuda_graph and not isinstance(target, Gpu):
         raise ValueError("cuda_graph=True needs a GPU, and this program is not using one")
     with target.selected():
-        return measure(clock_for(target, flush_l2=flush_l2, cuda_graph=cuda_graph), Task(fn), schedule)
+        if flush_l2 and isinstance(target, Gpu):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return measure(clock_for(target, cuda_graph=cuda_graph), Task(fn), schedule)
+            warnings.warn("the GPU has no room for the flush buffer, so the cache is not flushed", stacklevel=2)
+            target.release_cached_memory()
+        return measure(clock_for(target, flush_l2=False, cuda_graph=cuda_graph), Task(fn), schedule)
 
 
 def measure(clock: Clock, task: Task, schedule: Schedule) -> Timing:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,6 +38,7 @@ class Tolerance:
         return f"|error| <= {self.absolute:.3g} + {self.relative:.3g} * {size}"
 
 
+_from_gpu = contextvars.ContextVar("from_gpu", default=False)
 _MASK_VALUE = -1e4
 # A comparison holds two widened blocks and a few masks. On a GPU they are large, since each operation is a launch.
 # On the host they are small, since its allocator is slow to reuse what each block has freed.
@@ -62,12 +65,22 @@ def default_tolerance(*dtypes: torch.dtype, on_gpu: bool) -> Tolerance:
         return Tolerance()
     # torch reports half the true epsilon for e5m2fnuz.
     epsilon = max(2.0**-2 if "e5m2" in info.dtype else info.eps for info in formats)
-    if on_gpu and epsilon == 2.0**-23:
+    if (on_gpu or _from_gpu.get()) and epsilon == 2.0**-23:
         epsilon = 2.0**-10
     relative, l2 = _BY_EPSILON.get(epsilon, (0.0, None))
     # Near zero a format has a fixed step, and no relative accuracy.
     step = max(info.smallest_normal * info.eps for info in formats) if relative else 0.0
     return Tolerance(relative=relative, absolute=step, l2=l2)
+
+
+@contextlib.contextmanager
+def gpu_tolerances() -> Iterator[None]:
+    """Give host tensors the default tolerances of a GPU's, for checking copies of a GPU's results."""
+    token = _from_gpu.set(True)
+    try:
+        yield
+    finally:
+        _from_gpu.reset(token)
 
 
 def chosen_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:

@@ -15,7 +15,7 @@ Checked = Literal["reference", "manual", "consensus", "none"]
 
 _ROWS_SHOWN = 64
 _REASONS_SHOWN = 8
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can(no|')t allocate memory", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|ALLOC_FAILED|can(no|')t allocate memory", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,9 @@ class InProcessRunner:
         with contextlib.ExitStack() as stack:
             stack.callback(vars(self).clear)  # Tensors and buffers go now, even if a traceback keeps the runner.
             self._pool = stack.enter_context(CompilePool(self._device, self._options.workers))
-            launcher = TrialLauncher(self._device, self._call, self._options, self._observer, self._guard)
+            launcher = TrialLauncher(
+                self._request.name, self._device, self._call, self._options, self._observer, self._guard
+            )
             self._launcher = stack.enter_context(launcher)
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())
@@ -112,7 +114,7 @@ class InProcessRunner:
         for config in configs:
             self._wait_for(builds[0])
             with device_lock(self._options.device_lock_file, alone=False), self._costing_one_config():
-                self._enter(config, builds.popleft())
+                self._launcher.making_room(functools.partial(self._enter, config, builds.popleft()))
             if (failure := self._trials.get(config.id)) and ran_out_of_memory(failure.message):
                 self._release(config)
             yield config, not all(build.done() for build in reversed(builds))
@@ -130,11 +132,13 @@ class InProcessRunner:
     def _enter(self, config: Config, build: concurrent.futures.Future[Compiled]) -> None:
         """Load one config, and check its first run."""
         with self._launcher.blaming(config, "loading"):
+            if self._launcher.offloader.on_host and isinstance(build.exception(), torch.OutOfMemoryError):
+                build = self._pool.submit(self._build, config)  # The copies may have been in its way.
             compiled = build.result()
             launch_key = compiled.launch_key(self._call), config.pre_hook
             if (first := self._first_with.get(launch_key)) is None:
                 compiled.load()
-        if first is not None:
+        if first is not None and first.config is not config:
             self._twin_of[config.id] = first.config
             self._trials.pop(config.id, None)
             return
@@ -170,7 +174,7 @@ class InProcessRunner:
 
     def _reject(self, find_problems: Callable[[], Any]) -> None:
         with device_lock(self._options.device_lock_file, alone=False):
-            problems = find_problems()
+            problems = self._launcher.making_room(find_problems)
         for loaded, problem in problems.items():
             self._fail(loaded.config, "wrong", problem)
 
@@ -180,10 +184,10 @@ class InProcessRunner:
             return False
         leader = self._running[best.config.id]
         with device_lock(self._options.device_lock_file, alone=False):
-            if problem := self._check.recheck(leader):
+            if problem := self._launcher.making_room(lambda: self._check.recheck(leader)):
                 self._fail(leader.config, "wrong", problem)
                 return False
-            self._launcher.finish(leader)
+            self._launcher.making_room(lambda: self._launcher.finish(leader))
         return True
 
     def _time(self, jobs: Sequence[Job], how: Callable[[Sequence[Job]], Iterator[tuple[Job, Time]]]) -> Iterator[str]:
@@ -204,7 +208,7 @@ class InProcessRunner:
 
     def _attempt(self, config: Config, work: Callable[[], Any]) -> Any:
         with self._costing_one_config():
-            return self._launcher.attempt(config, work, "timing")
+            return self._launcher.making_room(lambda: self._launcher.attempt(config, work, "timing"), self._timer)
         return None
 
     @contextlib.contextmanager

@@ -6,26 +6,30 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from autotune.base import log
 from autotune.base.errors import require_known
 from autotune.core.call import Call
 from autotune.core.config import Config
 from autotune.core.faults import ConfigFailed, ContextCorrupted, corrupts_context, describe, release_frames
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled, Observer, Stage, hook_arguments, step
+from autotune.core.results import ran_out_of_memory
 from autotune.runners.memory_guard import MemoryGuard
+from autotune.runners.timers import Timer
 from profiler.clocks import Task
 from profiler.device import Device
 from profiler.poison import spoiling_new_tensors
 from profiler.snapshot import Snapshot
-from profiler.tensors import memory_of, shares_memory
+from profiler.tensors import map_arrays, memory_of, shares_memory
 
 # How far outside a view writes are looked for. A kernel that means to write far away does so under every config,
 # and the first shows it. A missing mask, which only some may have, stays close.
 _FIRST_REACH, _LATER_REACH = 1 << 30, 4 << 20
+_T = TypeVar("_T")
 
 
 @dataclass(eq=False)
@@ -41,15 +45,17 @@ class LoadedConfig:
 
 class TrialLauncher:
     def __init__(
-        self, device: Device, call: Call, options: Options, observer: Observer, guard: MemoryGuard | None
+        self, kernel: str, device: Device, call: Call, options: Options, observer: Observer, guard: MemoryGuard | None
     ) -> None:
         device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
-        self._device, self._options, self._observer, self._guard = device, options, observer, guard
+        self._kernel, self.device, self._options = kernel, device, options
+        self._observer, self._guard = observer, guard
         # As in Triton, a hook of the user's own replaces the zeroing.
         self._zeroed = () if options.pre_hook else options.reset_to_zero
         self._result_sizes: list[tuple[int, torch.device]] = []
         self._reach = _FIRST_REACH
         self.snapshot = Snapshot(value for value in call.named.values() if isinstance(value, torch.Generator))
+        self.offloader, self._can_free_memory = self.snapshot.offloader, False
 
     def __enter__(self) -> TrialLauncher:
         return self
@@ -58,7 +64,42 @@ class TrialLauncher:
         # A lost device cannot be restored, and that failure would only hide which config lost it.
         with contextlib.suppress(Exception) if error is ContextCorrupted else contextlib.nullcontext():
             self.snapshot.close()
-            self._device.synchronize()
+            self.device.synchronize()
+
+    def making_room(self, work: Callable[[], _T], timer: Timer | None = None) -> _T:
+        """Return `work()`. If the GPU runs out of memory, free what tuning itself holds there and call `work` again.
+
+        The copies move to the host first, since that only costs time. Then the `timer` is simplified.
+        """
+        offloader, was_on_host = self.offloader, self.offloader.on_host
+        try:
+            while True:
+                can_simplify = timer is not None and not timer.is_simplified
+                self._can_free_memory = torch.cuda.is_initialized() and (can_simplify or not offloader.on_host)
+                try:
+                    return work()
+                except torch.OutOfMemoryError as error:
+                    if not self._can_free_memory:
+                        raise
+                    release_frames(error)
+                if timer is not None and offloader.on_host:
+                    timer.simplify()
+                    self.warn("the GPU is short of memory, so timing uses no cache flush, graph or do_bench.")
+                self._move_copies(on_host=True)
+                self.device.release_cached_memory()
+        except ConfigFailed:
+            self._move_copies(on_host=was_on_host)  # The config fails by itself, so the copies were not in its way.
+            raise
+        finally:
+            self._can_free_memory = False
+            if offloader.on_host and not was_on_host:
+                self.warn(
+                    "the GPU is short of memory, so copies of the arguments and outputs are kept in host memory, and "
+                    "checks that do not fit run on the CPU. Tuning is slower."
+                )
+
+    def warn(self, message: str, *, once: str | None = None) -> None:
+        log.warn(f"{self._kernel}: {message}", once=once and (self._kernel, once))
 
     @contextlib.contextmanager
     def blaming(self, config: Config, stage: Stage) -> Iterator[None]:
@@ -69,11 +110,13 @@ class TrialLauncher:
                 if corrupts_context(error):
                     raise ContextCorrupted(config, describe(error)) from error
                 try:
-                    self._device.synchronize()
+                    self.device.synchronize()
                 except Exception as sticky:
                     raise ContextCorrupted(config, describe(sticky)) from sticky
                 message = describe(error)
                 release_frames(error)
+                if self._can_free_memory and ran_out_of_memory(message):
+                    raise torch.OutOfMemoryError(message) from None
                 raise ConfigFailed(config, message) from None
 
     def attempt(self, config: Config, work: Callable[[], Any], stage: Stage = "running") -> Any:
@@ -83,8 +126,8 @@ class TrialLauncher:
         try:
             with self.blaming(config, stage):
                 result = work()
-                self._device.synchronize()
-        except ConfigFailed:
+                self.device.synchronize()
+        except (ConfigFailed, torch.OutOfMemoryError):
             self._check_memory(config)
             raise
         self._check_memory(config)
@@ -181,7 +224,16 @@ class TrialLauncher:
             prepare()
             result = self.attempt(loaded.config, launch)
         self.expect_results_like(result)
-        return result
+        if not self.offloader.on_host:
+            return result
+        # The next launch may need the room of this result.
+        return map_arrays(lambda a: a if shares_memory(a, loaded.call.named) else self.offloader.adopt(a), result)
+
+    def _move_copies(self, *, on_host: bool) -> None:
+        if on_host != self.offloader.on_host:
+            self.offloader.move(on_host=on_host)
+            if self._guard:
+                self._guard.follow(self.snapshot)
 
     def _check_memory(self, config: Config) -> None:
         if self._guard:

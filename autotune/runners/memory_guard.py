@@ -15,32 +15,35 @@ class MemoryGuard:
     """Holds a checksum of each piece of memory that no config may change. `margins` lie around the arguments."""
 
     def __init__(self, arguments: Mapping[str, Any], margins: Mapping[str, Iterable[torch.Tensor]]) -> None:
-        self._fixed: dict[tuple[int, int], _Watched] = {}
+        self._margins = [one for name, tensors in margins.items() for one in _watch(list(tensors), f"outside {name}")]
         self._inputs = [
-            _Watched(tensor, f"to {name}, which it should only read")
-            for name, value in arguments.items()
-            for tensor in memory_of(value)
+            one for name, value in arguments.items() for one in _watch(value, f"to {name}, which it should only read")
         ]
-        self._regions = 0
-        for name, tensors in margins.items():
-            self.protect(list(tensors), f"outside {name}")
+        self._protected: list[Any] = []
+        self._copies: list[_Watched] = []
+        self._regions, self._on_host = 0, False
 
-    def protect(self, value: Any, where: str = "outside its arguments") -> None:
-        for tensor in memory_of(value):
-            if (place := (tensor.data_ptr(), tensor.nbytes)) not in self._fixed:
-                self._fixed[place] = _Watched(tensor, where)
+    def protect(self, value: Any) -> None:
+        self._protected.append(value)
+        self._copies += _watch(value)
 
     def follow(self, snapshot: Snapshot) -> None:
         """What a snapshot has saved may be written, and its copies may not."""
-        if len(regions := snapshot.regions) != self._regions:
-            self._regions = len(regions)
+        if self._on_host != snapshot.offloader.on_host:  # The copies have moved.
+            self._copies, self._on_host = _watch(self._protected), snapshot.offloader.on_host
+        if regions := snapshot.regions[self._regions :]:
+            self._regions += len(regions)
             self.protect([saved for _, saved in regions])
             self._inputs = [one for one in self._inputs if not any(overlap(one.tensor, live) for live, _ in regions)]
 
     def violation(self) -> str | None:
-        watched = [*self._fixed.values(), *self._inputs]
+        watched = [*self._margins, *self._copies, *self._inputs]
         sums = [one.checksum() for one in watched]  # All are queued before the first is waited for.
         return next((f"wrote {one.where}" for one, now in zip(watched, sums, strict=True) if int(now) != one.sum), None)
+
+
+def _watch(value: Any, where: str = "outside its arguments") -> list[_Watched]:
+    return [_Watched(tensor, where) for tensor in memory_of(value)]
 
 
 class _Watched:

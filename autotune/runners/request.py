@@ -28,5 +28,5 @@ class RunRequest:
         if not self.options.check:
             return Check()
         if self.options.checks_explicitly:
-            return ExplicitCheck(self.name, launcher, self.options)
-        return ConsensusCheck(self.name, launcher, self.options, self.mentions, self.vote_weights)
+            return ExplicitCheck(launcher, self.options)
+        return ConsensusCheck(launcher, self.options, self.mentions, self.vote_weights)

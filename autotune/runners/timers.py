@@ -13,7 +13,7 @@ import numpy as np
 from autotune.core.fingerprint import fingerprint
 from autotune.core.options import Options
 from profiler import race
-from profiler.clocks import Task, clock_for
+from profiler.clocks import EventClock, Task, clock_for
 from profiler.device import Device
 from profiler.timing import Schedule, measure
 
@@ -33,6 +33,7 @@ class Job:
 
 
 class Timer(Protocol):
+    is_simplified: bool
     margin: float  # How many times slower than the best a job may have seemed, and yet win when it settles.
 
     def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
@@ -41,19 +42,12 @@ class Timer(Protocol):
     def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
         """Better times, if there are any to be had, for jobs that were timed before, here or elsewhere."""
 
+    def simplify(self) -> None:
+        """From now on use no flush buffer, graph or `do_bench`, which need memory. The finalists are timed again."""
+
 
 def timer_for(options: Options, device: Device) -> Timer:
-    if do_bench := options.do_bench:
-        return _Once(lambda task: _from_do_bench(do_bench(task, quantiles=(0.5, 0.2, 0.8))))
-    clock = clock_for(device, cuda_graph=options.use_cuda_graph)
-    if (schedule := schedule_of(options)) is None:
-        return _Race(clock.sample)
-
-    def on_schedule(task: Task) -> Time:
-        timing = measure(clock, task, schedule)
-        return Time(timing.median_us, timing.spread_us)
-
-    return _Once(on_schedule)
+    return _Once(options, device) if options.do_bench or schedule_of(options) else _Race(device)
 
 
 def timer_id(options: Options, beside: Sequence[object]) -> str:
@@ -73,10 +67,10 @@ def schedule_of(options: Options) -> Schedule | None:
 
 
 class _Once:
-    margin = 1.0
+    margin, is_simplified = 1.0, False
 
-    def __init__(self, time: Callable[[Task], Time]) -> None:
-        self._time = time
+    def __init__(self, options: Options, device: Device) -> None:
+        self._options, self._device = options, device
 
     def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
         for job in jobs:
@@ -84,14 +78,26 @@ class _Once:
                 yield job, time
 
     def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
-        return iter(())
+        return self.time(jobs if self.is_simplified else (), math.inf)
+
+    def simplify(self) -> None:
+        self.is_simplified = True
+
+    def _time(self, task: Task) -> Time:
+        options, in_full = self._options, not self.is_simplified
+        if options.do_bench and in_full:
+            return _from_do_bench(options.do_bench(task, quantiles=(0.5, 0.2, 0.8)))
+        # A clock for each task, so that no graph holds memory afterwards.
+        clock = clock_for(self._device, flush_l2=in_full, cuda_graph=in_full and options.use_cuda_graph)
+        timing = measure(clock, task, schedule_of(options) or Schedule())
+        return Time(timing.median_us, timing.spread_us)
 
 
 class _Race:
-    margin = race.STEADY_MARGIN
+    margin, is_simplified = race.STEADY_MARGIN, False
 
-    def __init__(self, sample: Callable[[Task, int], list[float]]) -> None:
-        self._sample = sample
+    def __init__(self, device: Device) -> None:
+        self._clock = clock_for(device)
         self._lanes: dict[Job, race.Lane] = {}
 
     def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
@@ -99,16 +105,23 @@ class _Race:
         return self._times(jobs)
 
     def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+        if self.is_simplified:  # Some lanes may have been timed with a flush.
+            self._lanes = {}
         self._run_heats([job for job in jobs if job not in self._lanes], math.inf)
         race.run_final([self._lanes[job] for job in jobs])
         return self._times(jobs)
+
+    def simplify(self) -> None:
+        self.is_simplified = True
+        if isinstance(self._clock, EventClock):
+            self._clock.flush_l2 = False
 
     def _run_heats(self, jobs: Sequence[Job], cutoff: float) -> None:
         self._lanes |= {job: self._lane(job) for job in jobs}
         race.run_heats([self._lanes[job] for job in jobs], cutoff)
 
     def _lane(self, job: Job) -> race.Lane:
-        sample = self._sample
+        sample = self._clock.sample
         return race.Lane(lambda count: job.attempt(lambda: sample(job.task, count)) or [])
 
     def _times(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from autotune import autotune
 from profiler import snapshot
 from profiler.snapshot import Snapshot
 from profiler.tensors import memory_of
@@ -37,18 +36,6 @@ def test_any_kind_of_tensor_or_array_is_restored(make):
     assert saved.changed(value)
     saved.close()
     assert repr(value) == repr(make())
-
-
-def test_with_no_room_on_the_device_the_copy_is_made_in_host_memory(monkeypatch):
-    def no_room(tensor):
-        raise torch.OutOfMemoryError
-
-    made_on, empty_like = [], torch.empty_like
-    monkeypatch.setattr(torch.Tensor, "clone", no_room, raising=False)
-    monkeypatch.setattr(snapshot.torch, "empty_like", lambda t, device: made_on.append(device) or empty_like(t))
-    x = torch.ones(100)
-    autotune([{"n": 1}, {"n": 2}])(lambda x, n: x[:2].mul_(2))(x)
-    assert (made_on, x.sum().item()) == (["cpu"], 102)
 
 
 def test_a_second_ctrl_c_does_not_cut_the_restore_short(monkeypatch):

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from autotune.base import log
 from autotune.core.options import Options
 from autotune.core.results import Checked
 from autotune.runners.checks.base import Check, rechecks
 from autotune.runners.checks.outputs import Outputs, holds_numbers
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.consensus import Vote, Voter
+from profiler.device import Gpu
+from profiler.tensors import map_arrays
 from profiler.tolerance import chosen_tolerance
 
 _RANDOM = re.compile(r"^rand|seed|philox|dropout|bernoulli|(^|_)rng|^(normal|uniform)_?$", re.IGNORECASE)
@@ -29,14 +30,9 @@ class ConsensusCheck(Check):
     needs_all = True
 
     def __init__(
-        self,
-        kernel: str,
-        launcher: TrialLauncher,
-        options: Options,
-        mentions: Collection[str],
-        vote_weights: Mapping[str, int],
+        self, launcher: TrialLauncher, options: Options, mentions: Collection[str], vote_weights: Mapping[str, int]
     ) -> None:
-        self._kernel, self._launcher, self._options = kernel, launcher, options
+        self._launcher, self._options = launcher, options
         self._mentions, self._vote_weights = mentions, vote_weights
         self._outputs = Outputs(launcher, options.outputs)
         self._returns = self._has_warned = False
@@ -64,7 +60,7 @@ class ConsensusCheck(Check):
     def review(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
         objections = self._hold_vote(configs)
         if self.no_majority:
-            self._warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
+            self._launcher.warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
         return objections
 
     def recheck(self, winner: LoadedConfig) -> str | None:
@@ -75,7 +71,7 @@ class ConsensusCheck(Check):
                     self._warn_of({winner: objection})
                     return f"on repeat {run}, after agreeing before: {objection}"
         elif winner in self._excused:
-            self._warn(
+            self._launcher.warn(
                 f"the fastest config, {winner.config}, disagrees with most, in a way that another layout or another "
                 f"order could explain. It wins unchecked. {_ADVICE}"
             )
@@ -90,12 +86,9 @@ class ConsensusCheck(Check):
         if sum(weights.values()) < 2 or not (self._returns or self._names(configs[0])):
             return {}
         voters = {loaded: Voter(functools.partial(self._run, loaded), weights[loaded]) for loaded in configs}
-        try:
-            vote = self._open_vote(configs)
-            verdicts = vote.hold(list(voters.values()))
-        except torch.OutOfMemoryError:
-            self._warn("there is no room to compare the configs' outputs, so the winner is unchecked.")
-            return {}
+        vote = self._open_vote(configs)
+        verdicts = vote.hold(list(voters.values()))
+        vote.majority = map_arrays(self._launcher.offloader.adopt, vote.majority)
         self.no_majority = bool(vote.votes) and not vote.majority
         self._vote = vote
         self._confirmed = {loaded for loaded, voter in voters.items() if verdicts[voter].confirmed}
@@ -111,7 +104,8 @@ class ConsensusCheck(Check):
         self._launcher.reset(first)
         self._outputs.poison.apply()
         return Vote(
-            {label: view.clone() for label, view in self._outputs.tensors(first, self._names(first)).items()},
+            map_arrays(self._launcher.offloader.clone, self._outputs.tensors(first, self._names(first))),
+            on_gpu=isinstance(self._launcher.device, Gpu),
             random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
             tolerance=chosen_tolerance(options.rtol, options.atol),
             all_matter=bool(options.outputs),
@@ -130,7 +124,4 @@ class ConsensusCheck(Check):
             self._has_warned = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1
             also = f" and {others} more" if others else ""
-            self._warn(f"rejected the config {first.config}{also}: {why.splitlines()[0]}. {_ADVICE}")
-
-    def _warn(self, message: str) -> None:
-        log.warn(f"{self._kernel}: {message}")
+            self._launcher.warn(f"rejected the config {first.config}{also}: {why.splitlines()[0]}. {_ADVICE}")

@@ -19,7 +19,7 @@ class Outputs:
     def __init__(self, launcher: TrialLauncher, named: Sequence[str] | None) -> None:
         self._launcher, self._named = launcher, named
         self._written: set[str] = set()
-        self.poison = Poison()
+        self.poison = Poison(launcher.offloader)
 
     def observe(self, loaded: LoadedConfig, result: Any) -> None:
         """Learn from an entrant's first run. This may launch it again."""
@@ -42,12 +42,11 @@ class Outputs:
         return [name for name, memory in loaded.saved.items() if shares_memory(memory, result)]
 
     def tensors(self, loaded: LoadedConfig, names: Sequence[str]) -> dict[str, torch.Tensor]:
-        """The memory of these arguments, by label. What had no room for one copy has none for more."""
+        """The memory of these arguments, by label."""
         labelled: dict[str, torch.Tensor] = {}
         for name in names:
             memory = loaded.saved.get(name) or memory_of(loaded.call.named[name])
-            if not (name in loaded.saved and self._launcher.snapshot.on_host(memory)):
-                labelled |= {f"{name}[{i}]" if len(memory) > 1 else name: view for i, view in enumerate(memory)}
+            labelled |= {f"{name}[{i}]" if len(memory) > 1 else name: view for i, view in enumerate(memory)}
         return labelled
 
     def results(self, loaded: LoadedConfig, names: Sequence[str], result: Any) -> dict[str, torch.Tensor]:
@@ -57,7 +56,8 @@ class Outputs:
             for path, leaf in _numbers(result, "")
             if (tensor := as_tensor(leaf)).numel() and not self.behind(loaded, leaf)
         }
-        return self.tensors(loaded, names) | fresh
+        arguments: dict[str, torch.Tensor] = self._launcher.offloader.beside_copies(self.tensors(loaded, names))
+        return arguments | fresh
 
     def learn_poison(self, loaded: LoadedConfig, names: Sequence[str]) -> None:
         """Let an entrant that is taken to be right show which elements of these arguments it only stores to."""
@@ -69,9 +69,7 @@ class Outputs:
             return self.results(loaded, names, None if self._named else result)
 
         if self.poison.wants(targets):
-            # Without room for it there is no poison, and a check that then cannot fail says so.
-            with contextlib.suppress(torch.OutOfMemoryError):
-                self.poison.learn(targets, rerun)
+            self.poison.learn(targets, rerun)
 
     def _discover(self, loaded: LoadedConfig) -> Iterator[str]:
         """A run that changed nothing may have stored the answer over itself. Spoil each argument, and see.
@@ -83,7 +81,7 @@ class Outputs:
                 if tensor.is_floating_point() and can_spoil(tensor):
                     with contextlib.suppress(ConfigFailed):
                         self._launcher.run(loaded, lambda tensor=tensor: spoil(tensor))  # type: ignore[misc]
-                        if not spoiled(tensor).all():
+                        if not spoiled(self._launcher.offloader.beside_copies(tensor)).all():
                             yield name
         self._launcher.reset(loaded)
 

@@ -3,46 +3,58 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 import profiler
-from autotune.base import log
 from autotune.base.errors import require_known
+from autotune.core.faults import describe, release_frames
 from autotune.core.options import Options
-from autotune.core.results import Checked
+from autotune.core.results import Checked, ran_out_of_memory
 from autotune.runners.checks.base import Check, rechecks
 from autotune.runners.checks.outputs import Outputs, holds_arrays, holds_numbers
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.closeness import deviation, is_numeric
-from profiler.tensors import arrays_in, as_tensor, map_arrays, shares_memory, wraps_tensor
+from profiler.tensors import arrays_in, as_tensor, map_arrays, shares_memory, to_host, wraps_tensor
+from profiler.tolerance import gpu_tolerances
 
 _NOT_YET: Any = object()
+_Move = Callable[[Any], Any]  # Puts the tensors in a value where a check is to run.
+
+
+class _NoRoom(Exception):
+    """A check that does not fit on the GPU has failed on the CPU."""
 
 
 class ExplicitCheck(Check):
-    def __init__(self, kernel: str, launcher: TrialLauncher, options: Options) -> None:
-        self._kernel, self._launcher, self._options = kernel, launcher, options
+    def __init__(self, launcher: TrialLauncher, options: Options) -> None:
+        self._launcher, self._options = launcher, options
         self._outputs = Outputs(launcher, options.outputs)
         self._expected = _NOT_YET if options.reference else None
-        self._has_rejected = self._can_fail = False
+        self._has_rejected = self._can_fail = self._on_cpu = self._is_given_up = False
         self._deviations: dict[LoadedConfig, float | None] = {}
 
     def prepare(self, loaded: LoadedConfig) -> None:
-        if self._expected is _NOT_YET:
-            self._expected = self._run_reference(loaded)
-            self._launcher.snapshot.restore()
-            self._launcher.expect_results_like(self._expected)
-            if not self._options.manual_check:  # That may change what it is given.
-                self._launcher.protect(self._expected)
+        if self._expected is not _NOT_YET or self._is_given_up:
+            return
+        try:
+            expected = self._where_it_fits(functools.partial(self._run_reference, loaded))
+        except _NoRoom as error:
+            return self._give_up(error)
+        self._launcher.snapshot.restore()
+        self._launcher.expect_results_like(expected)
+        self._expected = map_arrays(self._launcher.offloader.adopt, expected)
+        if not self._options.manual_check:  # That may change what it is given.
+            self._launcher.protect(self._expected)
 
     def judge(self, loaded: LoadedConfig, result: Any) -> str | None:
         self._outputs.observe(loaded, result)
-        if problem := self._problem(loaded, result):
+        if (problem := self._problem(loaded, result)) or self._is_given_up:
             return problem
         self._outputs.learn_poison(loaded, self._select(loaded, result)[1])
         return None
@@ -56,15 +68,17 @@ class ExplicitCheck(Check):
         for run in rechecks():
             if problem := self._run(winner):
                 return f"on repeat {run}, after passing before: {problem}"
+        if self._is_given_up:
+            return None
         if not self._options.manual_check:
-            out, _ = self._select(winner, self._launcher.run(winner))
-            self._deviations[winner] = deviation(*self._comparable(out))
+            pair = self._comparable(self._select(winner, self._launcher.run(winner))[0])
+            self._deviations[winner] = self._where_it_fits(lambda move: deviation(*move(pair)))
         self._can_fail = self._has_rejected or not self._passes_idle(winner)
         if not self._can_fail:
-            log.warn(
-                f"{self._kernel}: on these arguments the check would pass a kernel that did nothing, so the winner "
-                "is unchecked. It is checked again by the next process, or by tune() on real data.",
-                once=(self._kernel, "idle"),
+            self._launcher.warn(
+                "on these arguments the check would pass a kernel that did nothing, so the winner is unchecked. "
+                "It is checked again by the next process, or by tune() on real data.",
+                once="idle",
             )
         return None
 
@@ -74,7 +88,35 @@ class ExplicitCheck(Check):
     def deviation(self, loaded: LoadedConfig) -> float | None:
         return self._deviations.get(loaded)
 
-    def _run_reference(self, loaded: LoadedConfig) -> Any:
+    def _where_it_fits(self, work: Callable[[_Move], Any]) -> Any:
+        """Return `work(move)`, run on the GPU or, if moving the copies off the GPU has not made room, on the CPU."""
+        offloader = self._launcher.offloader
+        if not self._on_cpu:
+            try:
+                return work(offloader.on_device)
+            except RuntimeError as error:
+                if not ran_out_of_memory(message := describe(error)):
+                    raise
+                release_frames(error)
+                if not offloader.on_host:  # The launcher moves the copies, and tries again.
+                    raise torch.OutOfMemoryError(message) from None
+            self._on_cpu = True  # For good, since the reference's answer may now be on the CPU.
+        try:
+            with gpu_tolerances():
+                return work(to_host)
+        except profiler.Mismatch:
+            raise
+        except Exception as error:
+            raise _NoRoom(describe(error).partition("\n")[0]) from None
+
+    def _give_up(self, error: _NoRoom) -> None:
+        self._is_given_up, self._can_fail = True, False
+        self._launcher.warn(
+            f"the check has no room on the GPU and fails on the CPU ({error}), so the winner is unchecked. "
+            "It is checked again by the next process, or by tune()."
+        )
+
+    def _run_reference(self, loaded: LoadedConfig, move: _Move) -> Any:
         reference, call = self._options.reference, loaded.call
         assert reference is not None
         with self._launcher.snapshot.guarding(call.named.values()), contextlib.ExitStack() as modes:
@@ -82,7 +124,7 @@ class ExplicitCheck(Check):
             for kind in "cpu", "cuda":
                 if torch.is_autocast_enabled(kind):
                     modes.enter_context(torch.autocast(kind, enabled=False))
-            views = call.map(lambda value: map_arrays(_view, value))  # So that it cannot reshape the caller's.
+            views = call.map(lambda value: move(map_arrays(_view, value)))  # So that it cannot reshape the caller's.
             expected = reference(views, views.named)
         if expected is None:
             raise ValueError("reference returned None; it must return the right answer, not write it in place")
@@ -93,20 +135,25 @@ class ExplicitCheck(Check):
 
     def _problem(self, loaded: LoadedConfig, result: Any) -> str | None:
         try:
-            self._compare(loaded, self._select(loaded, result)[0])
+            if not self._is_given_up:
+                self._where_it_fits(functools.partial(self._compare, loaded, self._select(loaded, result)[0]))
+        except _NoRoom as error:
+            self._give_up(error)
         except profiler.Mismatch as mismatch:
             self._has_rejected = True
             return str(mismatch)
         return None
 
-    def _compare(self, loaded: LoadedConfig, out: Any) -> None:
-        options, expected = self._options, self._expected
+    def _compare(self, loaded: LoadedConfig, out: Any, move: _Move) -> None:
+        options = self._options
         if check := options.manual_check:
             values = {**loaded.call.named, **loaded.config}
-            profiler.manual_check(out, expected, lambda out, ref: check(loaded.call, values, out, ref))
+            wanted = values if check.takes_all else check.sources(loaded.call, values).values()
+            values |= {name: move(values[name]) for name in wanted}
+            profiler.manual_check(move(out), move(self._expected), functools.partial(check, loaded.call, values))
             return
         tolerance = {"rtol": options.rtol, "atol": options.atol}
-        profiler.assert_close(*self._comparable(out), **tolerance, max_mismatch=options.max_mismatch)
+        profiler.assert_close(*move(self._comparable(out)), **tolerance, max_mismatch=options.max_mismatch)
 
     def _comparable(self, out: Any) -> tuple[Any, Any]:
         names, expected = self._options.outputs, self._expected
@@ -145,12 +192,15 @@ class ExplicitCheck(Check):
         """Whether a kernel that did nothing would pass."""
         out, names = self._select(winner, self._launcher.run(winner))
         if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)) or not names:
-            arrays = list(arrays_in(out))  # For a new result, doing nothing means returning zeros.
+            # For a new result, doing nothing means returning zeros.
+            arrays = self._launcher.offloader.beside_copies(list(arrays_in(out)))
             return bool(arrays) and not any(is_numeric(array) and as_tensor(array).ne(0).any() for array in arrays)
         self._launcher.reset(winner)
         self._outputs.poison.apply()
         try:
-            self._compare(winner, out)
+            self._where_it_fits(functools.partial(self._compare, winner, out))
+        except torch.OutOfMemoryError:
+            raise
         except Exception:  # On data of our making, any exception is a rejection.
             return False
         return True

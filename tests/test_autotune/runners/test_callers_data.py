@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune import TuningError, autotune
-from profiler import snapshot
+from profiler.offload import Offloader
 from tests.support import blocks
 
 
@@ -144,17 +144,17 @@ def test_data_is_restored_when_tuning_raises(error, after):
 
 @pytest.mark.parametrize("options", [{}, {"reference": lambda x: x + 1}])
 def test_nothing_is_kept_alive_afterwards(options, monkeypatch):
-    copies, spare_copy = [], snapshot.spare_copy
+    copies, clone = [], Offloader.clone
 
-    def tracked(tensor):
-        copy = spare_copy(tensor)
+    def tracked(offloader, tensor):
+        copy = clone(offloader, tensor)
         copies.append(weakref.ref(copy))
         return copy
 
     def kernel(x, out, BLOCK):
         out.copy_(x + 1 / (BLOCK != 2))
 
-    monkeypatch.setattr(snapshot, "spare_copy", tracked)
+    monkeypatch.setattr(Offloader, "clone", tracked)
     kernel, x, out = tuned(kernel, **options), torch.ones(4), torch.ones(4)
     references = [weakref.ref(value) for value in (x, out, x.untyped_storage(), out.untyped_storage())]
     gc.disable()
