@@ -11,7 +11,7 @@ import triton.language as tl
 from autotune import Space, autotune
 from autotune.batch import Column, Op
 
-from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike
+from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike, space_for_this_gpu
 
 Pair = tuple[int, int]
 
@@ -24,10 +24,14 @@ def _tile_suits(BLOCK_M: int, BLOCK_N: int, BLOCK_K: int, pixels: int, filters: 
     )
 
 
-SPACE = (
+SPACE = space_for_this_gpu(
     Space(BLOCK_M=[64, 128], BLOCK_N=[32, 64, 128], BLOCK_K=[16, 32, 64], num_warps=[4], num_stages=[3])
-    + Space(BLOCK_M=[128, 256], BLOCK_N=[64, 128], BLOCK_K=[32, 64], num_warps=[8], num_stages=[3])
-).where(_tile_suits)
+    + Space(BLOCK_M=[128, 256], BLOCK_N=[64, 128], BLOCK_K=[32, 64], num_warps=[8], num_stages=[3]),
+    amd=Space(BLOCK_M=[64], BLOCK_N=[32], BLOCK_K=[16], num_warps=[4], num_stages=[2])
+    + Space(BLOCK_M=[64, 128], BLOCK_N=[64, 128], BLOCK_K=[64], num_warps=[4], num_stages=[2])
+    + Space(BLOCK_M=[256], BLOCK_N=[64, 128], BLOCK_K=[32], num_warps=[8], num_stages=[2]),
+    where=_tile_suits,
+)
 
 
 def reference(x: torch.Tensor, weight: torch.Tensor, STRIDE: Pair, PADDING: Pair, DILATION: Pair) -> torch.Tensor:

@@ -17,7 +17,7 @@ from autotune import Space, autotune
 from autotune.batch import Column, Op
 
 from . import vllm
-from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike
+from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike, space_for_this_gpu
 
 # Powers of two, and the other batch sizes that vLLM tunes for.
 _BATCHES = sorted([*(1 << power for power in range(32)), 24, 48, 96, 1536, 3072])
@@ -32,10 +32,13 @@ def _tile_suits(BLOCK_M: int, BLOCK_N: int, tokens: int, TOP_K: int, EXPERTS: in
     return max(16, 4 * _batch(tokens) * TOP_K / EXPERTS) >= BLOCK_M and max(32, 2 * N - 1) >= BLOCK_N
 
 
-SPACE = (
+SPACE = space_for_this_gpu(
     Space(BLOCK_M=[16, 32, 64], BLOCK_N=[32, 64, 128], BLOCK_K=[64, 128], num_warps=[4], num_stages=[3])
-    + Space(BLOCK_M=[128], BLOCK_N=[64, 128], BLOCK_K=[32, 64], num_warps=[8], num_stages=[3, 4])
-).where(_tile_suits)
+    + Space(BLOCK_M=[128], BLOCK_N=[64, 128], BLOCK_K=[32, 64], num_warps=[8], num_stages=[3, 4]),
+    amd=Space(BLOCK_M=[16, 32, 64], BLOCK_N=[32, 64], BLOCK_K=[64], num_warps=[4], num_stages=[2])
+    + Space(BLOCK_M=[128], BLOCK_N=[64, 128], BLOCK_K=[32], num_warps=[8], num_stages=[2]),
+    where=_tile_suits,
+)
 
 
 def _silu_gate(both: torch.Tensor) -> torch.Tensor:

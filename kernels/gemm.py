@@ -12,7 +12,7 @@ import triton.language as tl
 from autotune import Space, autotune
 from autotune.batch import Column, Op
 
-from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_matrices
+from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_matrices, space_for_this_gpu
 
 
 def _tile_suits(BLOCK_M: int, BLOCK_N: int, M: int, N: int) -> bool:
@@ -20,11 +20,15 @@ def _tile_suits(BLOCK_M: int, BLOCK_N: int, M: int, N: int) -> bool:
     return max(32, 2 * M - 1) >= BLOCK_M and max(64, 2 * N - 1) >= BLOCK_N
 
 
-SPACE = (
+SPACE = space_for_this_gpu(
     Space(BLOCK_M=[32, 64], BLOCK_N=[64, 128], BLOCK_K=[32, 64], GROUP_M=[8], num_warps=[4], num_stages=[4])
     + Space(BLOCK_M=[128], BLOCK_N=[64, 128], BLOCK_K=[32, 64], GROUP_M=[8], num_warps=[4, 8], num_stages=[4])
-    + Space(BLOCK_M=[128], BLOCK_N=[256], BLOCK_K=[32, 64], GROUP_M=[8], num_warps=[8], num_stages=[3, 4])
-).where(_tile_suits)
+    + Space(BLOCK_M=[128], BLOCK_N=[256], BLOCK_K=[32, 64], GROUP_M=[8], num_warps=[8], num_stages=[3, 4]),
+    amd=Space(BLOCK_M=[32, 64], BLOCK_N=[64, 128], BLOCK_K=[64], GROUP_M=[8], num_warps=[4], num_stages=[2])
+    + Space(BLOCK_M=[128], BLOCK_N=[128], BLOCK_K=[64], GROUP_M=[8], num_warps=[4, 8], num_stages=[2])
+    + Space(BLOCK_M=[128], BLOCK_N=[256], BLOCK_K=[32], GROUP_M=[8], num_warps=[8], num_stages=[2]),
+    where=_tile_suits,
+)
 
 
 def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

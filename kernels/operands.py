@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from autotune import Space
 from autotune.batch import Column
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 DTYPE = Column("dtype", default="float16", choices=("float16", "bfloat16", "float32"), aliases=("data_type",))
 # Read from the environment, so that cpu_gemm need not import Triton.
 TRITON_DEVICES = ("cpu",) if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
+
+
+def space_for_this_gpu(common: Space, *, amd: Space, where: Callable[..., bool]) -> Space:
+    """`common`, and on ROCm the `amd` configs too, which fit 64 KiB of shared memory in every dtype."""
+    space = (common + amd if torch.version.hip else common).where(where)
+    space.hashed_products = len(common.products)  # Rows that were tuned without the `amd` configs stay current.
+    return space
 
 
 def randn(*sizes: int, dtype: str, device: str) -> torch.Tensor:

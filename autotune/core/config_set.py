@@ -68,10 +68,9 @@ class ConfigSet:
     @functools.cached_property
     def extent(self) -> tuple[int, str]:
         """How many configs are declared before filtering, and a hash of them."""
-        axes = [encode(list(product.axes.items())) for product in self._products]
-        return len(self._by_id) + sum(product.size for product in self._products), digest(
-            repr([axes, sorted(self._by_id)])
-        )
+        products = self._products[: getattr(self.declared, "hashed_products", None)]
+        axes = [encode(list(product.axes.items())) for product in products]
+        return len(self._by_id) + sum(product.size for product in products), digest(repr([axes, sorted(self._by_id)]))
 
     def watches(self, name: str) -> bool:
         """Whether some `where` looks at this argument."""

@@ -60,6 +60,8 @@ class Space:
     only parameters; those that name a kernel's arguments apply when it is called.
     """
 
+    hashed_products: int | None = None  # If set, later products are left out of the hash that stored rows hold.
+
     def __init__(self, /, **values: Iterable[Any]) -> None:
         if not values:
             raise ValueError("a Space needs at least one parameter, as in Space(BLOCK=[64, 128])")
