@@ -47,4 +47,6 @@ class Offloader:
 
     def on_device(self, value: Any) -> Any:
         """Return `value` with each copy in it on the device that the copy came from."""
+        if not self.on_host:
+            return value
         return map_arrays(lambda array: array.to(self._devices[array]) if array in self._devices else array, value)

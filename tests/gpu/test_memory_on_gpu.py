@@ -66,6 +66,20 @@ def test_with_4_mib_free_a_wrong_config_loses_and_data_is_changed_once(leave_fre
     the_one_warning(logged, "kept in host memory")
 
 
+def test_copies_move_under_inference_mode_and_a_default_device(leave_free):
+    with torch.inference_mode(), torch.device("cuda"):
+        add_when_full(leave_free, add_function, "reference", out_mib=12, free_mib=20)
+
+
+def test_on_the_host_a_check_that_cannot_fail_still_says_so(leave_free, logged):
+    kernel = autotune(Space(BLOCK=[1, 2]), reference=lambda x: x * 2, do_bench=InOrder())(lambda x, BLOCK: x.mul_(2))
+    x = ones(12).zero_()
+    leave_free(4)
+    kernel(x)
+    assert kernel.report.checked == "none"
+    the_one_warning(logged, "a kernel that did nothing")
+
+
 @pytest.mark.parametrize("free_mib", [20, 120])
 def test_a_256_mib_output_is_restored_and_voted_on(leave_free, free_mib):
     add_when_full(leave_free, add_kernel, "consensus", out_mib=256, free_mib=free_mib, sizes=(16, 32))
