@@ -160,6 +160,8 @@ def test_each_timed_run_is_queued_behind_a_restore_a_flush_and_a_spin(cuda, monk
     monkeypatch.setattr(snapshot._Region, "restore", lambda region: cuda.note("restore"))
     monkeypatch.setattr(torch.Tensor, "zero_", lambda tensor: cuda.note("flush"), raising=False)
     monkeypatch.setattr(knobs.runtime, "launch_enter_hook", lambda metadata: cuda.note("launch"))
+    bump.tune(torch.ones(64), grid=(1,))  # A first load can take so long that timing starts between the two checks.
+    cuda.reset()
     bump.tune(torch.ones(64), grid=(1,))
     steps = " ".join(cuda.calls)
     assert steps.startswith("synchronize launch synchronize launch synchronize")
