@@ -112,7 +112,12 @@ def leave_free():
 def logged(caplog):
     """logged(level) gives the lines that the autotune logger has written at that level."""
     caplog.set_level(logging.INFO, logger="autotune")
-    return lambda level="WARNING": [record.getMessage() for record in caplog.records if record.levelname == level]
+
+    def lines(level="WARNING"):
+        ours = [record for record in caplog.records if record.name == "autotune"]
+        return [record.getMessage() for record in ours if record.levelname == level]
+
+    return lines
 
 
 @pytest.fixture
