@@ -87,8 +87,18 @@ int standin_attribute(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return 228 << 10;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 132;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
-    default: return 1;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return 1024;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return 2048;
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return 1980000;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return 2619000;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return 5120;
+    default: return UNKNOWN_ATTRIBUTE;
   }
+}
+
+REPLACEABLE CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  *value = standin_attribute(attribute);
+  return *value == UNKNOWN_ATTRIBUTE ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
@@ -107,7 +117,6 @@ SUCCEEDS(cuGetErrorString(CUresult error, const char **text),
          *text = error == CUDA_ERROR_ILLEGAL_ADDRESS ? "an illegal memory access was encountered" : "stand-in error")
 SUCCEEDS(cuDeviceGetCount(int *count), *count = DEVICES)
 SUCCEEDS(cuDeviceGet(CUdevice *device, int ordinal), *device = ordinal)
-SUCCEEDS(cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device), *value = standin_attribute(attribute))
 SUCCEEDS(cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device), *context = (CUcontext)(device + 1L))
 SUCCEEDS(cuCtxGetCurrent(CUcontext *context), *context = (CUcontext)(standin_device + 1L))
 SUCCEEDS(cuCtxSetCurrent(CUcontext context), standin_device = (long)context - 1)

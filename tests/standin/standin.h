@@ -6,7 +6,7 @@
 
 #define REPLACEABLE __attribute__((weak))  // The emulation's definition wins, where it has one.
 
-enum { DEVICES = 2, MOST_PARAMETERS = 128 };
+enum { DEVICES = 2, MOST_PARAMETERS = 128, UNKNOWN_ATTRIBUTE = -1 };
 
 typedef struct {
   uint64_t hash;

@@ -127,6 +127,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   TRY(check_ordinal(device));
   bool is_exclusive = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE && exclusive_folder();
   *value = is_exclusive ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : standin_attribute(attribute);
+  TRY(*value == UNKNOWN_ATTRIBUTE ? unsupported("this attribute of a device") : cudaSuccess);
   return CUDA_SUCCESS;
 }
 
