@@ -116,7 +116,7 @@ def _extent(tensor: torch.Tensor) -> int:
 
 
 class Conv2d(Op):
-    """N images of C channels and H by W pixels, and K filters of R by S taps."""
+    """The convolution op: N images of C channels and H by W pixels, and K filters of R by S taps."""
 
     name = "conv2d"
     columns = (

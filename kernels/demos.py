@@ -1,4 +1,4 @@
-"""What `autotune demo` runs."""
+"""The GEMMs that `autotune demo` tunes."""
 
 from __future__ import annotations
 

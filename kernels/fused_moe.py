@@ -157,7 +157,7 @@ def _grouped_gemm(
 
 
 class FusedMoe(Op):
-    """A shape gives two rows, one for each grouped GEMM. Tokens are routed at random."""
+    """The MoE op. A shape gives a row for each of the two grouped GEMMs. Tokens are routed at random."""
 
     name = "fused_moe"
     columns = (

@@ -95,7 +95,7 @@ def gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> t
 
 
 class Gemm(Op):
-    """`layout` says whether `a` and `b` are row-major (n) or transposed (t). A linear layer's weight is transposed."""
+    """The GEMM op. In `layout`, `a` and `b` are row-major (n) or transposed (t), as a linear layer's weight is."""
 
     name = "gemm"
     columns = ("M", "N", "K", DTYPE, Column("layout", default="nn", choices=("nn", "nt", "tn", "tt")))

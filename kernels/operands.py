@@ -1,4 +1,7 @@
-"""Operands: the checks that a kernel working on raw pointers cannot make itself, and random ones to tune on."""
+"""What the bundled kernels share: checks of operands, random operands to tune on, and the choice of a space.
+
+The two `require_` functions are in users' stored hashes, docstrings included.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ TRITON_DEVICES = ("cpu",) if os.environ.get("TRITON_INTERPRET") == "1" else ("cu
 
 
 def space_for_this_gpu(common: Space, *, amd: Space, where: Callable[..., bool]) -> Space:
-    """`common`, and on ROCm the `amd` configs too, which fit 64 KiB of shared memory in every dtype."""
+    """The `common` configs and, on ROCm, the `amd` configs, which fit 64 KiB of shared memory in every dtype."""
     space = (common + amd if torch.version.hip else common).where(where)
     space.hashed_products = len(common.products)  # Rows that were tuned without the `amd` configs stay current.
     return space

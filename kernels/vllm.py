@@ -37,12 +37,12 @@ class _Layer(NamedTuple):
 
 
 def is_gate(launch: Key) -> bool:
-    """Whether this is the first of the two grouped GEMMs."""
+    """Whether a launch is the first of the two grouped GEMMs."""
     return "scale.dtype" not in launch.signature
 
 
 def export(out: Path, entries: Iterable[Entry], append: bool) -> list[Path]:
-    """`out` is one file, or a folder for them all. `entries` come oldest first."""
+    """Write vLLM's config files, and return their paths. `out` is a file or a folder. `entries` come oldest first."""
     if out.suffix.lower() in (".csv", ".tsv"):
         raise BadInput(f"vLLM's files are JSON; name a .json file or a folder, not {out}")
     files = _files(entries)
@@ -57,7 +57,7 @@ def export(out: Path, entries: Iterable[Entry], append: bool) -> list[Path]:
     for path, configs in paths.items():
         updating.require_writable(path)
         with updating.locked(path):
-            present = _read(path)  # Only one of vLLM's files is ever replaced.
+            present = _read(path)  # This refuses a file that is not one of vLLM's.
             merged = present | configs if append else configs
             order = sorted(merged, key=lambda name: int(name) if name.isdecimal() else -1)
             updating.replace(path, json.dumps({name: merged[name] for name in order}, indent=4).encode() + b"\n")
@@ -100,7 +100,7 @@ def _device_name(model: str) -> str:
 
 
 def _best_for_both(gate: Entry, down: Entry) -> dict[str, int] | None:
-    """vLLM launches both GEMMs with one config."""
+    """The config with the lowest total time in both GEMMs, since vLLM launches both with the same config."""
     second = {record.id: record.us for record in down.records if record.status == "ok"}
     both = [record for record in gate.records if record.status == "ok" and record.id in second]
     if not both:

@@ -1,4 +1,4 @@
-"""Check and time kernels. Usable on its own: nothing here imports `autotune`."""
+"""Tools that check and time kernels. They work without tuning: nothing here imports `autotune`."""
 
 from profiler.closeness import assert_close, manual_check
 from profiler.inspection import inspect

@@ -20,7 +20,7 @@ def _nothing() -> None:
 
 @dataclass(frozen=True)
 class Task:
-    """What to time, and what has to happen around each run."""
+    """A function to time, and the untimed steps before and after each of its runs."""
 
     run: Callable[[], object]
     before: Callable[[], object] = _nothing
@@ -35,7 +35,7 @@ class Task:
 
 class Clock(Protocol):
     def sample(self, task: Task, count: int) -> list[float]:
-        """Run the task `count` times; the microseconds of each run."""
+        """Run the task `count` times, and return the microseconds of each run."""
 
 
 def clock_for(device: Device, *, flush_l2: bool = True, cuda_graph: bool = False) -> Clock:
@@ -59,10 +59,10 @@ class HostClock:
 
 
 class EventClock:
-    """Events on the current stream around each run.
+    """A clock that records events on the current stream around each run.
 
-    The device spins while the host queues the start event, the launch and the end event. Otherwise it would
-    reach the start event early, and the wait for Python would be counted as the kernel's time.
+    The device spins while the host queues the start event, the launch and the end event. Otherwise the device
+    would reach the start event early, and the wait for Python would be counted as the kernel's time.
     """
 
     _LEAST_SPIN_US, _MOST_SPIN_US = 100.0, 2000.0
@@ -74,7 +74,7 @@ class EventClock:
 
     def sample(self, task: Task, count: int) -> list[float]:
         device = self._device
-        # Not kept between calls, so that the checks in between can use its memory.
+        # The buffer is not kept between calls, so that the checks in between can use its memory.
         flush = torch.empty(device.flush_bytes // 4, dtype=torch.int32, device=device.memory) if self.flush_l2 else None
         pairs = [(device.event(), device.event()) for _ in range(count)]
         with _no_garbage_collection():
@@ -94,7 +94,7 @@ class EventClock:
         return [start.elapsed_time(end) * 1e3 for start, end in pairs]
 
     def _measure_spin(self) -> float:
-        """The spin counts core cycles on NVIDIA and, on some AMD cards, a clock twenty times slower."""
+        """Return the spin's cycles per microsecond: the core clock on NVIDIA, and 20 times fewer on some AMD cards."""
         cycles, start, end = 200_000, self._device.event(), self._device.event()
         self._device.spin(cycles)  # Loads the kernel, and hides the launch of the next.
         start.record()
@@ -105,7 +105,7 @@ class EventClock:
 
 
 class GraphClock:
-    """Replays of a captured task. What the task does before and after a run is captured, and timed, too."""
+    """A clock that times replays of a captured task. The task's `before` and `after` are captured and timed too."""
 
     def __init__(self, device: Gpu, events: EventClock) -> None:
         self._device, self._events = device, events

@@ -1,4 +1,4 @@
-"""`assert_close` and `manual_check`: hold an output to its reference."""
+"""`assert_close` and `manual_check`, which compare an output with its reference."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def assert_close(
 
     Takes tensors, arrays and numbers, and tuples, lists or dicts of them. The default tolerance follows the
     dtype and the scale of `ref`. `rtol` alone replaces its factor; with `atol` the bound is the usual
-    `atol + rtol * |ref|`. `max_mismatch` is the fraction of elements let off.
+    `atol + rtol * |ref|`. `max_mismatch` is the fraction of elements that may exceed the bound.
     """
     validate_tolerance(rtol, atol, max_mismatch)
     for path, got, expected in _pairs(out, ref, ""):
@@ -54,7 +54,7 @@ def manual_check(out: Any, ref: Any, check: Callable[[Any, Any], object] | None 
 
 
 def deviation(out: Any, ref: Any) -> float | None:
-    """The largest error over the reference's largest finite magnitude, for the output that is furthest off."""
+    """The largest error divided by the reference's largest finite magnitude, for the output that is furthest off."""
     ratios = []
     for _, got, expected in _pairs(out, ref, ""):
         if is_numeric(got) and is_numeric(expected) and as_tensor(got).numel():
@@ -128,11 +128,11 @@ def _difference(
     summary, error = Summary(out, ref, tolerance), 0.0
     for piece in compare(out, ref, tolerance, size):
         summary.add(piece)
-        if tolerance.l2:  # The elements that are let off stay out of the norm too.
+        if tolerance.l2:  # The elements that `max_mismatch` allows stay out of the norm too.
             error = math.hypot(error, norm(piece.error.masked_fill_(piece.bad, 0.0), over=math.sqrt(out.numel())))
     if summary.bad > max_mismatch * out.numel():
         return str(summary)
-    # On a few elements, one of which may have cancelled, a norm averages nothing out.
+    # A norm over a few elements averages nothing out, and a single sum that cancels can dominate it.
     if tolerance.l2 and out.numel() >= 64 and error > tolerance.l2 * size + tolerance.absolute:
         return (
             f"each element is close, but the error's rms is {error:.3g} where the reference's is "

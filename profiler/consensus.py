@@ -1,4 +1,4 @@
-"""With no reference, hold configs to each other: a safety net that must not catch honest kernels."""
+"""The vote that compares configs with each other when there is no reference. It must not reject a correct kernel."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from profiler.tolerance import Tolerance, default_tolerance, mismatches
 
 Results = Mapping[str, torch.Tensor]
 
-_LET_OFF = 0.001  # Rounding can tip a threshold or a tie, and change a few elements entirely.
+_ALLOWED_MISMATCH = 0.001  # Rounding can tip a threshold or a tie, and change a few elements entirely.
 _OTHER_FOOTPRINT = 0.05
 
 
 @dataclass(frozen=True, eq=False)
 class Voter:
-    """`run` launches one config from the baseline and gives its outputs, valid until the next launch."""
+    """A config in a vote. `run` launches the config from the baseline; the outputs last until the next launch."""
 
     run: Callable[[], Results]
     weight: int = 1
@@ -29,13 +29,13 @@ class Voter:
 
 @dataclass(frozen=True)
 class Verdict:
-    confirmed: bool = False  # It agrees with the majority on some output.
-    excused: bool = False  # It disagrees on some output, and may be honest all the same.
-    objection: str | None = None  # It clearly disagrees, with no excuse.
+    confirmed: bool = False  # The config agrees with the majority on some output.
+    excused: bool = False  # The config disagrees on some output, in a way that a correct kernel could.
+    objection: str | None = None  # How the config clearly disagrees, if nothing excuses that.
 
 
 class Vote:
-    """One vote for each output. It holds one copy of each, however many configs there are."""
+    """A separate majority vote on each output. It keeps one copy of each output, however many configs there are."""
 
     def __init__(
         self,
@@ -43,19 +43,20 @@ class Vote:
         *,
         on_gpu: bool,
         random: bool,
-        all_matter: bool,
+        no_scratch: bool,
         tolerance: Tolerance | None,
-        let_off: float,
+        max_mismatch: float,
     ) -> None:
         """`baseline` is each argument before a launch. `random` says that the kernel draws random numbers, and
-        `all_matter` that no output is scratch."""
-        self._baseline, self._random, self._all_matter = baseline, random, all_matter
+        `no_scratch` that no output is scratch."""
+        self._baseline, self._random, self._no_scratch = baseline, random, no_scratch
         self._on_gpu = on_gpu  # The results may be host copies of a GPU's.
-        self._chosen_tolerance, self._let_off = tolerance, max(let_off, _LET_OFF)
+        self._chosen_tolerance, self._max_mismatch = tolerance, max(max_mismatch, _ALLOWED_MISMATCH)
         self.majority: dict[str, torch.Tensor] = {}
         self.votes: Counter[str] = Counter()
 
     def hold(self, voters: Sequence[Voter]) -> dict[Voter, Verdict]:
+        """Find the majority result of each output, and return each voter's verdict."""
         # Boyer-Moore: one pass leaves the only result that can have a majority, and a second counts it.
         leads: Counter[str] = Counter()
         for voter in voters:
@@ -73,8 +74,8 @@ class Vote:
         for voter in voters:
             for name, result in self._changed(voter.run()).items():
                 support[name] += voter.weight * self._agree(result, self.majority[name])
-        bookkeeping = {name for name in self.majority if self._is_bookkeeping(name)}
-        ignored = bookkeeping if bookkeeping != self.majority.keys() and not self._all_matter else set()
+        counters = {name for name in self.majority if self._is_counter(name)}
+        ignored = counters if counters != self.majority.keys() and not self._no_scratch else set()
         self.majority = {
             name: result
             for name, result in self.majority.items()
@@ -83,19 +84,19 @@ class Vote:
         return {voter: self.judge(voter) for voter in voters}
 
     def judge(self, voter: Voter, *, has_agreed: bool = False) -> Verdict:
-        """Run one config and compare it with the majority."""
+        """Run one config, compare its outputs with the majority's, and return the verdict."""
         if not self.majority:
             return Verdict()
         results = {name: result for name, result in self._changed(voter.run()).items() if name in self.majority}
-        # Leaving out only some is excused: not every config needs every scratch argument.
-        if (left_out := [name for name in self.majority if name not in results]) and (self._all_matter or not results):
+        # Leaving only some outputs unwritten is excused: not every config needs every scratch argument.
+        if (left_out := [name for name in self.majority if name not in results]) and (self._no_scratch or not results):
             return Verdict(objection=f"writes nothing to {', '.join(left_out)}, unlike most configs")
         dissent = [name for name, result in results.items() if not self._agree(result, self.majority[name])]
         confirmed = any(self._is_evidence(name) for name in results if name not in dissent)
         for name in dissent:
             if not self._excused(name, results[name]):
                 result = results[name].clone()
-                # Unrepeatable: results that differ from run to run prove nothing, unless one of them is right.
+                # Results that differ from run to run prove nothing, unless some run agrees with the majority.
                 again = voter.run().get(name, result)
                 if has_agreed or self._agree(again, result) or self._agree(again, self.majority[name]):
                     details = describe(result, self.majority[name], self._tolerance(result))
@@ -104,11 +105,11 @@ class Vote:
         return Verdict(confirmed=confirmed, excused=bool(dissent))
 
     def _is_evidence(self, name: str) -> bool:
-        """Agreeing on a new tensor of zeros, as in an all-zero warm-up call, is what doing nothing would do."""
+        """Whether agreement on an output shows anything. A new tensor of zeros is what doing nothing would give."""
         return self.votes[name] > 1 and (name in self._baseline or bool((self.majority[name] != 0).any()))
 
     def _changed(self, results: Results) -> dict[str, torch.Tensor]:
-        """A run that leaves an output as it was has no vote on it."""
+        """The results that differ from the baseline. A run has no vote on an output that it left unchanged."""
         return {
             name: result
             for name, result in results.items()
@@ -120,8 +121,8 @@ class Vote:
             return torch.ones_like(result, dtype=torch.bool)
         return (bits(result) != bits(self._baseline[name])) & (result != self._baseline[name])  # NaN, and -0.0.
 
-    def _is_bookkeeping(self, name: str) -> bool:
-        """Counters, flags and locks: integers that all end as one value, which may depend on the grid."""
+    def _is_counter(self, name: str) -> bool:
+        """Whether an output is a counter, flag or lock: integers that all end as one value, which the grid may set."""
         result = self.majority[name]
         if result.is_floating_point() or name not in self._baseline:
             return False
@@ -136,9 +137,9 @@ class Vote:
         bad = mismatches(result, agreed, self._tolerance(result)) & theirs
         size = int(theirs.sum())
         if int((ours & ~theirs).sum()) > _OTHER_FOOTPRINT * size and int((theirs & ~ours).sum()):
-            return True  # It writes to other places, and not just to fewer.
-        if int((bad & ours).sum()) <= self._let_off * size and not (bad & ours & (result != result)).any():
-            return not (bad & ~ours).any()  # What it writes is right, so it must write all of it.
+            return True  # The config writes to other places, and not just to fewer.
+        if int((bad & ours).sum()) <= self._max_mismatch * size and not (bad & ours & (result != result)).any():
+            return not (bad & ~ours).any()  # The written values are right, so none may be missing.
         if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size and (ours & (result != 0)).any():
             return True  # Footprint and values both differ: another layout.
         # As bits, since CUDA cannot index uint16, uint32 or uint64.
@@ -162,13 +163,13 @@ class Vote:
 
 
 def _is_permutation(first: torch.Tensor, second: torch.Tensor, on_gpu: bool) -> bool:
-    """The same values in other places, as when slots are handed out by an atomic counter."""
+    """Whether two tensors hold the same values in another order, as when an atomic counter hands out slots."""
     tolerance = default_tolerance(first.dtype, on_gpu=on_gpu)
     return not mismatches(first.double().sort().values, second.double().sort().values, tolerance).any()
 
 
 def _same_total(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Partial sums, split another way. Not probabilities, whose total says nothing."""
+    """Whether two tensors are partial sums of one total. Probabilities do not count: their total is always the same."""
     first, second = first.double(), second.double()
     are_probabilities = bool(((second >= 0) & (second <= 1)).all())
     margin = 1e-3 * torch.linalg.vector_norm(first - second) / math.sqrt(first.numel())
@@ -176,7 +177,7 @@ def _same_total(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Random streams that depend on the block size differ everywhere, but not in mean and deviation."""
+    """Whether two tensors have the same mean and deviation, as random streams that depend on the block size do."""
     first, second = first.double(), second.double()
     margin = max(6 / math.sqrt(first.numel()), 0.02) * second.std(correction=0)
     moments = (first.mean() - second.mean(), first.std(correction=0) - second.std(correction=0))

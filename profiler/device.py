@@ -1,4 +1,4 @@
-"""The one place that talks to a device: through Triton's driver for its kernels, else `torch.cuda`."""
+"""All access to devices: through Triton's driver for Triton kernels, and otherwise through `torch.cuda`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Host:
 
     @property
     def name(self) -> str:
-        """As for a GPU: the model, then the architecture and the number of compute units."""
+        """The CPU's model, architecture and number of compute units, in the same form as a GPU's name."""
         return f"{_cpu_name()} ({platform.machine()}, {os.cpu_count() or 1} CUs)"
 
     def synchronize(self) -> None:
@@ -35,7 +35,7 @@ class Host:
         return contextlib.nullcontext()
 
     def pin(self) -> Callable[[], None]:
-        """Even beside CPU tensors, what a thread allocates on "cuda" belongs on the caller's GPU."""
+        """A function that puts another thread on the caller's GPU, if any: a CPU kernel may still allocate there."""
         device = current_device()
         return device.pin() if isinstance(device, Gpu) else lambda: None
 
@@ -50,12 +50,12 @@ class Gpu:
 
     @property
     def name(self) -> str:
-        """The model, the architecture, and the compute units, which tell one partition of a card from another."""
+        """The GPU's model, architecture and number of compute units. The last tells a card's partitions apart."""
         return f"{self.api.get_device_name(self.index)} ({self.arch}, {self.num_cu} CUs)"
 
     @property
     def arch(self) -> str:
-        """As the compiler names it, with its features: `sm_90a`, or `gfx942:sramecc+:xnack-`."""
+        """The architecture as the compiler names it, with its features: `sm_90a`, or `gfx942:sramecc+:xnack-`."""
         if not self._backed_by_torch:
             arch = _triton_driver().get_current_target().arch
         elif torch.version.hip:
@@ -72,12 +72,12 @@ class Gpu:
 
     @property
     def uuid(self) -> str:
-        """The same in every process, however each of them numbers its devices."""
+        """An id of the GPU that is the same in every process, however each process numbers its devices."""
         return str(self._properties.uuid if self._backed_by_torch else self.index)
 
     @property
     def flush_bytes(self) -> int:
-        """How many bytes to overwrite to evict the last level of cache.
+        """The number of bytes to overwrite to evict the last level of cache.
 
         That is twice the L2, whose eviction is not strictly oldest first. AMD has up to 256 MiB of Infinity Cache
         behind the L2, which torch does not report.
@@ -104,12 +104,12 @@ class Gpu:
             self.api._sleep(cycles)
 
     def capture(self, work: Callable[[], object]) -> Any:
-        """Record `work` as a graph, to be run with its `replay()`. A failure leaves torch's state as it was."""
+        """Capture `work`, and return the graph. If the capture fails, torch's streams and allocator are restored."""
         api, cause = self.api, None
         graph, pool, stream = api.CUDAGraph(), api.graph_pool_handle(), api.Stream(self.index)
         try:
-            # torch stays on the stream if the capture cannot end, and cannot end it if `work` has left the stream.
-            # Thread-local, so that what other threads of the program do meanwhile is not an error.
+            # The outer `stream` restores the caller's stream if the capture cannot end. The inner one lets the capture
+            # end even if `work` changed streams. The mode is thread-local, so other threads may use the GPU meanwhile.
             with api.stream(stream), api.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 try:
                     with api.stream(stream):
@@ -127,7 +127,7 @@ class Gpu:
         return graph
 
     def _clean_up_capture(self, pool: tuple[int, int]) -> None:
-        """Before 2.13, torch leaves its allocator and its generators in capture mode when a capture cannot end."""
+        """Take torch's allocator and generators out of capture mode, where a broken capture leaves them before 2.13."""
         with contextlib.suppress(RuntimeError):  # A later torch has done this.
             torch._C._cuda_endAllocateToPool(self.index, pool)
             torch._C._cuda_releasePool(self.index, pool)
@@ -138,7 +138,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        """Make this the current device for a while."""
+        """Make this GPU the current device inside a `with` block."""
         previous = self.api.current_device()
         if previous != self.index:
             self.api.set_device(self.index)
@@ -161,7 +161,7 @@ class Gpu:
 
     @property
     def _backed_by_torch(self) -> bool:
-        """False under a Triton driver that takes host tensors: torch has no streams or properties for it."""
+        """Whether torch has streams and properties for this GPU. False under a Triton driver that takes CPU tensors."""
         return self.memory.type != "cpu"
 
     @property
@@ -179,7 +179,7 @@ def triton_device() -> Gpu:
 
 
 def current_device() -> Device:
-    """The current GPU if the program already uses one. Never initialises CUDA."""
+    """The current GPU if the program already uses a GPU, and else the host. This never initialises CUDA."""
     return _torch_gpu(torch.cuda.current_device()) if torch.cuda.is_initialized() else Host()
 
 
@@ -191,7 +191,7 @@ def device_at(place: torch.device | str) -> Device:
 
 
 def device_of(data: Iterable[object]) -> Device:
-    """Where work on these tensors and arrays runs: the first GPU among them; with none, the current device."""
+    """The device that works on these arrays: the first GPU among them, or the current device if `data` is empty."""
     places = [getattr(item, "device", "cpu") if isinstance(item, torch.Tensor) else "cpu" for item in data]
     devices = [device_at(place) for place in places] or [current_device()]
     return next((device for device in devices if isinstance(device, Gpu)), Host())

@@ -1,4 +1,4 @@
-"""`inspect`: what the compiler made of a kernel."""
+"""`inspect`, which returns a compiled kernel's IR and its use of registers and shared memory."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def inspect(kernel: Any, stage: str | None = None, *, print_ir: bool = False, va
 
 
 def _compiled(kernel: Any) -> Any:
-    """Tuned kernels keep their latest winner in `kernel`; heuristics keep what they wrap in `fn`."""
+    """The compiled kernel inside wrappers. A tuned kernel keeps it in `kernel`, and heuristics wrap theirs in `fn`."""
     layer = kernel
     while layer is not None:
         if hasattr(layer, "asm") or hasattr(layer, "prim_func"):
@@ -90,6 +90,6 @@ def _shared_memory_limit() -> int | None:
 
     try:
         active = driver.active
-    except RuntimeError:  # It was compiled for a device that is not here.
+    except RuntimeError:  # The kernel was compiled for a device that is not here.
         return None
     return int(active.utils.get_device_properties(active.get_current_device())["max_shared_mem"])

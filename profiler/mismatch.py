@@ -1,4 +1,4 @@
-"""Say how two tensors differ, in a way that points at the bug."""
+"""The message that says how and where two tensors differ."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from profiler.tolerance import Piece, Tolerance, compare, count
+from profiler.tolerance import BlockErrors, Tolerance, compare, count
 
 _RUNS_SHOWN = 4
 _BINS = 1 << 16  # A longer axis is reported in ranges, which bounds the memory.
 
 
 class Mismatch(AssertionError):
-    """An output is not what it should be."""
+    """The error for an output that differs from its reference."""
 
 
 def describe(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> str:
@@ -27,7 +27,7 @@ def describe(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> str:
 
 
 class Summary:
-    """The counts, the worst element and the clusters of a comparison's errors. Only these leave the device."""
+    """The counts, the worst element and the clusters of a comparison's errors. The tensors stay on the device."""
 
     def __init__(self, out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> None:
         self._out, self._ref, self._tolerance = out, ref, tolerance
@@ -36,7 +36,7 @@ class Summary:
         self._widths = [-(-size // _BINS) for size in out.shape]
         self._hits = [np.zeros(min(size, _BINS), dtype=bool) for size in out.shape]
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: BlockErrors) -> None:
         if not piece.bad.any():
             return
         self.bad += count(piece.bad)
@@ -83,7 +83,7 @@ def _axis_name(axis: int, ndim: int) -> str:
 
 
 def _runs(hit: np.ndarray[Any, Any], width: int, size: int) -> str:
-    """The ranges of an axis that hold errors, or nothing if they are all along it."""
+    """The ranges of an axis that hold errors, or "" if errors cover the whole axis."""
     runs = (np.flatnonzero(np.diff(hit, prepend=False, append=False)).reshape(-1, 2) * width).clip(max=size)
     shown = runs[:_RUNS_SHOWN].tolist()
     if shown == [[0, size]]:

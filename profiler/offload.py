@@ -1,4 +1,4 @@
-"""Move the copies that tuning keeps between a GPU and host memory."""
+"""Offloading: moving the copies that tuning keeps from a full GPU to host memory."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from profiler.tensors import map_arrays, to_host
 
 
 class Offloader:
-    """The maker of the copies that tuning keeps. They move in place, so the code that holds them need not know."""
+    """A registry of the copies that tuning keeps. The copies move in place, so the code that holds them is unaware."""
 
     def __init__(self) -> None:
         self.on_host = False
         self._devices: Any = WeakIdKeyDictionary()
 
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a copy of `tensor` that moves with the others."""
+        """Return a copy of `tensor` that `move` moves."""
         copy: torch.Tensor = self.adopt(tensor if self.on_host and tensor.is_cuda else tensor.clone())
         return copy
 
     def adopt(self, array: Any, device: torch.device | None = None) -> Any:
-        """Return a tensor with the values of `array` that moves between the host and `device`, by default its own."""
+        """Return an alias or copy of `array` that `move` moves between the host and `device`, by default its own."""
         if not isinstance(array, torch.Tensor) or (device := device or array.device).type != "cuda":
             return array
         alias = (to_host(array) if self.on_host else array).data

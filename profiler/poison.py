@@ -1,4 +1,4 @@
-"""Spoil outputs before a checked run, so that an answer left in them cannot pass for the kernel's own."""
+"""Poisoning: overwriting outputs before a checked run, so that an old answer cannot pass for the kernel's own."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from profiler.offload import Offloader
 from profiler.tensors import bits, flat, memory_of
 from profiler.tolerance import Tolerance, mismatches
 
-# Puts the arguments back, calls what it is given, launches, and returns the outputs.
+# A function that restores the arguments, calls the function that it is given, launches, and returns the outputs.
 Rerun = Callable[[Callable[[], object]], Mapping[str, torch.Tensor]]
 
 
-def spoil(tensor: torch.Tensor, where: torch.Tensor | None = None) -> None:
-    """NaN for floats. Zero for integers: as an index, a length or a lock it does the least harm."""
+def poison(tensor: torch.Tensor, where: torch.Tensor | None = None) -> None:
+    """Fill a tensor with NaN or, for integers, with zero, which does the least harm as an index, length or lock."""
     value = 0
     if tensor.is_floating_point():
         value = int(bits(torch.tensor(math.nan, device="cpu").to(tensor.dtype)))
@@ -33,38 +33,38 @@ def spoil(tensor: torch.Tensor, where: torch.Tensor | None = None) -> None:
         flat(bits(tensor)).copy_(memory)
 
 
-def spoiled(tensor: torch.Tensor) -> torch.Tensor:
+def is_poisoned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor != tensor if tensor.is_floating_point() else bits(tensor) == 0
 
 
-def can_spoil(tensor: torch.Tensor) -> bool:
-    """False for a broadcast view, whose elements share their memory."""
+def can_poison(tensor: torch.Tensor) -> bool:
+    """Whether a tensor can be poisoned. A broadcast view cannot, since its elements share their memory."""
     return all(stride or size == 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-class Poison:
-    """Learns by experiment which elements of the outputs are only stored to, and spoils those.
+class Poisoner:
+    """Masks of the output elements that a kernel stores to without reading, learnt by experiment, for poisoning.
 
-    An element qualifies once some right config has written it without reading it. So accumulators and rows
-    that the kernel leaves alone keep their values. So does an output that is all zeros: a kernel may rely on it.
+    An element qualifies once some correct config has written it without reading it. So accumulators, and rows that
+    the kernel leaves alone, keep their values. An all-zero output is kept too, since a kernel may rely on the zeros.
     """
 
     def __init__(self, offloader: Offloader) -> None:
         self._offloader = offloader
         self._masks: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._settled: set[str] = set()
-        self.version = 0  # Grows with the poison, and is 0 while there is none.
+        self._decided: set[str] = set()
+        self.version = 0  # How many times the masks have grown. It is 0 while nothing is poisoned.
 
     def apply(self) -> None:
         for tensor, mask in self._masks.values():
-            spoil(tensor, mask)
+            poison(tensor, mask)
 
     def wants(self, names: Iterable[str]) -> bool:
-        return not self._settled.issuperset(names)
+        return not self._decided.issuperset(names)
 
     def learn(self, outputs: Mapping[str, torch.Tensor], rerun: Rerun) -> None:
-        """Try one config on these outputs, with and without poison."""
-        outputs = {name: tensor for name, tensor in outputs.items() if name not in self._settled}
+        """Extend the masks by running one config on these outputs, with and without poison."""
+        outputs = {name: tensor for name, tensor in outputs.items() if name not in self._decided}
         before: dict[str, torch.Tensor] = {}
 
         def look() -> None:
@@ -77,33 +77,33 @@ class Poison:
     def _learn_one(
         self, name: str, tensor: torch.Tensor, before: torch.Tensor, plain: Mapping[str, torch.Tensor], rerun: Rerun
     ) -> None:
-        suspect = ~spoiled(before) & ((before != 0) & ~spoiled(before)).any()
+        suspect = ~is_poisoned(before) & ((before != 0) & ~is_poisoned(before)).any()
         known = self._masks[name][1] if name in self._masks else torch.zeros_like(suspect)
-        if not can_spoil(tensor) or not (suspect & ~known).any():
-            self._settled.add(name)
+        if not can_poison(tensor) or not (suspect & ~known).any():
+            self._decided.add(name)
             return
         untouched = suspect & (bits(plain[name]) == bits(before))
         try:
-            results = rerun(lambda: spoil(tensor, suspect))
+            results = rerun(lambda: poison(tensor, suspect))
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # It ran on the real values, so it read the poison.
-            self._settled.add(name)
+        except Exception:  # The config ran on the real values, so it must have read the poison.
+            self._decided.add(name)
             return
-        left = untouched & spoiled(after := results[name])
+        left = untouched & is_poisoned(after := results[name])
         bits(after).copy_(torch.where(left, bits(before), bits(after)))
         if results.keys() != plain.keys() or any(_differ(results[key], plain[key]) for key in plain):
-            self._settled.add(name)
+            self._decided.add(name)
             return
         if (suspect & ~left & ~known).any():
             self._masks[name] = tensor, self._offloader.adopt(known | (suspect & ~left), tensor.device)
             self.version += 1
         if not (left & ~known).any():
-            self._settled.add(name)
+            self._decided.add(name)
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Poison that was read shows as NaN, or as another integer; the order of atomics does not count."""
+    """Whether two results differ as they do after reading poison, by more than the order of atomics explains."""
     if first.shape != second.shape:
         return True
     tolerance = Tolerance(relative=0.1) if first.is_floating_point() else Tolerance()
@@ -111,24 +111,24 @@ def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def spoiling_new_tensors(like: Sequence[tuple[int, torch.device]]) -> Iterator[None]:
-    """An allocator hands the next config the block that held the last one's answer. Spoil it first.
+def poisoning_new_tensors(like: Sequence[tuple[int, torch.device]]) -> Iterator[None]:
+    """Poison newly allocated tensors, since the allocator may reuse the block that holds the last config's answer.
 
-    `torch.empty` is intercepted. For native code, which allocates out of sight, blocks of the sizes in `like`
-    are taken, filled with bytes that read as NaN, and given back.
+    `torch.empty` is intercepted. For native code, whose allocations cannot be, blocks of the sizes in `like`
+    are allocated, filled with bytes that read as NaN, and freed.
     """
     with contextlib.suppress(torch.OutOfMemoryError):
-        decoys = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size, device in [*like, *like]]
-        del decoys
-    with _SpoilEmpty():
+        filled = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size, device in [*like, *like]]
+        del filled
+    with _PoisonEmpty():
         yield
 
 
-class _SpoilEmpty(TorchFunctionMode):
+class _PoisonEmpty(TorchFunctionMode):
     _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         for view in memory_of(result) if func in self._ALLOCATORS else ():
-            spoil(view)
+            poison(view)
         return result

@@ -1,7 +1,7 @@
-"""Find the fastest of many in few runs.
+"""The race, which finds the fastest of many configs in few runs.
 
-Contestants run in rounds, and are compared only within a round, where all meet the same clocks and the same
-competition for the device. One leaves the race as soon as a rule below says that it has lost.
+Configs run in rounds, and are compared only within a round, where all meet the same clocks and the same
+competition for the device. A config drops out as soon as a rule below says that it has lost.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _LEAST_TURN_US, _MOST_RUNS_A_TURN = 100.0, 8
 
 @dataclass(eq=False)
 class Lane:
-    """One contestant. `sample(n)` gives the microseconds of n more runs, or nothing if it has failed."""
+    """A config in the race. `sample(n)` returns the microseconds of n more runs, or [] if the config has failed."""
 
     sample: Callable[[int], list[float]]
     turns: list[float] = field(default_factory=list)
@@ -56,16 +56,16 @@ class Lane:
 
     @property
     def margin(self) -> float:
-        """How many times slower than another it has to be to have clearly lost."""
+        """The factor by which this lane must be slower than another to have clearly lost."""
         return STEADY_MARGIN if self.warm else _SLOW_START[len(self.turns) - 1]
 
     @property
     def wander(self) -> float:
-        """How far its times have moved since its first run. A card whose clocks move can reverse a narrow lead."""
+        """The ratio of this lane's slowest time to its fastest, after the first run. A smaller lead may be drift."""
         return min(max(self.turns[1:]) / min(self.turns[1:]), STEADY_MARGIN)
 
     def clearly_behind(self, rival: Sequence[float]) -> bool:
-        """Against a rival's times in the latest rounds. A burst cannot hit both its runs and miss the rival's."""
+        """Whether this lane clearly lost its last two rounds to `rival`. A brief slowdown cannot explain both."""
         if len(self.turns) == 1 and self.turns[0] - rival[-1] < _HICCUP_US:
             return False
         return all(ours > self.margin * theirs for ours, theirs in zip(self.turns[:-3:-1], rival[::-1], strict=False))
@@ -77,14 +77,14 @@ def run_heats(lanes: Sequence[Lane], cutoff: float = math.inf) -> None:
 
 
 def run_final(lanes: Sequence[Lane]) -> None:
-    """Race again those that the heats left in doubt, until one has won. It ends with the lowest `us`."""
+    """Race again the lanes that the heats left in doubt, until a lane has won. The winner gets the lowest `us`."""
     lanes = [lane for lane in lanes if not lane.failed]
     while lanes:
         best = min(lane.us for lane in lanes)
         finalists = [lane for lane in lanes if lane.us <= best * lane.margin]
         if winner := _race(finalists, math.inf, final=True):
             for lane in lanes:
-                if lane not in finalists:  # It was behind before whatever has since slowed the device.
+                if lane not in finalists:  # This lane was already behind before the device slowed down.
                     lane.us = max(lane.us, winner.us * _TIE)
             return
         lanes = [lane for lane in lanes if not lane.failed]
@@ -133,7 +133,7 @@ def _ratios(turns: Sequence[float], others: Sequence[float]) -> list[float]:
 
 
 def _write_times(lanes: Sequence[Lane], leader: Lane, handicap: dict[Lane, float]) -> None:
-    """Each lane's median, leaving out its slow start and bursts, and never ahead of a lane that beat it."""
+    """Set each lane's `us` to its median without slow starts and bursts, but never below a lane that beat it."""
     for lane in lanes:
         calm = Timing(tuple(us for us in lane.turns if us <= STEADY_MARGIN * min(lane.turns)))
         lane.us, lane.spread_us = calm.median_us, calm.spread_us if len(calm.samples) > 1 else None

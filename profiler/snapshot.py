@@ -1,4 +1,4 @@
-"""Save the memory behind arguments, and torch's RNG, and put them back."""
+"""Snapshots of the arguments' memory and of torch's random number generators."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from profiler.offload import Offloader
 from profiler.tensors import arrays_in, memory_of, same_bits, shares_memory, span
 
-_GUARD_COPY_BYTES = 32 << 20
+_EAGER_COPY_BYTES = 32 << 20
 
 
 class _Region:
-    """A range of bytes in one storage, and a copy of it."""
+    """A range of bytes in one storage, and a copy of those bytes."""
 
     def __init__(self, tensor: torch.Tensor, start: int, stop: int, offloader: Offloader) -> None:
         self.live = torch.empty(0, dtype=torch.uint8, device=tensor.device)
@@ -33,7 +33,7 @@ class _Region:
 
 
 class Snapshot:
-    """The state to go back to. It grows as `save` names more memory, which must be unchanged at that time."""
+    """The state that trials are restored to. `save` adds memory, which must still be unchanged at that time."""
 
     def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
         self.offloader = Offloader()
@@ -63,11 +63,11 @@ class Snapshot:
 
     @property
     def regions(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """The bytes that are covered, and their copies."""
+        """Each saved range of bytes, with its copy."""
         return [(region.live, region.saved) for region in self._regions.values()]
 
     def restorer(self, value: Any) -> Callable[[], None]:
-        """A function that puts back one saved value, without waiting for the device."""
+        """A function that restores one saved value, without waiting for the device."""
         regions = {self._region(tensor) for tensor in memory_of(value)}
 
         def restore() -> None:
@@ -90,7 +90,7 @@ class Snapshot:
             torch.cuda.set_rng_state(state, device)
 
     def close(self) -> None:
-        """Restore for the last time, even through a Ctrl-C, and let go of everything."""
+        """Restore the state for the last time, even through a Ctrl-C, and free the copies."""
         try:
             self.restore()
         except KeyboardInterrupt:
@@ -101,12 +101,12 @@ class Snapshot:
             self._versions.clear()
 
     @contextlib.contextmanager
-    def guarding(self, values: Iterable[Any]) -> Iterator[None]:
-        """Cover values that the code inside probably only reads, without copying the large ones.
+    def saving_before_writes(self, values: Iterable[Any]) -> Iterator[None]:
+        """Protect values that the `with` block probably only reads.
 
-        Those are saved just before a torch operation writes to them.
+        Small tensors are saved at once. A large tensor is saved only just before a torch operation writes to it.
         """
-        room, large = _GUARD_COPY_BYTES, []
+        room, large = _EAGER_COPY_BYTES, []
         for array in arrays_in(list(values)):
             size = sum(stop - start for start, stop in map(span, memory_of(array)))
             if size <= room or not isinstance(array, torch.Tensor):
@@ -118,15 +118,15 @@ class Snapshot:
             yield
 
     @contextlib.contextmanager
-    def watching_around(self, value: Any, reach: int) -> Iterator[None]:
-        """Cover `reach` bytes of storage on either side of a view too, if the code inside turns out to write there.
+    def saving_margins(self, value: Any, margin_bytes: int) -> Iterator[None]:
+        """Add the storage within `margin_bytes` of a view to the snapshot, if the `with` block writes there.
 
-        It is not covered otherwise, since another thread may own the rest of the storage.
+        Otherwise that memory is left out, since another thread may own the rest of the storage.
         """
         margins = {}
         for tensor in memory_of(value):
             (start, stop), end = span(tensor), tensor.untyped_storage().nbytes()
-            for low, high in (max(0, start - reach), start), (stop, min(end, stop + reach)):
+            for low, high in (max(0, start - margin_bytes), start), (stop, min(end, stop + margin_bytes)):
                 if low < high and (place := _place(tensor, low, high)) not in self._regions:
                     margins[place] = _Region(tensor, low, high, self.offloader)
 
@@ -136,7 +136,7 @@ class Snapshot:
         try:
             yield
         except BaseException:
-            with contextlib.suppress(RuntimeError):  # A lost device must not hide the error that says how.
+            with contextlib.suppress(RuntimeError):  # A lost device must not hide the error that explains the loss.
                 cover_changed()
             raise
         cover_changed()

@@ -1,4 +1,4 @@
-"""Find the tensors inside an argument, and walk large ones in bounded memory."""
+"""Helpers that find the tensors inside an argument, and walk large tensors in bounded memory."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ARRAY_TYPES = (torch.Tensor, np.ndarray)
 
 
 def wraps_tensor(value: object) -> bool:
-    """Whether this is a tensor descriptor or a reinterpreted tensor: both keep theirs in `base`."""
+    """Whether a value is a tensor descriptor or a reinterpreted tensor. Both keep a tensor in `base`."""
     return not isinstance(value, _ARRAY_TYPES) and isinstance(getattr(value, "base", None), torch.Tensor)
 
 
@@ -39,7 +39,7 @@ def arrays_in(value: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
 
 
 def has_data(array: object) -> bool:
-    """False for meta tensors, and for the fake ones that `torch.compile` traces with."""
+    """Whether an array has values. Meta tensors, and the fake tensors that `torch.compile` traces with, have none."""
     if not isinstance(array, torch.Tensor):
         return True
     return not array.is_meta and type(array).__name__ not in ("FakeTensor", "FunctionalTensor")
@@ -60,7 +60,7 @@ def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def memory_of(value: Any) -> list[torch.Tensor]:
-    """Plain real tensors over the writable memory in `value`. Autograd does not see writes to them."""
+    """Plain, non-complex views of the writable memory in `value`. Autograd does not see writes to these views."""
     return [view for array in arrays_in(value) for view in _views(array) if view.numel()]
 
 
@@ -74,14 +74,14 @@ def _views(array: torch.Tensor | np.ndarray[Any, Any]) -> Iterator[torch.Tensor]
     elif array.layout != torch.strided:
         yield from _views(array._values() if array.is_sparse else array.values())
     elif has_data(array):
-        dtype = _INTEGERS[array.element_size()] if _is_code(array.dtype) else array.dtype
+        dtype = _INTEGERS[array.element_size()] if _is_opaque(array.dtype) else array.dtype
         view = torch.empty(0, dtype=dtype, device=array.device)
         view.set_(array.untyped_storage(), array.storage_offset(), array.shape, array.stride())
         yield torch.view_as_real(view) if view.is_complex() else view
 
 
-def _is_code(dtype: torch.dtype) -> bool:
-    """Whether torch does no arithmetic on a dtype, as on packed and quantised ones. Such values are handled as bits."""
+def _is_opaque(dtype: torch.dtype) -> bool:
+    """Whether torch does no arithmetic on a dtype, such as a packed or quantised dtype. Its bits are compared."""
     if dtype.is_floating_point:
         return dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
     return not dtype.is_complex and dtype not in _PLAIN_INTEGERS
@@ -97,11 +97,11 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> torch.Tensor:
 
 
 def as_tensor(value: Any) -> torch.Tensor:
-    """A tensor, array, descriptor or number as a tensor to read from, copied only if it has to be."""
+    """A tensor, array, descriptor or number as a tensor to read from, copied only if necessary."""
     if wraps_tensor(value):
         value = value.base
     if isinstance(value, torch.Tensor):
-        tensor = bits(value) if _is_code(value.dtype) else value
+        tensor = bits(value) if _is_opaque(value.dtype) else value
         return tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     array = np.asarray(value)
     if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):

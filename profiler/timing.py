@@ -1,4 +1,4 @@
-"""`bench`: how long one function takes."""
+"""`bench`, which times one function."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LEAST_RUNS, _MOST_RUNS = 5, 1000
 
 @dataclass(frozen=True)
 class Timing:
-    """Single runs, in microseconds, in the order they were made."""
+    """The times of single runs, in microseconds, in the order of the runs."""
 
     samples: tuple[float, ...] = field(repr=False)
 
@@ -56,7 +56,7 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """How long to warm up and to measure. A count, where given, replaces the time."""
+    """The lengths of the warm-up and of the measurement. A count of runs, where given, replaces the time."""
 
     warmup_iters: int | None = None
     iters: int | None = None
@@ -80,13 +80,13 @@ def bench(
 ) -> Timing:
     """Time `fn()`: with device events on a GPU, else with the host's clock.
 
-    `device` is where `fn` works. Left out, it is the current GPU if the program uses one.
+    `device` is where `fn` works. The default is the current GPU if the program uses a GPU.
     """
     if not callable(fn):
         raise TypeError(f"bench takes a function of no arguments, as in bench(lambda: f(x)); got {type(fn).__name__}")
     schedule = Schedule(warmup_iters=warmup_iters, iters=iters)
     if warmup_iters is None:
-        fn()  # It may compile, or be the program's first use of the GPU.
+        fn()  # The first call may compile, or be the program's first use of the GPU.
     target: Device = current_device() if device is None else device_at(device)
     if cuda_graph and not isinstance(target, Gpu):
         raise ValueError("cuda_graph=True needs a GPU, and this program is not using one")
@@ -110,7 +110,7 @@ def measure(clock: Clock, task: Task, schedule: Schedule) -> Timing:
 
 
 def _run_for(clock: Clock, task: Task, total_us: float, least: int) -> list[float]:
-    """Runs that add up to `total_us`. Short kernels stop at a count, once they have had the least warm-up."""
+    """The times of runs that add up to `total_us`. A short kernel stops at `_MOST_RUNS`, after `_LEAST_WARMUP_US`."""
     samples = clock.sample(task, least)
     while (spent := sum(samples)) < (total_us if len(samples) < _MOST_RUNS else _LEAST_WARMUP_US):
         needed = (total_us - spent) / max(spent / len(samples), 0.01)

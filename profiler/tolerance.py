@@ -1,4 +1,4 @@
-"""What counts as rounding, and which elements are further off than that."""
+"""Tolerances for rounding error, and the comparison that finds the elements outside them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from profiler.tensors import Block, blocks
 
 @dataclass(frozen=True, kw_only=True)
 class Tolerance:
-    """An element passes if `|error| <= absolute + relative * size`.
+    """A bound on errors: an element passes if `|error| <= absolute + relative * size`.
 
     If `scaled`, size is `max(|ref|, rms(ref), rms(its row))`: a sum that cancels to nearly zero still
     carries the rounding error of its terms. Otherwise it is `|ref|`. `l2` also bounds `|error| / |ref|` over
@@ -40,8 +40,8 @@ class Tolerance:
 
 _from_gpu = contextvars.ContextVar("from_gpu", default=False)
 _MASK_VALUE = -1e4
-# A comparison holds two widened blocks and a few masks. On a GPU they are large, since each operation is a launch.
-# On the host they are small, since its allocator is slow to reuse what each block has freed.
+# A comparison holds two widened blocks and a few masks. GPU blocks are large, since each operation is a launch.
+# Host blocks are small, since the host's allocator is slow to reuse what each block has freed.
 _GPU_BLOCK_BYTES, _HOST_BLOCK_ELEMENTS = 32 << 20, 1 << 18
 # By the distance from 1.0 to the next number: (relative, l2).
 _BY_EPSILON: dict[float, tuple[float, float | None]] = {
@@ -90,8 +90,8 @@ def chosen_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None
 
 
 @dataclass
-class Piece:
-    """One block of a comparison, on the output's device. It is freed when the next block is asked for."""
+class BlockErrors:
+    """The errors in one block of a comparison, on the output's device. Asking for the next block frees the tensors."""
 
     block: Block
     bad: torch.Tensor
@@ -100,11 +100,11 @@ class Piece:
 
 def compare(
     out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance, ref_rms: float | None = None
-) -> Iterator[Piece]:
-    """Compare block by block, so that the extra memory does not grow with the tensors."""
+) -> Iterator[BlockErrors]:
+    """Yield the errors of `out` block by block, so that the extra memory does not grow with the tensors."""
     overall = (rms(ref) if ref_rms is None else ref_rms) if tolerance.scaled and tolerance.relative else 0.0
     for block in _blocks_of(out, ref):
-        piece = Piece(block, *_compare_block(out[block], ref[block], tolerance, overall))
+        piece = BlockErrors(block, *_compare_block(out[block], ref[block], tolerance, overall))
         if overall and ref.ndim > 1 and ref.shape[-1] > 1 and piece.bad.any():  # A row can only widen the bound.
             piece.bad &= piece.error > _bound(_row_rms(ref[block], piece.error), tolerance)
         yield piece
@@ -120,31 +120,31 @@ def mismatches(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> to
 
 
 def count(mask: torch.Tensor) -> int:
-    """The true elements in one block's mask. A plain `sum` would first copy the mask to int64."""
+    """The number of true elements in one block's mask. A plain `sum` would first copy the mask to int64."""
     return int(mask.sum(dtype=torch.float32))
 
 
 def rms(tensor: torch.Tensor) -> float:
-    """The root mean square of the ordinary elements, without overflow at any scale."""
+    """The root mean square of the finite elements that are not mask values, without overflow at any scale."""
     norms = (norm(_ordinary(tensor[block]), over=math.sqrt(tensor.numel())) for block in _blocks_of(tensor))
     return math.hypot(*norms)
 
 
 def norm(values: torch.Tensor, over: float) -> float:
-    """The Euclidean norm of `values`, divided by `over`, without overflow. It overwrites `values`."""
+    """The Euclidean norm of `values`, divided by `over`, without overflow. `values` is overwritten."""
     scale = _normalise(values)
     return float(torch.linalg.vector_norm(values)) / over * scale
 
 
 def largest(tensor: torch.Tensor) -> float:
-    """The largest magnitude among the ordinary elements."""
+    """The largest magnitude among the finite elements that are not mask values."""
     return max(float(_ordinary(tensor[block]).abs_().max()) for block in _blocks_of(tensor))
 
 
 def _compare_block(
     out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance, overall: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The mask of bad elements and the errors. It works in place, on one copy of each side."""
+    """The mask of bad elements, and the errors. Both are computed in place, on one copy of each side."""
     exact_integers = tolerance.exact and not is_inexact(out.dtype) and not is_inexact(ref.dtype)
     dtype = torch.int64 if exact_integers else _wide_dtype(out, ref)  # float64 cannot tell large integers apart.
     got, expected = _copy(out, dtype, out.device), _copy(ref, dtype, out.device)
@@ -159,7 +159,7 @@ def _compare_block(
 
 
 def _bound(size: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
-    """The allowed error, in place of `size`. It stays finite, so that an infinite error exceeds it."""
+    """The allowed error, written over `size`. The bound stays finite, so that an infinite error exceeds it."""
     return size.mul_(tolerance.relative).add_(tolerance.absolute).clamp_(max=torch.finfo(size.dtype).max)
 
 
@@ -180,7 +180,7 @@ def _normalise(values: torch.Tensor) -> float:
 def _ordinary(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     """A real, widened copy, with NaN, infinities and mask values set to zero.
 
-    A mask value is a large negative one that fills several places, as -1e9 does in attention scores.
+    A mask value is a large negative number that fills several places, as -1e9 does in attention scores.
     """
     values = _copy(tensor, _wide_dtype(tensor), device or tensor.device).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
     if tensor.is_floating_point():

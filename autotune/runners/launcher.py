@@ -1,4 +1,4 @@
-"""Launch candidates on the caller's own arguments, each time from the same state, and leave that state behind."""
+"""The launcher, which runs each trial on the caller's own arguments from the same state, and restores that state."""
 
 from __future__ import annotations
 
@@ -22,25 +22,25 @@ from autotune.runners.memory_guard import MemoryGuard
 from autotune.runners.timers import Timer
 from profiler.clocks import Task
 from profiler.device import Device
-from profiler.poison import spoiling_new_tensors
+from profiler.poison import poisoning_new_tensors
 from profiler.snapshot import Snapshot
 from profiler.tensors import map_arrays, memory_of, shares_memory
 
 # How far outside a view writes are looked for. A kernel that means to write far away does so under every config,
-# and the first shows it. A missing mask, which only some may have, stays close.
-_FIRST_REACH, _LATER_REACH = 1 << 30, 4 << 20
+# so the first config shows it. A missing mask, which only some configs may have, writes close to the view.
+_FIRST_MARGIN_BYTES, _LATER_MARGIN_BYTES = 1 << 30, 4 << 20
 _T = TypeVar("_T")
 
 
 @dataclass(eq=False)
 class LoadedConfig:
-    """A built config on the workbench."""
+    """A config that is compiled and loaded, with its arguments."""
 
     config: Config
     compiled: Compiled
     call: Call
-    saved: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # The memory that it may write.
-    written: list[str] = field(default_factory=list)  # What its IR says it writes, or what it was seen to change.
+    saved: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # The memory that the config may write.
+    written: list[str] = field(default_factory=list)  # The arguments written, by its IR or by observation.
 
 
 class TrialLauncher:
@@ -50,10 +50,10 @@ class TrialLauncher:
         device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
         self._kernel, self.device, self._options = kernel, device, options
         self._observer, self._guard = observer, guard
-        # As in Triton, a hook of the user's own replaces the zeroing.
+        # As in Triton, the user's `pre_hook` replaces `reset_to_zero`.
         self._zeroed = () if options.pre_hook else options.reset_to_zero
         self._result_sizes: list[tuple[int, torch.device]] = []
-        self._reach = _FIRST_REACH
+        self._margin_bytes = _FIRST_MARGIN_BYTES
         self.snapshot = Snapshot(value for value in call.named.values() if isinstance(value, torch.Generator))
         self.offloader, self._can_free_memory = self.snapshot.offloader, False
 
@@ -61,7 +61,7 @@ class TrialLauncher:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        # A lost device cannot be restored, and that failure would only hide which config lost it.
+        # A lost device cannot be restored, and that failure would only hide which config was to blame.
         with contextlib.suppress(Exception) if error is ContextCorrupted else contextlib.nullcontext():
             self.snapshot.close()
             self.device.synchronize()
@@ -120,9 +120,9 @@ class TrialLauncher:
                 raise ConfigFailed(config, message) from None
 
     def attempt(self, config: Config, work: Callable[[], Any], stage: Stage = "running") -> Any:
-        """Do something that launches a config, and wait for it."""
+        """Return `work()`, which launches `config`, once the device is done. A failure is blamed on that config."""
         if self._guard:
-            self._guard.follow(self.snapshot)
+            self._guard.sync_with(self.snapshot)
         try:
             with self.blaming(config, stage):
                 result = work()
@@ -134,12 +134,12 @@ class TrialLauncher:
         return result
 
     def protect(self, value: Any) -> None:
-        """Name memory of ours that later verdicts depend on."""
+        """In a worker, watch tensors that later verdicts depend on for stray writes."""
         if self._guard:
             self._guard.protect(value)
 
     def admit(self, config: Config, compiled: Compiled, call: Call) -> LoadedConfig:
-        """Save what this candidate may write."""
+        """Save the arguments that a compiled config may write, and return the config, ready to run."""
         loaded = LoadedConfig(config, compiled, compiled.name(call).with_own_descriptors())
         named, listed = loaded.call.named, set[str]()
         for option in "outputs", "reset_to_zero", "restore_value":
@@ -153,11 +153,11 @@ class TrialLauncher:
         return loaded
 
     def first_run(self, loaded: LoadedConfig) -> Any:
-        """Run one that was just admitted, and see what it writes."""
-        with self.snapshot.watching_around(loaded.saved, self._reach):
+        """Run a config that was just admitted, record which arguments it writes, and return its result."""
+        with self.snapshot.saving_margins(loaded.saved, self._margin_bytes):
             result = self._run_once(loaded, lambda: None)
-        self._reach = _LATER_REACH
-        # The IR counts a pointer that it loses track of as read and written, so those have to be seen to change.
+        self._margin_bytes = _LATER_MARGIN_BYTES
+        # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.
         writes, reads = loaded.compiled.writes or (), loaded.compiled.reads or ()
         stored = {name for name in writes if name not in reads}
         loaded.written = [
@@ -173,7 +173,7 @@ class TrialLauncher:
         self._zero(loaded)
 
     def run(self, loaded: LoadedConfig, prepare: Callable[[], object] = lambda: None) -> Any:
-        """Reset, prepare, launch once and wait. Returns the launch's result."""
+        """Reset the arguments, call `prepare`, launch the config once, wait, and return the launch's result."""
         self.snapshot.restore()
         return self._run_once(loaded, prepare)
 
@@ -181,9 +181,9 @@ class TrialLauncher:
         self._result_sizes = [(view.nbytes, view.device) for view in memory_of(result)] or self._result_sizes
 
     def timed_task(self, loaded: LoadedConfig) -> Task:
-        """Every run does the same work: what the kernel both reads and writes is put back before each."""
-        if self._spoils_new_tensors(loaded) and "torch._dynamo" in sys.modules:
-            # Code under torch.compile is compiled anew outside the mode that checked runs are in.
+        """The task to time for a config. Before each run it restores the arguments that are both read and written."""
+        if self._poisons_new_tensors(loaded) and "torch._dynamo" in sys.modules:
+            # Outside the poisoning mode of checked runs, torch.compile compiles again. That must not be timed.
             self.snapshot.restore()
             self._zero(loaded)
             self.attempt(loaded.config, self._task(loaded, restore=lambda: None))
@@ -205,21 +205,21 @@ class TrialLauncher:
         return self._task(loaded, reset)
 
     def finish(self, winner: LoadedConfig) -> None:
-        """Triton's last call of `pre_hook`, for state that we cannot see. The arguments are restored after it."""
+        """Call `pre_hook` a last time, as Triton does, to reset hidden state. The arguments are restored afterwards."""
         if hook := self._options.pre_hook:
             self.snapshot.restore()
-            with self.snapshot.guarding(winner.call.named.values()):
+            with self.snapshot.saving_before_writes(winner.call.named.values()):
                 hook(hook_arguments(winner.config, winner.call), reset_only=True)
 
     def _run_once(self, loaded: LoadedConfig, prepare: Callable[[], object]) -> Any:
         def launch() -> Any:
-            spoils = self._spoils_new_tensors(loaded)
-            with spoiling_new_tensors(self._result_sizes) if spoils else contextlib.nullcontext():
+            poisons = self._poisons_new_tensors(loaded)
+            with poisoning_new_tensors(self._result_sizes) if poisons else contextlib.nullcontext():
                 return self._task(loaded, restore=lambda: None)()
 
         has_hooks = loaded.config.pre_hook or self._options.pre_hook or self._options.post_hook
         unsaved = [value for name, value in loaded.call.named.items() if has_hooks and name not in loaded.saved]
-        with self.snapshot.guarding(unsaved):
+        with self.snapshot.saving_before_writes(unsaved):
             self._zero(loaded)
             prepare()
             result = self.attempt(loaded.config, launch)
@@ -233,11 +233,11 @@ class TrialLauncher:
         if on_host != self.offloader.on_host:
             self.offloader.move(on_host=on_host)
             if self._guard:
-                self._guard.follow(self.snapshot)
+                self._guard.sync_with(self.snapshot)
 
     def _check_memory(self, config: Config) -> None:
         if self._guard:
-            self._guard.follow(self.snapshot)  # A hook may have had more saved.
+            self._guard.sync_with(self.snapshot)  # A hook may have caused more memory to be saved.
             if violation := self._guard.violation():
                 raise ContextCorrupted(config, violation)
 
@@ -255,7 +255,7 @@ class TrialLauncher:
 
         def launch() -> Any:
             try:
-                # It runs before every real launch, so it is part of the config's time.
+                # The config's hook runs before every real launch, so it is part of the config's time.
                 if config.pre_hook and not pre_hook:
                     config.pre_hook(arguments)
                 return compiled.launch(call)
@@ -270,7 +270,7 @@ class TrialLauncher:
 
         return Task(launch, before, after)
 
-    def _spoils_new_tensors(self, loaded: LoadedConfig) -> bool:
+    def _poisons_new_tensors(self, loaded: LoadedConfig) -> bool:
         return self._options.check and loaded.call.grid is None
 
     def _zeroed_memory(self, loaded: LoadedConfig) -> list[torch.Tensor]:

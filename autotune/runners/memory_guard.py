@@ -1,4 +1,4 @@
-"""In a worker: notice at once when a run writes where it must not, before another config is blamed for it."""
+"""The memory guard, with which a worker notices a stray write at once, before another config is blamed for it."""
 
 from __future__ import annotations
 
@@ -12,41 +12,50 @@ from profiler.tensors import memory_of, overlap, span
 
 
 class MemoryGuard:
-    """Holds a checksum of each piece of memory that no config may change. `margins` lie around the arguments."""
+    """Checksums of all the memory that no config may change. `margins` lie around the arguments."""
 
     def __init__(self, arguments: Mapping[str, Any], margins: Mapping[str, Iterable[torch.Tensor]]) -> None:
-        self._margins = [one for name, tensors in margins.items() for one in _watch(list(tensors), f"outside {name}")]
+        self._margins = [
+            entry for name, tensors in margins.items() for entry in _checksums(list(tensors), f"outside {name}")
+        ]
         self._inputs = [
-            one for name, value in arguments.items() for one in _watch(value, f"to {name}, which it should only read")
+            entry
+            for name, value in arguments.items()
+            for entry in _checksums(value, f"to {name}, which it should only read")
         ]
         self._protected: list[Any] = []
-        self._copies: list[_Watched] = []
+        self._copies: list[_Checksum] = []
         self._regions, self._on_host = 0, False
 
     def protect(self, value: Any) -> None:
         self._protected.append(value)
-        self._copies += _watch(value)
+        self._copies += _checksums(value)
 
-    def follow(self, snapshot: Snapshot) -> None:
-        """What a snapshot has saved may be written, and its copies may not."""
+    def sync_with(self, snapshot: Snapshot) -> None:
+        """Stop watching the memory that the snapshot has saved, and start watching the snapshot's copies."""
         if self._on_host != snapshot.offloader.on_host:  # The copies have moved.
-            self._copies, self._on_host = _watch(self._protected), snapshot.offloader.on_host
+            self._copies, self._on_host = _checksums(self._protected), snapshot.offloader.on_host
         if regions := snapshot.regions[self._regions :]:
             self._regions += len(regions)
             self.protect([saved for _, saved in regions])
-            self._inputs = [one for one in self._inputs if not any(overlap(one.tensor, live) for live, _ in regions)]
+            self._inputs = [
+                entry for entry in self._inputs if not any(overlap(entry.tensor, live) for live, _ in regions)
+            ]
 
     def violation(self) -> str | None:
         watched = [*self._margins, *self._copies, *self._inputs]
-        sums = [one.checksum() for one in watched]  # All are queued before the first is waited for.
-        return next((f"wrote {one.where}" for one, now in zip(watched, sums, strict=True) if int(now) != one.sum), None)
+        sums = [entry.compute() for entry in watched]  # Queue every sum before waiting for the first.
+        return next(
+            (f"wrote {entry.where}" for entry, now in zip(watched, sums, strict=True) if int(now) != entry.expected),
+            None,
+        )
 
 
-def _watch(value: Any, where: str = "outside its arguments") -> list[_Watched]:
-    return [_Watched(tensor, where) for tensor in memory_of(value)]
+def _checksums(value: Any, where: str = "outside its arguments") -> list[_Checksum]:
+    return [_Checksum(tensor, where) for tensor in memory_of(value)]
 
 
-class _Watched:
+class _Checksum:
     def __init__(self, tensor: torch.Tensor, where: str) -> None:
         self.tensor, self.where = tensor, where
         start, stop = span(tensor)
@@ -57,9 +66,9 @@ class _Watched:
         if head < tail:
             words.set_(tensor.untyped_storage()[head:tail])
         self._words, self._ends = words, [end for end in (raw[start:head], raw[tail:stop]) if end.numel()]
-        self.sum = int(self.checksum())
+        self.expected = int(self.compute())
 
-    def checksum(self) -> torch.Tensor:
+    def compute(self) -> torch.Tensor:
         total = self._words.sum()
         for end in self._ends:
             total += end.sum()

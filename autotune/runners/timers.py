@@ -1,4 +1,4 @@
-"""How entrants are timed: a race by default, or as the decorator asks."""
+"""The timers for configs: a race by default, or a fixed schedule or `do_bench` if the decorator asks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Time:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """`attempt(work)` does some timing of `task`; if that raises, it blames the config and returns None."""
+    """A config's task to time. `attempt(work)` returns `work()`, or blames the config and returns None on an error."""
 
     task: Task
     attempt: Callable[[Callable[[], Any]], Any]
@@ -34,20 +34,20 @@ class Job:
 
 class Timer(Protocol):
     is_simplified: bool
-    margin: float  # How many times slower than the best a job may have seemed, and yet win when it settles.
+    margin: float  # The factor by which a job may seem slower than the best, and still win in `finalize`.
 
     def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
         """The times of the jobs that do not fail, each as soon as it is known."""
 
     def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
-        """Better times, if there are any to be had, for jobs that were timed before, here or elsewhere."""
+        """More exact times, if the timer has any, for jobs that this process or another has already timed."""
 
     def simplify(self) -> None:
         """From now on use no flush buffer, graph or `do_bench`, which need memory. The finalists are timed again."""
 
 
 def timer_for(options: Options, device: Device) -> Timer:
-    return _Once(options, device) if options.do_bench or schedule_of(options) else _Race(device)
+    return _FixedTimer(options, device) if options.do_bench or schedule_of(options) else _RaceTimer(device)
 
 
 def timer_id(options: Options, beside: Sequence[object]) -> str:
@@ -66,7 +66,7 @@ def schedule_of(options: Options) -> Schedule | None:
     return Schedule(**counts) if counts != dict.fromkeys(counts) else None
 
 
-class _Once:
+class _FixedTimer:
     margin, is_simplified = 1.0, False
 
     def __init__(self, options: Options, device: Device) -> None:
@@ -93,7 +93,7 @@ class _Once:
         return Time(timing.median_us, timing.spread_us)
 
 
-class _Race:
+class _RaceTimer:
     margin, is_simplified = race.STEADY_MARGIN, False
 
     def __init__(self, device: Device) -> None:
@@ -129,7 +129,7 @@ class _Race:
 
 
 def _from_do_bench(milliseconds: Any) -> Time:
-    """It gives the quantiles that were asked for, or just one time."""
+    """The `Time` for what `do_bench` returned: the quantiles that were asked for, or a single time."""
     if milliseconds is None:
         raise TypeError("do_bench returned None; it must return milliseconds")
     median, *others = (float(ms) * 1e3 for ms in np.ravel(milliseconds))

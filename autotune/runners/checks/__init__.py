@@ -1,1 +1,1 @@
-"""Whether a config's output is right. The profiler does the comparing; these modules apply the decorator's options."""
+"""The checks of a config's output. The profiler does the comparing; these modules apply the decorator's options."""

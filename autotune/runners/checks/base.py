@@ -1,4 +1,4 @@
-"""Whether a config's answer is right. The mechanisms are the profiler's; these apply the decorator's options."""
+"""The interface that every check implements."""
 
 from __future__ import annotations
 
@@ -13,41 +13,41 @@ _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
 
 
 class Check:
-    """The steps of a check, in order. As it stands it passes everything, which is `check=False`."""
+    """The steps of a check, in order. This base class passes every config, for `check=False`."""
 
     needs_all = False  # Whether `review` needs every config that has passed, and not just the likely winners.
-    no_majority = False  # After `review`: the entrants disagree, and more of them might settle it.
+    no_majority = False  # After `review`: the configs disagree, and more configs might give a majority.
 
     def prepare(self, loaded: LoadedConfig) -> None:
-        """Before an entrant's first run."""
+        """Do what must come before a config's first run."""
 
     def judge(self, loaded: LoadedConfig, result: Any) -> str | None:
-        """What is wrong with its first run, if anything."""
+        """The problem with a config's first run, if there is any."""
         return None
 
     def screen(self, configs: Sequence[LoadedConfig], fresh: Sequence[LoadedConfig]) -> Mapping[LoadedConfig, str]:
-        """What `review` can already tell, when the `fresh` entrants have joined."""
+        """The problems that `review` can already find, now that the `fresh` configs have joined `configs`."""
         return self.review(fresh)
 
     def review(self, configs: Sequence[LoadedConfig]) -> Mapping[LoadedConfig, str]:
-        """What turns out to be wrong once all have run."""
+        """The problems that show only once all configs have run."""
         return {}
 
     def recheck(self, winner: LoadedConfig) -> str | None:
-        """What is wrong with further runs of the one about to win."""
+        """The problem with further runs of the config that is about to win, if there is any."""
         return None
 
     def checked(self, loaded: LoadedConfig) -> Checked:
-        """What vouches for an entrant that passed."""
+        """The kind of check that a config has passed."""
         return "none"
 
     def deviation(self, loaded: LoadedConfig) -> float | None:
-        """How far one that was rechecked is from the reference, if it was compared with one."""
+        """A rechecked config's largest relative error, if the config was compared with a reference."""
         return None
 
 
 def rechecks() -> Iterator[int]:
-    """A race shows on some runs only, so the winner gets several, and more if they are cheap."""
+    """The numbers of the winner's repeat runs, more if they are cheap. A data race shows only on some runs."""
     deadline = time.monotonic() + _RECHECK_SECONDS
     for run in range(1, _MOST_RECHECKS + 1):
         if run > _LEAST_RECHECKS and time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""The check for when the user wrote none: configs are compared with each other."""
+"""The default check, which compares configs with each other."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ADVICE = "Give a reference to decide what is right, or outputs=[...] to leave o
 
 
 class ConsensusCheck(Check):
-    """`mentions` are the names in the kernel's code, and `vote_weights` the votes of configs that have several."""
+    """A vote among configs. `mentions` are the names in the kernel's code. `vote_weights` has the weights above 1."""
 
     needs_all = True
 
@@ -45,10 +45,10 @@ class ConsensusCheck(Check):
         self._outputs.observe(loaded, result)
         if not self._options.outputs and holds_numbers(result):
             self._returns = True
-            self._returned_arguments |= dict.fromkeys(self._outputs.behind(loaded, result))
+            self._returned_arguments |= dict.fromkeys(self._outputs.aliased_arguments(loaded, result))
 
     def screen(self, configs: Sequence[LoadedConfig], fresh: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
-        """The first configs elect the answer. A search drawn to a fast bug would otherwise give that a majority."""
+        """Judge new configs by the first configs' vote, since a search could give a fast, wrong answer a majority."""
         if self._vote is not None and self._vote.majority:
             verdicts = {loaded: self._vote.judge(Voter(functools.partial(self._run, loaded))) for loaded in fresh}
             objections = {loaded: verdict.objection for loaded, verdict in verdicts.items() if verdict.objection}
@@ -102,21 +102,21 @@ class ConsensusCheck(Check):
         for loaded in configs:
             self._outputs.learn_poison(loaded, self._names(loaded))
         self._launcher.reset(first)
-        self._outputs.poison.apply()
+        self._outputs.poisoner.apply()
         return Vote(
             map_arrays(self._launcher.offloader.clone, self._outputs.tensors(first, self._names(first))),
             on_gpu=isinstance(self._launcher.device, Gpu),
             random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
             tolerance=chosen_tolerance(options.rtol, options.atol),
-            all_matter=bool(options.outputs),
-            let_off=options.max_mismatch,
+            no_scratch=bool(options.outputs),
+            max_mismatch=options.max_mismatch,
         )
 
     def _names(self, loaded: LoadedConfig) -> list[str]:
         return list(self._returned_arguments) if self._returns else self._outputs.names(loaded)
 
     def _run(self, loaded: LoadedConfig) -> dict[str, torch.Tensor]:
-        result = self._launcher.run(loaded, self._outputs.poison.apply)
+        result = self._launcher.run(loaded, self._outputs.poisoner.apply)
         return self._outputs.results(loaded, self._names(loaded), result if self._returns else None)
 
     def _warn_of(self, objections: Mapping[LoadedConfig, str]) -> None:

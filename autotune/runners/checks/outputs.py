@@ -1,4 +1,4 @@
-"""Find a kernel's outputs, and keep old answers out of them."""
+"""A kernel's outputs: which arguments they are, and how they are poisoned."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from autotune.core.faults import ConfigFailed
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.closeness import is_numeric
-from profiler.poison import Poison, can_spoil, spoil, spoiled
+from profiler.poison import Poisoner, can_poison, is_poisoned, poison
 from profiler.tensors import arrays_in, as_tensor, memory_of, shares_memory
 
 
@@ -19,16 +19,16 @@ class Outputs:
     def __init__(self, launcher: TrialLauncher, named: Sequence[str] | None) -> None:
         self._launcher, self._named = launcher, named
         self._written: set[str] = set()
-        self.poison = Poison(launcher.offloader)
+        self.poisoner = Poisoner(launcher.offloader)
 
     def observe(self, loaded: LoadedConfig, result: Any) -> None:
-        """Learn from an entrant's first run. This may launch it again."""
+        """Record which arguments a config's first run wrote. This may launch the config again."""
         self._written.update(loaded.written)
         if not (self._named or self._written or loaded.compiled.writes is not None or holds_numbers(result)):
             self._written.update(self._discover(loaded))
 
     def names(self, loaded: LoadedConfig) -> list[str]:
-        """The arguments named in `outputs`, or else those that some config writes, in the parameters' order."""
+        """The arguments named in `outputs`, or else the arguments that some config writes, in parameter order."""
         if self._named:
             return list(self._named)
         views: dict[object, str] = {}  # One tensor passed twice, as in add(x, y, out=x), is one output.
@@ -37,7 +37,7 @@ class Outputs:
                 views[tuple((view.data_ptr(), view.shape, view.stride()) for view in memory_of(value))] = name
         return list(views.values())
 
-    def behind(self, loaded: LoadedConfig, result: Any) -> list[str]:
+    def aliased_arguments(self, loaded: LoadedConfig, result: Any) -> list[str]:
         """The arguments that a result is a view of, as when a function ends in `return out`."""
         return [name for name, memory in loaded.saved.items() if shares_memory(memory, result)]
 
@@ -50,17 +50,17 @@ class Outputs:
         return labelled
 
     def results(self, loaded: LoadedConfig, names: Sequence[str], result: Any) -> dict[str, torch.Tensor]:
-        """Those arguments, and whatever in `result` is not a view of one."""
+        """The tensors to compare, by label: the named arguments, and the parts of `result` that alias no argument."""
         fresh = {
             f"the result{path}": torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
             for path, leaf in _numbers(result, "")
-            if (tensor := as_tensor(leaf)).numel() and not self.behind(loaded, leaf)
+            if (tensor := as_tensor(leaf)).numel() and not self.aliased_arguments(loaded, leaf)
         }
         arguments: dict[str, torch.Tensor] = self._launcher.offloader.beside_copies(self.tensors(loaded, names))
         return arguments | fresh
 
     def learn_poison(self, loaded: LoadedConfig, names: Sequence[str]) -> None:
-        """Let an entrant that is taken to be right show which elements of these arguments it only stores to."""
+        """Learn which elements of the named arguments may be poisoned, from a config that is taken to be correct."""
         reads = loaded.compiled.reads or ()
         targets = self.tensors(loaded, [name for name in names if name in loaded.saved and name not in reads])
 
@@ -68,20 +68,21 @@ class Outputs:
             result = self._launcher.run(loaded, prepare)
             return self.results(loaded, names, None if self._named else result)
 
-        if self.poison.wants(targets):
-            self.poison.learn(targets, rerun)
+        if self.poisoner.wants(targets):
+            self.poisoner.learn(targets, rerun)
 
     def _discover(self, loaded: LoadedConfig) -> Iterator[str]:
-        """A run that changed nothing may have stored the answer over itself. Spoil each argument, and see.
+        """The arguments that a config writes, found by poisoning each argument in turn.
 
-        Not integers, which may be indices or lengths.
+        A run that changed nothing may have stored the values that were already there. Integer arguments are skipped,
+        since they may be indices or lengths.
         """
         for name in loaded.saved:
             for tensor in self.tensors(loaded, [name]).values():
-                if tensor.is_floating_point() and can_spoil(tensor):
+                if tensor.is_floating_point() and can_poison(tensor):
                     with contextlib.suppress(ConfigFailed):
-                        self._launcher.run(loaded, lambda tensor=tensor: spoil(tensor))  # type: ignore[misc]
-                        if not spoiled(self._launcher.offloader.beside_copies(tensor)).all():
+                        self._launcher.run(loaded, lambda tensor=tensor: poison(tensor))  # type: ignore[misc]
+                        if not is_poisoned(self._launcher.offloader.beside_copies(tensor)).all():
                             yield name
         self._launcher.reset(loaded)
 

@@ -28,7 +28,7 @@ _Move = Callable[[Any], Any]  # Puts the tensors in a value where a check is to 
 
 
 class _NoRoom(Exception):
-    """A check that does not fit on the GPU has failed on the CPU."""
+    """The error for a check that does not fit on the GPU and fails on the CPU."""
 
 
 class ExplicitCheck(Check):
@@ -49,7 +49,7 @@ class ExplicitCheck(Check):
         self._launcher.snapshot.restore()
         self._launcher.expect_results_like(expected)
         self._expected = map_arrays(self._launcher.offloader.adopt, expected)
-        if not self._options.manual_check:  # That may change what it is given.
+        if not self._options.manual_check:  # A manual check may change the reference's answer.
             self._launcher.protect(self._expected)
 
     def judge(self, loaded: LoadedConfig, result: Any) -> str | None:
@@ -60,8 +60,8 @@ class ExplicitCheck(Check):
         return None
 
     def review(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
-        # Only now is it known all that a right config stores, and so all that may be poisoned.
-        problems = {loaded: self._run(loaded) for loaded in configs if self._outputs.poison.version}
+        # Only now are all the elements known that a correct config stores, and that may therefore be poisoned.
+        problems = {loaded: self._run(loaded) for loaded in configs if self._outputs.poisoner.version}
         return {loaded: problem for loaded, problem in problems.items() if problem}
 
     def recheck(self, winner: LoadedConfig) -> str | None:
@@ -73,7 +73,7 @@ class ExplicitCheck(Check):
         if not self._options.manual_check:
             pair = self._comparable(self._select(winner, self._launcher.run(winner))[0])
             self._deviations[winner] = self._where_it_fits(lambda move: deviation(*move(pair)))
-        self._can_fail = self._has_rejected or not self._passes_idle(winner)
+        self._can_fail = self._has_rejected or not self._passes_without_launch(winner)
         if not self._can_fail:
             self._launcher.warn(
                 "on these arguments the check would pass a kernel that did nothing, so the winner is unchecked. "
@@ -119,19 +119,19 @@ class ExplicitCheck(Check):
     def _run_reference(self, loaded: LoadedConfig, move: _Move) -> Any:
         reference, call = self._options.reference, loaded.call
         assert reference is not None
-        with self._launcher.snapshot.guarding(call.named.values()), contextlib.ExitStack() as modes:
+        with self._launcher.snapshot.saving_before_writes(call.named.values()), contextlib.ExitStack() as modes:
             self._launcher.reset(loaded)
             for kind in "cpu", "cuda":
                 if torch.is_autocast_enabled(kind):
                     modes.enter_context(torch.autocast(kind, enabled=False))
-            views = call.map(lambda value: move(map_arrays(_view, value)))  # So that it cannot reshape the caller's.
+            views = call.map(lambda value: move(map_arrays(_view, value)))  # Views keep the caller's shapes safe.
             expected = reference(views, views.named)
         if expected is None:
             raise ValueError("reference returned None; it must return the right answer, not write it in place")
         return map_arrays(lambda array: _copy(array) if shares_memory(array, call.named) else array, expected)
 
     def _run(self, loaded: LoadedConfig) -> str | None:
-        return self._problem(loaded, self._launcher.run(loaded, self._outputs.poison.apply))
+        return self._problem(loaded, self._launcher.run(loaded, self._outputs.poisoner.apply))
 
     def _problem(self, loaded: LoadedConfig, result: Any) -> str | None:
         try:
@@ -162,11 +162,11 @@ class ExplicitCheck(Check):
         return out, expected
 
     def _select(self, loaded: LoadedConfig, result: Any) -> tuple[Any, list[str]]:
-        """What to check, and the arguments that it lives in."""
+        """The value to check, and the names of the arguments that hold the value."""
         options, expected = self._options, self._expected
         names = self._outputs.names(loaded)
         if self._is_answer(result, names):
-            return result, self._outputs.behind(loaded, result)
+            return result, self._outputs.aliased_arguments(loaded, result)
         arguments = {name: _unwrap(value) for name, value in loaded.call.named.items()}
         inputs = [name for callback in (options.reference, options.manual_check) if callback for name in callback.names]
         if options.reference:
@@ -188,7 +188,7 @@ class ExplicitCheck(Check):
             return False
         return holds_numbers(result) or not (written or holds_arrays(self._expected))
 
-    def _passes_idle(self, winner: LoadedConfig) -> bool:
+    def _passes_without_launch(self, winner: LoadedConfig) -> bool:
         """Whether a kernel that did nothing would pass."""
         out, names = self._select(winner, self._launcher.run(winner))
         if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)) or not names:
@@ -196,12 +196,12 @@ class ExplicitCheck(Check):
             arrays = self._launcher.offloader.beside_copies(list(arrays_in(out)))
             return bool(arrays) and not any(is_numeric(array) and as_tensor(array).ne(0).any() for array in arrays)
         self._launcher.reset(winner)
-        self._outputs.poison.apply()
+        self._outputs.poisoner.apply()
         try:
             self._where_it_fits(functools.partial(self._compare, winner, out))
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # On data of our making, any exception is a rejection.
+        except Exception:  # On poisoned data, any exception counts as a rejection.
             return False
         return True
 
@@ -224,10 +224,10 @@ _HOW = "Name them with outputs=[...], or return {argument name: tensor} from ref
 def place(
     expected: Any, arguments: Mapping[str, Any], outputs: Sequence[str], *, named: bool, inputs: Collection[str]
 ) -> list[str]:
-    """The argument for each part of `expected`.
+    """The name of the argument that each part of `expected` is the answer for.
 
-    `outputs` are those that the user `named`, or else those seen to be written. Too few are seen when a config
-    does nothing, or the answer is already there; then the rest are told by shape, and `inputs` come last.
+    `outputs` are the arguments that the user `named`, or else the arguments seen to be written. Too few are seen when
+    a config does nothing, or the answer is already there. The rest are then matched by shape, with `inputs` last.
     """
     if isinstance(expected, Mapping):
         require_known(map(str, expected), arguments, "reference's result", "an argument of the kernel")
@@ -255,7 +255,7 @@ def place(
 
 
 def arrange(expected: Any, arguments: Mapping[str, Any], names: Sequence[str]) -> Any:
-    """Those arguments, in the structure of `expected`."""
+    """The named arguments, in the structure of `expected`."""
     if isinstance(expected, Mapping):
         return {name: arguments[name] for name in expected}
     if _parts(expected, arguments, names) is expected:
@@ -264,7 +264,7 @@ def arrange(expected: Any, arguments: Mapping[str, Any], names: Sequence[str]) -
 
 
 def require_same_shapes(expected: Any, arguments: Mapping[str, Any], names: Sequence[str]) -> None:
-    """An argument's shape is the same under every config, so a difference is the reference's mistake."""
+    """Raise if the reference's shape differs from an output argument's, which is the same under every config."""
     parts = [expected[name] for name in names] if isinstance(expected, Mapping) else _parts(expected, arguments, names)
     for name, part in zip(names, parts, strict=True):
         if _shape(arguments[name]) != _shape(part):
@@ -275,7 +275,7 @@ def require_same_shapes(expected: Any, arguments: Mapping[str, Any], names: Sequ
 
 
 def _parts(expected: Any, arguments: Mapping[str, Any], outputs: Sequence[str]) -> Sequence[Any]:
-    """A tuple is one answer for each output, unless the only output is itself a tuple."""
+    """The reference's answer for each output. A tuple is split, unless the only output is itself a tuple."""
     one_tuple = len(outputs) == 1 and isinstance(arguments[outputs[0]], (tuple, list))
     return expected if isinstance(expected, (tuple, list)) and not one_tuple else [expected]
 
