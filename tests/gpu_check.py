@@ -17,6 +17,7 @@ from tests import emulation
 from tests.native import ROOT
 
 TOTAL_SECONDS = 470
+_SECONDS_TO_STOP = 5
 
 
 class Step(NamedTuple):
@@ -65,6 +66,9 @@ def _run_step(arguments, seconds):
         try:
             status = process.wait(seconds)
         except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)  # pytest prints the failures that it has seen only as it stops.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_STOP)
             return "FAILED: it ran out of time"
         finally:
             with contextlib.suppress(ProcessLookupError):
