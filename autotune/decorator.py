@@ -7,10 +7,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from autotune.core import toolchains
 from autotune.core.call import Callback
 from autotune.core.config_set import parse_configs
 from autotune.core.options import Options, parse_buckets, parse_names, parse_pruning
 from autotune.core.space import Space
+from autotune.core.toolchains import Toolchain
 
 
 def autotune(
@@ -115,31 +117,28 @@ def autotune(
         timeout=timeout,
         workers=workers,
     )
-    return lambda fn: wrap(fn, declared, options, factory)
+    return lambda fn: _wrap(fn, declared, options, factory)
 
 
-def wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
-    """Each backend is imported here, when a kernel of its kind is met, and not with the package."""
+def _wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
+    """Pick the backend and the wrapper. They are imported here because they import torch, and some import Triton."""
     require_own_profiler()
-    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(fn).__mro__}
-    if ("triton", "KernelInterface") in bases:
-        if factory:
-            raise TypeError("factory=True is for a function that builds a callable; remove it from this Triton kernel")
-        from autotune.frontend.triton import TritonAutotuner
+    from autotune.backends.factory import FactoryBackend
+    from autotune.backends.function import FunctionBackend
+    from autotune.frontend.function import TunedFactory, TunedFunction
 
-        return TritonAutotuner(fn, configs, options)
-    if ("tilelang", "JITImpl") in bases:
-        from autotune.backends.tilelang import tune_tilelang
-
-        return tune_tilelang(fn, configs, options)
-    if not callable(fn):
-        raise TypeError(f"@autotune goes on a Triton kernel, a factory or a function; got {fn!r}")
-    from autotune.backends.factory import FactoryBackend, TunedFactory
-    from autotune.backends.function import FunctionBackend, TunedFunction
-
+    backend: Any = next(filter(None, (toolchain.backend_for(fn) for toolchain in toolchains.loaded())), None)
+    if backend is None:
+        if not callable(fn):
+            raise TypeError(f"@autotune goes on a Triton kernel, a factory or a function; got {fn!r}")
+        backend = FactoryBackend(fn) if factory else FunctionBackend(fn)
+    if backend.kind != "triton":
+        return (TunedFactory if backend.kind == "factory" else TunedFunction)(backend, configs, options)
     if factory:
-        return TunedFactory(FactoryBackend(fn), configs, options, fn)
-    return TunedFunction(FunctionBackend(fn), configs, options, fn)
+        raise TypeError("factory=True is for a function that builds a callable; remove it from this Triton kernel")
+    from autotune.frontend.triton import TritonAutotuner
+
+    return TritonAutotuner(backend, configs, options)
 
 
 def require_own_profiler() -> None:
@@ -150,3 +149,19 @@ def require_own_profiler() -> None:
             f"{spec.origin or folders} shadows the `profiler` package that autotune comes with; "
             "rename it, or take its folder off the module search path"
         )
+
+
+def _load_triton() -> Toolchain:
+    from autotune.backends.triton.toolchain import TritonToolchain
+
+    return TritonToolchain()
+
+
+def _load_tilelang() -> Toolchain:
+    from autotune.backends.tilelang import TileLangToolchain
+
+    return TileLangToolchain()
+
+
+toolchains.register("triton", _load_triton)
+toolchains.register("tilelang", _load_tilelang)

@@ -86,7 +86,7 @@ def drive(count: int, traced: bool) -> dict[str, float]:
         assert len(output) == count
         saves = []
         for size in range(1, 10):
-            output.add(pool.group, shape := (size, 1, 1, "float32"), pool.outcome(shape).findings)
+            output.add(pool.group, shape := (size, 1, 1, "float32"), pool.outcome(shape).results)
             started = time.perf_counter()
             output.save()
             saves.append(time.perf_counter() - started)
@@ -101,7 +101,7 @@ class _InstantPool:
     def __init__(self, plan: Plan) -> None:
         tuner = ShapeTuner(plan, "cpu", 2)
         with supervising(**tuner.changes) as resolutions:
-            [self._finding] = tuner.tune((8, 8, 8, "float32"), resolutions).findings
+            [self._finding] = tuner.tune((8, 8, 8, "float32"), resolutions).results
         self.group = tuner.group
         self._replies: list[Any] = [(0, self.group)]
 
@@ -109,7 +109,7 @@ class _InstantPool:
         sizes, finding = dict(zip("MNK", shape, strict=False)), self._finding
         change = sizes | {"signature": finding.row["signature"] | sizes}
         trials = [trial | change for trial in finding.trials]
-        return Outcome(findings=[dataclasses.replace(finding, row=finding.row | change, trials=trials)])
+        return Outcome(results=[dataclasses.replace(finding, row=finding.row | change, trials=trials)])
 
     def send(self, worker: int, shape: Any) -> None:
         self._replies.append((worker, self.outcome(shape)))

@@ -1,73 +1,77 @@
-"""`@tilelang.jit`: a factory in its lazy style, and a function of tensors in its eager style."""
+"""The backends for `@tilelang.jit`: a factory in its lazy style, and a function of tensors in its eager style."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tilelang
+from tilelang.jit import JITImpl
 
-from autotune.backends.factory import Built, FactoryBackend, TunedFactory
-from autotune.backends.function import FunctionBackend, Opaque, TunedFunction
+from autotune.backends.factory import FactoryBackend
+from autotune.backends.function import FunctionBackend, Opaque
+from autotune.core.bytecode import names_in_source
 from autotune.core.call import Call
 from autotune.core.config import Config
-from autotune.core.options import Options
-from autotune.core.protocols import Identity
-from autotune.runners.isolated.pickle_code import Reduction, names_in_source
-
-if TYPE_CHECKING:
-    from autotune.runners.isolated.pickling import WorkerPickler
+from autotune.core.protocols import Backend, Identity
+from autotune.core.toolchains import Describer, Pickler, Reduction, Toolchain
 
 
-def tune_tilelang(jit: Any, configs: object, options: Options) -> TunedFactory | TunedFunction:
-    if jit.mode == "eager" or jit.func.tensor_args:
-        return TunedFunction(EagerBackend(jit), configs, options, jit.func.orig_func)
-    return TunedFactory(LazyBackend(jit), configs, options, jit.func.orig_func)
+class _TileLangBackend(FunctionBackend):
+    @property
+    def original(self) -> Any:
+        return self.fn.func.orig_func
 
-
-class LazyBackend(FactoryBackend):
     def identity(self, call: Call) -> Identity:
-        return _with_tilelang(super().identity(call))
+        return Identity(self.device(call).name, f"tilelang {tilelang.__version__}")
 
-    def _describe(self, made: Callable[..., Any]) -> Built:
-        kernel: Any = made
-        program = kernel.prim_func
+
+class LazyBackend(_TileLangBackend, FactoryBackend):
+    def _describe(self, made: Any) -> Opaque:
+        program = made.prim_func
         names = [program.buffer_map[p].name if p in program.buffer_map else p.name for p in program.params]
-        allocated = {index % len(names) for index in kernel.out_idx or ()}
+        allocated = {index % len(names) for index in made.out_idx or ()}
         passed = tuple(str(name) for index, name in enumerate(names) if index not in allocated)
-        return Built(kernel, passed, binary=program.script())
+        return Opaque(made, made, passed, binary=program.script())
 
 
-class EagerBackend(FunctionBackend):
-    def identity(self, call: Call) -> Identity:
-        return _with_tilelang(super().identity(call))
-
+class EagerBackend(_TileLangBackend):
     def build(self, config: Config, call: Call) -> Opaque:
-        jit: Any = self.fn
-        # The call would compile on the calling thread; after this it finds the kernel in TileLang's cache.
-        compiled = jit.compile(*call.args, **call.kwargs, **config)
-        return Opaque(functools.partial(jit, **config), compiled=compiled)
+        # The call would compile on the calling thread. After this, it finds the kernel in TileLang's cache.
+        kernel = self.fn.compile(*call.args, **call.kwargs, **config)
+        return Opaque(functools.partial(self.fn, **config), kernel)
 
 
-def reduce_tilelang(value: Any, pickler: WorkerPickler) -> Reduction | None:
-    """A worker decorates the original function again: what TileLang has made of it has no pickle."""
-    kind = type(value).__name__
-    if kind not in ("JITImpl", "Macro"):
-        return None
-    fn = value.func.orig_func if kind == "JITImpl" else value.orig_func
-    variables = pickler.functions.variables(fn, sorted(names_in_source(fn)))
-    if kind == "Macro":
-        return _decorate, (tilelang.language.macro, fn, variables)
-    options = inspect.signature(tilelang.jit).parameters.keys() - {"func"}
-    return _decorate, (functools.partial(tilelang.jit, **{n: getattr(value, n) for n in options}), fn, variables)
+class TileLangToolchain(Toolchain):
+    library = "tilelang"
+
+    def backend_for(self, kernel: Any) -> Backend | None:
+        if not isinstance(kernel, JITImpl):
+            return None
+        return EagerBackend(kernel) if kernel.mode == "eager" or kernel.func.tensor_args else LazyBackend(kernel)
+
+    def fingerprint(self, value: Any, describer: Describer) -> str | None:
+        if not isinstance(value, JITImpl):
+            return None
+        options = [getattr(value, name, None) for name in ("out_idx", "pass_configs", "compile_flags")]
+        return describer.describe((value.func.orig_func, str(value.target), value.execution_backend, *options))
+
+    def reduce(self, value: Any, pickler: Pickler) -> Reduction | None:
+        """TileLang's objects cannot be pickled, so the worker decorates the original function again."""
+        if isinstance(value, JITImpl):
+            options = inspect.signature(tilelang.jit).parameters.keys() - {"func"}
+            fn, decorator = (
+                value.func.orig_func,
+                functools.partial(tilelang.jit, **{n: getattr(value, n) for n in options}),
+            )
+        elif type(value).__name__ == "Macro" and type(value).__module__.startswith("tilelang."):
+            fn, decorator = value.orig_func, tilelang.language.macro
+        else:
+            return None
+        return _decorate, (decorator, fn, pickler.globals_of(fn, sorted(names_in_source(fn))))
 
 
-def _decorate(decorator: Callable[[Any], Any], fn: Any, variables: object) -> Any:
+def _decorate(decorator: Callable[[Any], Any], fn: Any, its_globals: object) -> Any:
     return decorator(fn)
-
-
-def _with_tilelang(identity: Identity) -> Identity:
-    return dataclasses.replace(identity, compiler=f"tilelang {tilelang.__version__}")

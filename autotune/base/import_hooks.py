@@ -62,3 +62,11 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
         self._then(module)
+
+
+def find_attribute(module: ModuleType | None, qualified_name: str) -> Any:
+    """What a module holds under a dotted name, or None."""
+    found: Any = module
+    for part in qualified_name.split("."):
+        found = getattr(found, part, None)
+    return found

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import time
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from autotune.base import log, settings
+from autotune.base.progress import ProgressBar
 from autotune.batch.messages import DeviceGroup, Lost, Outcome, Pool, RowVersion
 from autotune.batch.op import Op, Shape, show, sort_key
 from autotune.batch.output import Output, ProfileFile
-from autotune.batch.progress import RunProgress
 from autotune.core.entry import Entry
 from autotune.store.cache import FileStore
 from autotune.store.tuned_files.rows import slot
@@ -51,12 +52,13 @@ class Driver:
         self._losses: Counter[tuple[DeviceGroup, Shape]] = Counter()
         self._profiled: set[RowVersion] = set()
         self._any_lost = False
+        self._started = 0.0  # When the first worker was ready.
         self._last_active = time.monotonic()
         self.summary = Summary()
 
     def run(self, pool: Pool) -> None:
         with contextlib.ExitStack() as cleanup:
-            progress = cleanup.enter_context(contextlib.closing(RunProgress()))
+            progress = cleanup.enter_context(ProgressBar(log_every=30.0))
             cleanup.callback(self._output.save)
             while True:
                 for worker, reply in pool.replies(_POLL_SECONDS):
@@ -71,9 +73,17 @@ class Driver:
                 if self._is_over(pool):
                     return
                 if self._queues:
-                    failed = len(self.summary.failures)
-                    total = len(self._shapes) * len(self._queues) - self.summary.already_done
-                    progress.show(self.summary.tuned + failed, total, failed)
+                    self._show_progress(progress)
+
+    def _show_progress(self, bar: ProgressBar) -> None:
+        """The counts leave out the shapes that were done before this run, which would spoil the estimate."""
+        self._started = self._started or time.monotonic()
+        failed, total = len(self.summary.failures), len(self._shapes) * len(self._queues) - self.summary.already_done
+        done, text = self.summary.tuned + failed, f"shapes, {failed} failed" if failed else "shapes"
+        if 0 < done < total:
+            left = (time.monotonic() - self._started) / done * (total - done)
+            text += f", about {datetime.timedelta(seconds=round(left))} left"
+        bar.update(text, done, lambda: total)
 
     def _add_worker(self, worker: Hashable, group: DeviceGroup) -> None:
         if group not in self._queues:

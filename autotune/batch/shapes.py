@@ -123,7 +123,7 @@ def _table_cells(table: Table, op: Op) -> Iterator[Cells]:
 def _tuned_cells(path: Path, text: str, op: Op) -> Iterator[Cells]:
     contents, columns = formats.parse(path, text), columns_of(op)
     contents.require_whole(path)
-    kernels = {kernel._tuner.spec.name for kernel in kernels_of(op)}
+    kernels = {kernel.tuner.spec.name for kernel in kernels_of(op)}
     ours = [(line, row) for line, row in contents.rows if row.get("op") == op.name]
     ours += [(line, row) for line, row in contents.rows if row.get("op") is None and str(row["kernel"]) in kernels]
     if contents.rows and not ours:

@@ -20,8 +20,8 @@ from autotune.core.fingerprint import Json, digest, fingerprint
 from autotune.core.options import bucket_from
 from autotune.core.results import TuningError
 from autotune.store.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts
-from autotune.tuning import cache_policy, policy
-from autotune.tuning.policy import Resolution, supervising
+from autotune.tuning.cache_policy import TuningSettings
+from autotune.tuning.policy import Resolution, default_policy, supervising
 from autotune.tuning.request import KernelSpec
 from profiler.device import Gpu, device_at
 
@@ -38,7 +38,7 @@ class _Kernel:
         key, buckets = spec.options.key, list(map(_opened, spec.options.buckets.values()))
         rules = *(where.fn for where in config_set.filters), *config_set.pruning.values(), *buckets
         self.terms = digest(
-            f"({_as_released(spec.terms)}, {key!r}, {[fingerprint(r).digest for r in rules]}, {_calls(op)})"
+            f"({_as_released(spec.settings)}, {key!r}, {[fingerprint(r).digest for r in rules]}, {_calls(op)})"
         )
         self.has_buckets = bool(buckets)
 
@@ -61,7 +61,7 @@ class ShapeTuner:
             **plan.changes,
         }
         with supervising(**self.changes):
-            specs = [kernel._tuner.spec.under(policy.current()) for kernel in kernels_of(self._op)]
+            specs = [kernel.tuner.spec.under(default_policy()) for kernel in kernels_of(self._op)]
         kernels = [_Kernel(spec, device, self._op) for spec in specs]
         self._kernels = {(kernel.key.kernel, kernel.key.code): kernel for kernel in kernels}
 
@@ -137,10 +137,10 @@ class ShapeTuner:
         return None
 
 
-def _as_released(terms: cache_policy.TuningSettings) -> str:
+def _as_released(settings: TuningSettings) -> str:
     """The settings as the `terms` column of tuned files hashes them. A change here makes every stored row stale."""
     fields = "timer", "check", "budget", "max_seconds", "declared_count", "declared", "timeout"
-    return f"Terms({', '.join(f'{name}={getattr(terms, name)!r}' for name in fields)})"
+    return f"Terms({', '.join(f'{name}={getattr(settings, name)!r}' for name in fields)})"
 
 
 def _opened(bucket: Any) -> object:
@@ -152,7 +152,7 @@ def _opened(bucket: Any) -> object:
 
 def _calls(op: Op) -> tuple[list[str], str]:
     """What decides the calls that a shape makes. Not a fingerprint, which random tensors in a global would change."""
-    names = [kernel._tuner.spec.name for kernel in kernels_of(op)]
+    names = [kernel.tuner.spec.name for kernel in kernels_of(op)]
     try:
         return names, inspect.getsource(op.run)
     except (OSError, TypeError):

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import functools
+import inspect
+import textwrap
+import types
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
@@ -82,3 +86,14 @@ def _name_of(steps: Sequence[dis.Instruction], at: int) -> str | None:
     if step.opname in _ATTRIBUTE_LOADS:
         return f".{step.argval}"
     return str(step.argval) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else None
+
+
+def names_in_source(fn: types.FunctionType, source: str | None = None) -> set[str]:
+    """The outside names that a compiler sees in the text. Bytecode lacks those of annotations."""
+    try:
+        tree = ast.parse(textwrap.dedent(source or inspect.getsource(fn)))
+    except (OSError, SyntaxError):
+        return set()
+    tree.body[0].decorator_list = []  # type: ignore[attr-defined]
+    own = {name for code in nested(fn.__code__) for name in (*code.co_varnames, *code.co_cellvars)}
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - own

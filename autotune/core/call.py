@@ -26,6 +26,7 @@ class Call:
     named: Mapping[str, Any]
     grid: Any = None
     factory: Call | None = None
+    launch: Mapping[str, Any] = field(default_factory=dict)  # What hooks and pruning get beside the arguments.
 
     def map(self, change: Callable[[Any], Any]) -> Call:
         """This call with each argument, and each item of a tuple, passed through `change` once."""
@@ -37,12 +38,34 @@ class Call:
             named={name: visit(value) for name, value in self.named.items()},
         )
 
+    def hook_arguments(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The dict that a hook gets, as in Triton."""
+        return {**self.named, **self.launch, **config}
+
+    def with_names(self, names: Sequence[str]) -> Call:
+        """This call of a factory's callable, with these names for its positional arguments. Any other call as it is."""
+        return self if self.factory is None else call_of_callable(self.factory, self.args, self.kwargs, names)
+
     def describe(self) -> str:
         return f"({', '.join(f'{name}={_brief(value)}' for name, value in self.named.items())})"
 
     def with_own_descriptors(self) -> Call:
         """A config's hook sets a descriptor's block shape, so each config gets descriptors of its own."""
         return self.map(lambda value: copy_descriptor(value) if is_descriptor(value) else value)
+
+
+def call_of_callable(
+    factory: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any], names: Sequence[str] = ()
+) -> Call:
+    """A call of the callable that `factory` made. A name that the factory has already used is replaced."""
+    named = {argument_name(factory, names, position): value for position, value in enumerate(args)}
+    named |= {f"{name}_" if name in factory.named else name: value for name, value in kwargs.items()}
+    return Call(args, kwargs, {**factory.named, **named}, factory=factory)
+
+
+def argument_name(factory: Call, names: Sequence[str], position: int) -> str:
+    has_own_name = position < len(names) and names[position] not in factory.named
+    return names[position] if has_own_name else f"arg{position}"
 
 
 def _changed(change: Callable[[Any], Any], results: dict[int, Any], value: Any) -> Any:

@@ -11,8 +11,6 @@ from autotune.core.config import Config
 from autotune.core.fingerprint import Json, digest, encode, fingerprint
 from autotune.core.space import Product, Space
 
-TRITON_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")
-
 
 def parse_configs(configs: object) -> Space | list[Any]:
     if isinstance(configs, (Space, list)):
@@ -42,7 +40,7 @@ class ConfigSet:
         self,
         declared: Space | list[Any],
         pruning: Mapping[str, Any],
-        takes: Collection[str] = TRITON_OPTIONS,
+        takes: Collection[str] = (),
         show: Callable[[Config], Any] = lambda config: config,
     ) -> None:
         self.declared, self.pruning = declared, pruning
@@ -114,7 +112,7 @@ class ConfigSet:
         shown = [config.origin or self._show(config) for config in configs]
         # A pruning function may hand back what it was given, change that in place, or make new configs.
         as_shown = {id(view): (self._read(view), config) for view, config in zip(shown, configs, strict=True)}
-        keywords = {**call.kwargs, **({} if call.grid is None else {"grid": call.grid, "warmup": False})}
+        keywords = {**call.kwargs, **call.launch}
         if prune := self.pruning.get("early_config_prune"):
             configs = []
             for view in parse_configs(prune(list(shown), dict(call.named), **keywords)):

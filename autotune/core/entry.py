@@ -177,3 +177,27 @@ def _read(data: Json, fields: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(data, dict) or not isinstance(data.get(name, ...), kinds):
             raise DamagedEntry(f"{name!r} is missing or of the wrong type")
     return {name: data[name] for name in fields}
+
+
+_UNLIKE = 2.0  # The distance for another device, dtype or flag: as much as a size four times as large.
+
+
+def distance(ours: Key, theirs: Key) -> float:
+    """How unlike two keys are. Each doubling of a size adds 1."""
+    paths = sorted({*ours.signature, *theirs.signature})
+    apart = sum(_apart(ours.signature.get(path), theirs.signature.get(path)) for path in paths)
+    return apart + _UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.compiler != theirs.compiler)
+
+
+def _apart(first: Json, second: Json) -> float:
+    if (one := _size(first)) and (other := _size(second)):
+        return abs(math.log2(one) - math.log2(other))
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return sum(map(_apart, first, second))
+    return 0.0 if first == second else _UNLIKE
+
+
+def _size(value: Json) -> float | None:
+    if isinstance(value, str) and value[:1] == ">" and value[1:].isdecimal():  # The bucket beyond the last edge.
+        return 2 * int(value[1:]) + 1
+    return max(value, 0.5) if type(value) is int and value >= 0 else None

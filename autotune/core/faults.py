@@ -8,6 +8,7 @@ import traceback
 from autotune.core.config import Config
 
 LONGEST_MESSAGE = 2000
+CRASH_LIMIT = 2  # A config is faulty once it was running in this many crashes. The first may be a kill from outside.
 
 # The errors after which cuda.h and hip_runtime_api.h say that the process must be restarted, by their texts and
 # their names. Spaces, case and punctuation are left out, so that all spellings match.

@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.core import toolchains
 from autotune.core.bytecode import changed_names, global_names, imports, nested
 
 Json = Any
@@ -129,7 +130,7 @@ class _Walk:
         if isinstance(value, types.ModuleType):
             return _library_name(value.__name__, value.__name__) if self._is_library(value.__name__) else "module"
         if isinstance(value, types.FunctionType) and not self._is_library(value.__globals__.get("__name__")):
-            return self._function(value, self.describe(value.__code__))
+            return self.describe_function(value, self.describe(value.__code__))
         if isinstance(value, types.MethodType):
             return self._collection((value.__func__, value.__self__))
         if isinstance(value, functools.partial):
@@ -140,35 +141,23 @@ class _Walk:
             return f"{kind.__name__}.{value.name}={self.describe(value.value)}"
         if isinstance(value, type):
             return self._class(value)
-        if (text := self._wrapper(value, {base.__name__ for base in kind.__mro__})) is not None:
+        if (text := self._wrapper(value)) is not None:
             return text
         if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)) or kind.__name__ == "ufunc":
             return _library_name(getattr(value, "__module__", None) or "", value.__name__)
         return self._instance(value)
 
-    def _wrapper(self, value: Any, bases: set[str]) -> str | None:
-        """Decorated functions. Those of Triton, TileLang and torch are told by class name, to import none."""
-        if bases & {"JITCallable", "InterpretedFunction"} and hasattr(value, "fn"):
-            if _package(value.fn.__module__ or "") == "triton":  # Part of the compiler.
-                return str(value.fn.__qualname__)
-            code = _without_comments(value.src) if hasattr(value, "src") else self.describe(value.fn.__code__)
-            options = [getattr(value, name, None) for name in ("do_not_specialize", "noinline")]
-            return self._function(value.fn, code + self._collection(options), mutable=False)
-        if "constexpr" in bases:
-            return self.describe(value.value)
-        if "Heuristics" in bases:
-            return self._collection((value.values, value.fn))
-        if "Autotuner" in bases:
-            return self.describe(value.fn)
-        if "CustomOpDef" in bases:
+    def _wrapper(self, value: Any) -> str | None:
+        """The text for a decorated function, or None for any other value."""
+        for toolchain in toolchains.loaded():
+            if (text := toolchain.fingerprint(value, self)) is not None:
+                return text
+        if "CustomOpDef" in toolchains.class_names(value):  # By name, so that torch is not imported.
             return self.describe(getattr(value, "_init_fn", None))
-        if "JITImpl" in bases:
-            options = [getattr(value, name, None) for name in ("out_idx", "pass_configs", "compile_flags")]
-            return self._collection((value.func.orig_func, str(value.target), value.execution_backend, *options))
         wrapped = _attributes(value).get("__wrapped__") if callable(value) else None
         return None if wrapped is None else self.describe(wrapped)
 
-    def _function(self, fn: types.FunctionType, code: str, mutable: bool = True) -> str:
+    def describe_function(self, fn: types.FunctionType, code: str, mutable: bool = True) -> str:
         if mutable:
             self.functions.append(fn)
         names = list(dict.fromkeys(name for inner in nested(fn.__code__) for name in inner.co_names))
@@ -188,7 +177,7 @@ class _Walk:
                 return ""
             spec = importlib.util.find_spec(name)
             with open(spec.origin if spec and spec.origin else "", encoding="utf-8", errors="replace") as file:
-                return digest(_without_comments(file.read()))
+                return digest(without_comments(file.read()))
         except (ImportError, OSError, ValueError):  # Not a module, or one with no file.
             return ""
 
@@ -199,9 +188,9 @@ class _Walk:
             if isinstance(value, types.ModuleType) and id(value) not in visited:
                 visited.add(id(value))
                 members = {f"{name}.{member}": vars(value)[member] for member in names if member in vars(value)}
-                if self._is_library(value.__name__):  # Its Triton helpers are compiled into the kernel.
-                    third_party = _package(value.__name__) != "triton"
-                    members = {key: item for key, item in members.items() if third_party and is_jit(item)}
+                if self._is_library(value.__name__):  # Its device functions are compiled into the kernel.
+                    others = [each for each in toolchains.loaded() if each.library != _package(value.__name__)]
+                    members = {key: m for key, m in members.items() if any(t.is_device_function(m) for t in others)}
                 yield from self._with_members(members, names, visited)
 
     def _scope(self, scope: Mapping[str, Any], *, attributes: bool = False) -> str:
@@ -249,10 +238,6 @@ def _home_of(root: Any) -> str:
     return "" if package in (*_ALWAYS_LIBRARIES, *sys.stdlib_module_names) else package
 
 
-def is_jit(value: object) -> bool:
-    return any(base.__name__ in ("JITCallable", "InterpretedFunction") for base in type(value).__mro__)
-
-
 def _package(module: str) -> str:
     return module.partition(".")[0]
 
@@ -290,7 +275,7 @@ def _attributes(value: object) -> dict[str, Any]:
     return slots | {str(name): item for name, item in getattr(value, "__dict__", {}).items()}
 
 
-def _without_comments(source: str) -> str:
+def without_comments(source: str) -> str:
     lines, in_string = [], False
     for line in source.splitlines():
         if in_string or line.lstrip()[:1] not in ("", "#"):

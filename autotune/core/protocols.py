@@ -14,92 +14,142 @@ from autotune.core.results import Trial
 if TYPE_CHECKING:
     from profiler.device import Device
 
+# How a kernel is called: as `kernel(x)`, as `kernel(size)(x)`, or as `kernel[grid](x)`.
+Kind = Literal["function", "factory", "triton"]
+Stage = Literal["compiling", "loading", "running", "timing"]
+HEARTBEAT_SECONDS = 1.0
+
 
 @dataclass(frozen=True)
 class Identity:
-    """Where a measurement holds, apart from the code and the arguments."""
+    """The device and the compiler that a measurement is valid for."""
 
     device: str
     compiler: str
 
 
 class Backend(Protocol):
-    """One kernel. It never launches."""
+    """Compiles the configs of one kernel. A worker makes its own, as `type(backend)(backend.fn)`."""
+
+    @property
+    def kind(self) -> Kind: ...
 
     @property
     def fn(self) -> Any:
-        """The decorated object, whose fingerprint is the code's identity."""
+        """The decorated object. Its fingerprint identifies the kernel's code."""
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        """The Python function that gives the kernel its name and its parameters."""
 
     def device(self, call: Call) -> Device: ...
 
     def identity(self, call: Call) -> Identity: ...
 
     def build(self, config: Config, call: Call) -> Compiled:
-        """Compile one config. It may run in any thread, and does not touch the arguments' data."""
+        """Compile one config. This may run in any thread, and must not touch the arguments' data."""
 
 
 class Compiled(Protocol):
-    """One built config. It holds no argument, and all of it is used on the calling thread."""
+    """One compiled config. It holds no reference to an argument, and is used only on the calling thread."""
 
     @property
-    def writes(self) -> frozenset[str] | None:
-        """The arguments that a launch may write, or None if that could be any."""
+    def kernel(self) -> Any:
+        """The compiler's own object, for `profiler.inspect`, or None."""
 
     @property
     def reads(self) -> frozenset[str] | None:
         """The arguments that a launch may read, or None if that is not known."""
 
-    def load(self) -> None:
-        """Put it on the device. Raises if it does not fit there."""
+    @property
+    def writes(self) -> frozenset[str] | None:
+        """The arguments that a launch may write, or None if that is not known."""
 
-    def name(self, call: Call) -> Call:
-        """The call with its arguments as this candidate names them."""
+    @property
+    def allocates(self) -> bool:
+        """Whether a launch may make new tensors. Checked runs fill those with NaN first."""
+
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        """The names that a factory's callable has for its positional arguments. Empty for other kinds."""
+
+    def load(self) -> None:
+        """Load the binary on the current device. Raises if it does not fit."""
 
     def launch_key(self, call: Call) -> Hashable:
-        """Equal for candidates that launch the same binary in the same way."""
+        """A value that is equal for configs that launch the same binary in the same way."""
 
     def launch(self, call: Call) -> Any:
-        """Run it, without the config's hook. Returns its result, if it has one."""
+        """Run the kernel, without the config's hook, and return its result."""
 
 
-def hook_arguments(config: Config, call: Call) -> dict[str, Any]:
-    """The dict that Triton hands to hooks."""
-    launch = {} if call.grid is None else {"grid": call.grid, "warmup": False}
-    return {**call.named, **launch, **config}
+class CompiledCallable(Compiled, Protocol):
+    """What a backend of the kind "function" or "factory" builds."""
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        """The callable for warm calls. It gets the arguments of any call that has the same signature."""
 
 
-Stage = Literal["compiling", "loading", "running", "timing"]
-HEARTBEAT_SECONDS = 1.0
+class Search(Protocol):
+    """Proposes configs. It tests whether a config is allowed only when it is about to propose that config."""
 
-# Told of any tuning's progress. A worker listens, since a tuning inside it is that of a kernel that its own calls.
-progress_listeners: list[Callable[[], None]] = []
+    def ask(self, count: int) -> list[Config]:
+        """Configs that were not proposed before: `count`, or more if results cannot change them. Empty at the end."""
 
-
-class Observer(Protocol):
-    """Any thread may call it. A config is in one step at a time."""
-
-    def started(self, config: Config, stage: Stage) -> None: ...
-
-    def paused(self, config: Config) -> None: ...
-
-    def heartbeat(self) -> None:
-        """The runner is waiting, and is not stuck."""
+    def tell(self, trial: Trial) -> None:
+        """Take the result of a proposed config."""
 
 
-class NullObserver:
+@dataclass(frozen=True)
+class RunResult:
+    """The final trials of a tuning. The fastest with the status "ok" has won."""
+
+    trials: list[Trial]
+    no_majority: bool = False  # The configs voted on the right output, and no majority agreed.
+    compiled: Compiled | None = None  # The winner, if it was built in this process.
+
+
+class Runner(Protocol):
+    """Compiles, checks and times configs."""
+
+    @property
+    def width(self) -> int:
+        """How many configs can be compiled at once."""
+
+    def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
+        """Yield one trial for each config, as each ends. A config that cannot beat `cutoff` µs may be timed roughly."""
+
+    def finalize(self, trials: Sequence[Trial]) -> RunResult:
+        """Time the best trials again, check them again and hold the vote, any of which may overturn an "ok".
+
+        The trials keep their order. Some may come from another runner, in a process that has ended.
+        """
+
+
+class Observer:
+    """Is told what a runner is doing, so that a crash or a hang can be blamed on a config. This base ignores it all.
+
+    Any thread may call these methods. A config is in one step at a time.
+    """
+
     def started(self, config: Config, stage: Stage) -> None:
-        pass
+        """A step of this config has begun."""
 
     def paused(self, config: Config) -> None:
-        pass
+        """That step has ended."""
 
     def heartbeat(self) -> None:
-        pass
+        """The runner is waiting for something, and is not stuck."""
+
+
+# Called whenever any tuning makes progress. A timeout must not count the time that a kernel spends tuning another.
+progress_listeners: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
 def step(observer: Observer, config: Config, stage: Stage) -> Iterator[None]:
-    """Ctrl-C leaves the step open: it may be the user's answer to a hang."""
+    """Report one step. Ctrl-C leaves the step open, since it may be the user's answer to a hang."""
     observer.started(config, stage)
     try:
         yield
@@ -107,28 +157,3 @@ def step(observer: Observer, config: Config, stage: Stage) -> Iterator[None]:
         observer.paused(config)
         raise
     observer.paused(config)
-
-
-class Runner(Protocol):
-    @property
-    def width(self) -> int:
-        """How many configs it can compile at once."""
-
-    def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
-        """One trial for each config, as each ends. A config that cannot beat `cutoff` µs may be timed roughly."""
-
-    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The same trials, final: time the best again, recheck and vote. This may overturn an `ok`.
-
-        Some may have been made by another runner, in a process that is gone.
-        """
-
-
-class Search(Protocol):
-    """Built from the configs and a test of which are allowed, which it applies only to those it would propose."""
-
-    def ask(self, count: int) -> list[Config]:
-        """Configs never proposed before: `count`, or more if feedback cannot change them. Empty when done."""
-
-    def tell(self, trial: Trial) -> None:
-        """How a proposed config fared."""

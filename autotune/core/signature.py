@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from autotune.core.call import Call
-from autotune.core.fingerprint import Json, encode, is_jit
+from autotune.core.codegen import SCALARS, CodeBuilder, Slot
+from autotune.core.fingerprint import Json, encode
 from autotune.core.options import Bucket
-from autotune.frontend.dispatch import SCALARS, CodeBuilder, Slot
+from autotune.core.toolchains import is_device_function
 from profiler.tensors import arrays_in
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -135,7 +136,9 @@ def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
             yield from _facts(f"{path}.{label}", item, inner)
     elif counts < _Counts.VALUES and dataclasses.is_dataclass(value):
         yield from _facts(path, tuple(arrays_in(value)) or None, min(counts, _Counts.SHAPES))
-    elif counts is _Counts.VALUES or is_jit(value):  # A helper that is passed in is part of the kernel's code.
+    elif counts is _Counts.VALUES or is_device_function(
+        value
+    ):  # A helper that is passed in is part of the kernel's code.
         yield path, value
 
 

@@ -16,68 +16,18 @@ function is generated that has no loop and no branch on types. For `add[grid](x,
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from autotune.base.bounded import remember
+from autotune.core.codegen import CodeBuilder, GuardExprs, Handler, unpack
 from autotune.frontend.untraced import untraced
 
-SCALARS = (int, float, str, type(None))
 _VARIED_AFTER = 16
-
-# Takes a Triton launch's grid (None for other kernels), the positional arguments and the keyword arguments.
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-
-
-class Slot(NamedTuple):
-    """One argument: its parameter's name, its variable in the generated code, and the value that was seen."""
-
-    name: str
-    variable: str
-    value: Any
-
-
-class CodeBuilder:
-    """Generated code under construction. Values enter it as closure variables, and never as text."""
-
-    def __init__(self, *, varied: bool = False) -> None:
-        self.varied = varied  # Calls of this form have many values, so terms should be as coarse as they can be.
-        self._constants: list[Any] = []
-
-    def constant(self, value: object) -> str:
-        for position, known in enumerate(self._constants):
-            if known is value:
-                return f"c{position}"
-        self._constants.append(value)
-        return f"c{len(self._constants) - 1}"
-
-    def function(self, parameters: str, body: Iterable[str]) -> Any:
-        names = ", ".join(f"c{position}" for position in range(len(self._constants)))
-        lines = [f"def bind({names}):", f" def generated({parameters}):", *(f"  {line}" for line in body)]
-        return _compile("\n".join([*lines, " return generated"]))(*self._constants)
-
-
-GuardExprs = Callable[[Sequence[Slot], CodeBuilder], Iterable[str]]
-
-
-@functools.lru_cache(maxsize=1024)
-def _compile(text: str) -> Any:
-    namespace: dict[str, Any] = {"__name__": __name__}
-    exec(compile(text, "<autotune dispatch>", "exec"), namespace)
-    return namespace["bind"]
-
-
-def unpack(
-    args: Sequence[Any], kwargs: Mapping[str, Any], name_at: Callable[[int], str]
-) -> tuple[list[Slot], list[str]]:
-    """The slots of a call, and the lines that fill their variables from `args` and `kwargs`."""
-    named = [*((name_at(position), value) for position, value in enumerate(args)), *kwargs.items()]
-    slots = [Slot(name, f"v{position}", value) for position, (name, value) in enumerate(named)]
-    lines = [f"[{', '.join(slot.variable for slot in slots[: len(args)])}] = args"]
-    return slots, lines + [f"{slot.variable} = kwargs[{slot.name!r}]" for slot in slots[len(args) :]]
+# Is given the guard expressions. A variable among them has one value in all the calls that the handler gets.
+HandlerFactory = Callable[[Collection[str]], Handler]
 
 
 @dataclass
@@ -101,16 +51,23 @@ class Dispatcher:
         self._forms: dict[Hashable, _Form] = {}
         self._form_numbers = itertools.count()
         self.table: dict[Hashable, Handler] = {}
+        self._key_ids: dict[Hashable, str | None] = {}  # The cache key behind each entry of the table.
         self.entry: Handler = self._route
 
     def reset(self) -> None:
         """For when the terms have changed. An `entry` that someone still holds finds nothing, and is routed."""
-        self.table.clear()
+        self.drop(None)
         self._forms.clear()
         self.entry = self._route
 
+    def drop(self, key_id: str | None) -> None:
+        """Forget the calls of one cache key, or with None all calls."""
+        for key in [key for key, owner in self._key_ids.copy().items() if key_id in (None, owner)]:
+            self.table.pop(key, None)
+            self._key_ids.pop(key, None)
+
     def remember(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], handler_for: Callable[[Collection[str]], Handler]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], handler_for: HandlerFactory, key_id: str | None = None
     ) -> None:
         """`handler_for` is given the terms. A variable among them has one value in all the calls that it gets."""
         form = self._forms.get(label := _label(args, kwargs))
@@ -120,7 +77,8 @@ class Dispatcher:
         form.misses += 1
         handler = handler_for(form.guards)
         try:
-            remember(self.table, form.key_of(args, kwargs), handler)
+            remember(self._key_ids, key := form.key_of(args, kwargs), key_id)
+            remember(self.table, key, handler)
         except TypeError:  # An unhashable value: such calls keep going to `miss`.
             return
         self.entry = form.entry

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from autotune.base.bounded import remember
 from autotune.base.errors import require_known
 from autotune.core.call import Call, Parameters
+from autotune.core.codegen import GuardExprs, Handler
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, parse_configs
 from autotune.core.options import Options
-from autotune.core.protocols import Backend
+from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, TuningError
 from autotune.core.signature import KeyBuilder, hashable
-from autotune.frontend.dispatch import Dispatcher, GuardExprs, Handler
+from autotune.core.toolchains import Reduction
+from autotune.frontend.dispatch import Dispatcher, HandlerFactory
 from autotune.runners.timers import schedule_of
-from autotune.tuning.request import KernelSpec, Selection
+from autotune.tuning.policy import Policy
+from autotune.tuning.request import KernelSpec
 from autotune.tuning.tuner import Tuner
+from autotune.tuning.winners import Selection
 from profiler.closeness import validate_tolerance
 
 
@@ -38,6 +43,7 @@ class TunedKernel:
 
     best_config: Any = None
     kernel: Any = None  # What was compiled for the latest winner, for `profiler.inspect`.
+    tuner: Tuner
     _error = TuningError
     _sees_whole_call = True  # False above a wrapper that may add arguments of its own.
     _shown_configs: list[Any] | None
@@ -54,18 +60,18 @@ class TunedKernel:
         self._dispatcher = Dispatcher(guards, parameters.name_at, miss)
         self._backend, self._parameters, self._options = backend, parameters, options
         self.fn, self.arg_names, self.keys = backend.fn, list(parameters.names), list(options.key or ())
-        self.cache = TritonCache(lambda: self._tuner.forget())
+        self.cache = TritonCache(lambda: self.tuner.winners.clear())
         self.configs = configs
 
     @property
     def report(self) -> Report | None:
         """The report for the signature most recently tuned or loaded. None before the first call."""
-        return self._tuner.report
+        return self.tuner.report
 
     @property
     def configs(self) -> Any:
         if self._shown_configs is None:
-            self._shown_configs = [self._show(config) for config in self._tuner.config_set]
+            self._shown_configs = [self._show(config) for config in self.tuner.config_set]
             self._as_shown = list(self._shown_configs)
         return self._shown_configs
 
@@ -78,13 +84,12 @@ class TunedKernel:
         key_builder = KeyBuilder(
             options.key, options.buckets, prunes, config_set.watches, self._unspecialised, has_choice
         )
-        if hasattr(self, "_tuner"):
+        if hasattr(self, "tuner"):
             self.cache.clear()
         spec = KernelSpec(self._parameters.owner, self._backend, options, config_set, self._error)
-        self._tuner = Tuner(spec, key_builder)
+        self.tuner = Tuner(spec, key_builder)
         self._shown_configs = None
         self._dispatcher.reset()
-        self._tuner.serve(self._dispatcher)
 
     @property
     def configs_timings(self) -> Mapping[Any, list[float]]:
@@ -97,7 +102,17 @@ class TunedKernel:
 
     @property
     def bench_time(self) -> float | None:
-        return self._tuner.seconds
+        return self.tuner.seconds
+
+    def __reduce_for_worker__(self) -> Reduction:
+        return _rebuild, (type(self), type(self._backend), self.fn, self.tuner.config_set.declared, self._options)
+
+    def _warm(
+        self, table: Dispatcher, call: Call, selection: Selection, policy: Policy, handler_for: HandlerFactory
+    ) -> None:
+        """Send later calls like this one straight to a handler."""
+        add = functools.partial(table.remember, call.args, dict(call.kwargs), handler_for, selection.key_id)
+        self.tuner.winners.warm(table, selection, policy, add)
 
     def _config_set(self, declared: Any) -> ConfigSet:
         """Read the configs, and check all the names against the kernel's."""
@@ -114,9 +129,9 @@ class TunedKernel:
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
         if self._shown_configs is not None and self._shown_configs != self._as_shown:  # Changed in place.
             self.configs = self._shown_configs
-        elif self._tuner.config_set.is_outdated:
-            self.configs = self._tuner.config_set.declared
-        config_set = self._tuner.config_set
+        elif self.tuner.config_set.is_outdated:
+            self.configs = self.tuner.config_set.declared
+        config_set = self.tuner.config_set
         # A pruning function may make configs with parameters that no declared one has.
         whole = self._sees_whole_call and not config_set.pruning
         named = self._parameters.bind(args, kwargs, {*config_set.names, *computed}, whole=whole)
@@ -127,20 +142,24 @@ class TunedKernel:
             )
         return named
 
-    def _publish(self, selection: Selection, call: Call) -> Any:
+    def _publish(self, selection: Selection, compiled: Compiled, call: Call) -> Any:
         """Record a choice in Triton's attributes. Returns the new `best_config`."""
-        self.best_config = self._show(selection.config)
-        if selection.cacheable and not self._tuner.config_set.is_single:
+        self.best_config, self.kernel = self._show(selection.config), compiled.kernel
+        if selection.cacheable and not self.tuner.config_set.is_single:
             remember(self.cache, self._cache_key(call), self.best_config)
         return self.best_config
 
     def _cache_key(self, call: Call) -> tuple[Any, ...]:
         """As in Triton: the key's values, then the dtypes."""
-        signature = self._tuner.key_builder.signature(call)
+        signature = self.tuner.key_builder.signature(call)
         order = {name: place for place, name in enumerate(self.keys)}
         paths = sorted(signature, key=lambda path: (path.endswith(".dtype"), order.get(path.partition(".")[0], 0)))
         values = [f"torch.{signature[path]}" if path.endswith(".dtype") else signature[path] for path in paths]
         return tuple(tuple(value) if _is_flat(value) else hashable(value) for value in values)
+
+
+def _rebuild(kernel_class: Any, backend_class: Any, fn: Any, configs: object, options: Options) -> Any:
+    return kernel_class(backend_class(fn), configs, options)
 
 
 def _is_flat(value: object) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from typing import Any
 
@@ -16,21 +15,24 @@ from triton.runtime.errors import AutotunerError
 from triton.runtime.jit import MockTensor
 
 from autotune.backends.triton import fast_launch
-from autotune.backends.triton.backend import CompiledTriton, TritonBackend, load
+from autotune.backends.triton.backend import CONFIG_OPTIONS, TritonBackend, compiler_options, load
 from autotune.base.import_hooks import when_imported
 from autotune.core.call import Call, Parameters
+from autotune.core.codegen import CodeBuilder, Handler, Slot
 from autotune.core.config import Config
-from autotune.core.config_set import TRITON_OPTIONS, ConfigSet
+from autotune.core.config_set import ConfigSet
 from autotune.core.options import Options
+from autotune.core.protocols import Compiled
 from autotune.core.results import Report, TuningError
-from autotune.frontend.dispatch import CodeBuilder, Dispatcher, Handler, Slot
+from autotune.frontend.dispatch import Dispatcher
 from autotune.frontend.kernel import TunedKernel, validate
 from autotune.frontend.torch_compile import patches
 from autotune.frontend.untraced import untraced
 from autotune.runners import locks
 from autotune.runners.compile_pool import build_all
 from autotune.runners.locks import storage_lock
-from autotune.tuning.request import Selection
+from autotune.tuning.policy import default_policy
+from autotune.tuning.winners import Selection
 
 
 class TritonTuningError(TuningError, AutotunerError):  # type: ignore[misc]
@@ -50,16 +52,15 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     _error = TritonTuningError
     _backend: TritonBackend
 
-    def __init__(self, fn: Any, configs: object, options: Options) -> None:
-        backend = TritonBackend(fn)
+    def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
         self._sees_whole_call = backend.target is backend.jit
-        parameters = Parameters.of(backend.jit.fn, backend.jit.fn.__name__)
-        parameters = dataclasses.replace(parameters, options=_compiler_options())
+        parameters = Parameters.of(backend.original, backend.original.__name__)
+        parameters = dataclasses.replace(parameters, options=compiler_options())
         self._is_direct = fast_launch.supports(backend.target)
         self._binaries = Dispatcher(self._binary_guards, parameters.name_at, self._find_binary)
         self._set_up(backend, parameters, configs, options, self._config_guards, self._launch_cold)
         # Libraries and torch read the attributes that Triton's constructor sets.
-        stock = Autotuner(fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
+        stock = Autotuner(backend.fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
                           dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
         for name, value in vars(stock).items():
             if not hasattr(type(self), name) and name not in vars(self):
@@ -77,13 +78,13 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if not warmup:
             return self._dispatcher.entry(grid, args, kwargs)
-        _, compiled = self._tuner.resolve(self._call(grid, args, kwargs), may_measure=False)
-        return _kernel_of(compiled)
+        _, compiled = self.tuner.resolve(self._call(grid, args, kwargs), default_policy(), may_measure=False)
+        return compiled.kernel
 
     def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
         call = self._call(grid, args, kwargs)
-        selection, compiled = self._tuner.retune(call)
+        selection, compiled = self.tuner.retune(call, default_policy())
         self._announce(selection, compiled, call)
         return selection.report
 
@@ -91,34 +92,34 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor."""
         call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
         self._backend.identity(call)
-        configs = self._tuner.config_set.allowed(call)
+        configs = self.tuner.config_set.allowed(call)
         return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
 
     def _config_set(self, declared: Any) -> ConfigSet:
-        config_set = ConfigSet(declared or [triton.Config({})], self._options.prune_configs_by, show=self._show)
+        config_set = ConfigSet(
+            declared or [triton.Config({})], self._options.prune_configs_by, CONFIG_OPTIONS, self._show
+        )
         computed = [name for name, _ in self._backend.heuristics]
         validate(self._parameters, config_set, self._options, computed=computed)
         return config_set
 
     @property
     def _unspecialised(self) -> Collection[str]:
-        jit = self._backend.jit
-        listed = (jit.kwargs.get("do_not_specialize") if self._backend.interpreted else jit.do_not_specialize) or ()
-        return {name for position, name in enumerate(jit.arg_names) if name in listed or position in listed}
+        return self._backend.unspecialised
 
     def _show(self, config: Config) -> Any:
         if config.origin is not None:
             return config.origin
-        kwargs = {name: value for name, value in config.items() if name not in TRITON_OPTIONS}
-        return triton.Config(kwargs, **{name: config[name] for name in TRITON_OPTIONS if name in config})
+        kwargs = {name: value for name, value in config.items() if name not in CONFIG_OPTIONS}
+        return triton.Config(kwargs, **{name: config[name] for name in CONFIG_OPTIONS if name in config})
 
     @property
     def _is_fused(self) -> bool:
         """Whether one lookup can give both the config and the binary."""
-        return self._is_direct and not self._backend.heuristics and not self._tuner.config_set.hooks
+        return self._is_direct and not self._backend.heuristics and not self.tuner.config_set.hooks
 
     def _config_guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:
-        guards = list(self._tuner.key_builder.guards(slots, code))
+        guards = list(self.tuner.key_builder.guards(slots, code))
         yield from guards
         if self._is_fused:
             yield from self._binary_guards(slots, code, guards)
@@ -136,12 +137,13 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if not callable(grid) and not (isinstance(grid, Sized) and len(grid)):
             raise TypeError(f"grid is a tuple, or a function that returns one, as in kernel[(n,)]; got {grid!r}")
-        return Call(args, kwargs, self._bind(args, kwargs, [name for name, _ in self._backend.heuristics]), grid)
+        named = self._bind(args, kwargs, [name for name, _ in self._backend.heuristics])
+        return Call(args, kwargs, named, grid, launch={"grid": grid, "warmup": False})
 
     def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._call(grid, args, kwargs)
+        call, policy = self._call(grid, args, kwargs), default_policy()
         with storage_lock(call):
-            selection, compiled = self._tuner.resolve(call)
+            selection, compiled = self.tuner.resolve(call, policy)
             config, shown = selection.config, self._announce(selection, compiled, call)
             public = self._staged(config, shown, self._backend.launch)
             kernel = public(grid, args, kwargs)
@@ -154,8 +156,7 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
                 )
             return self._staged(config, shown, None) if self._is_direct else public
 
-        if selection.cacheable:
-            self._dispatcher.remember(args, kwargs, warm)
+        self._warm(self._dispatcher, call, selection, policy, warm)
         return kernel
 
     def _staged(self, config: Config, shown: Any, launch: Handler | None) -> Handler:
@@ -181,7 +182,7 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     def _find_binary(self, grid: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         backend = self._backend
         try:
-            with locks.compiling():
+            with locks.compiling(wait=False):
                 kernel = backend.compile(grid, args, keywords)
             load(kernel)
         except Exception as error:
@@ -190,11 +191,10 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         self._binaries.remember(args, keywords, warm)
         return backend.launch(grid, args, keywords)
 
-    def _announce(self, selection: Selection, compiled: object, call: Call) -> Any:
+    def _announce(self, selection: Selection, compiled: Compiled, call: Call) -> Any:
         listener = getattr(knobs.autotuning, "listener", None)
         is_new = listener and self._cache_key(call) not in self.cache and selection.report.source != "fallback"
-        shown = self._publish(selection, call)
-        self.kernel = _kernel_of(compiled)
+        shown = self._publish(selection, compiled, call)
         if listener and is_new:
             cached = selection.report.source == "cache"
             listener(fn=self._backend.jit, key=self._cache_key(call), best_config=shown, cache_hit=cached,
@@ -203,19 +203,3 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
 
 
 when_imported(patches.MODULE, functools.partial(patches.install, TritonAutotuner))
-
-
-def _kernel_of(compiled: object) -> Any:
-    assert isinstance(compiled, CompiledTriton)
-    return compiled.kernel
-
-
-@functools.cache
-def _compiler_options() -> frozenset[str]:
-    """The launch options of every installed backend. Reading them touches no device."""
-    names = {*TRITON_OPTIONS, "debug"}
-    for backend in triton.backends.backends.values():
-        for name, value in vars(sys.modules[backend.compiler.__module__]).items():
-            if name.endswith("Options") and dataclasses.is_dataclass(value):
-                names.update(field.name for field in dataclasses.fields(value))
-    return frozenset(names)

@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import torch
 
 from autotune.base import settings
+from autotune.core import toolchains
 from autotune.core.call import Call
 from autotune.core.config import Config
 from autotune.core.protocols import Backend
 from autotune.runners import locks
-from profiler.device import Device
+from profiler.device import Device, Gpu
 
 _Result = TypeVar("_Result")
 
@@ -29,11 +30,9 @@ class CompilePool:
     def __init__(self, device: Device, width: int | None) -> None:
         make_thread_safe()
         self.width = width or settings.compile_threads()
-        self._pins = [device.pin(), _pin_torch_modes()]
-        if "triton" in sys.modules:
-            from autotune.backends.triton.toolchain import pin_triton
-
-            self._pins.insert(0, pin_triton(device))
+        gpu = device.index if isinstance(device, Gpu) else None
+        compilers = [toolchain.capture_thread_state(gpu) for toolchain in toolchains.loaded()]
+        self._pins = [*filter(None, compilers), device.pin(), _pin_torch_modes()]
         self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self._executor = ThreadPoolExecutor(self.width, thread_name_prefix="autotune-compile")
 

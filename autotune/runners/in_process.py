@@ -16,7 +16,7 @@ import torch
 
 from autotune.core.config import Config
 from autotune.core.faults import ConfigFailed, release_frames
-from autotune.core.protocols import HEARTBEAT_SECONDS, Compiled, Observer, step
+from autotune.core.protocols import HEARTBEAT_SECONDS, Compiled, Observer, RunResult, step
 from autotune.core.results import Status, Trial, fastest, ran_out_of_memory
 from autotune.runners import locks
 from autotune.runners.compile_pool import CompilePool
@@ -67,11 +67,6 @@ class InProcessRunner:
     def width(self) -> int:
         return self._pool.width
 
-    @property
-    def no_majority(self) -> bool:
-        """Whether the configs voted, and no majority agreed."""
-        return self._check.no_majority
-
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         entered: list[Config] = []
         since, last = time.monotonic(), configs[-1] if configs else None
@@ -86,7 +81,7 @@ class InProcessRunner:
                 yield from self._measure(entered, min(cutoff, leader.us if leader and leader.us else math.inf))
                 entered, since = [], time.monotonic()
 
-    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
+    def finalize(self, trials: Sequence[Trial]) -> RunResult:
         for trial in trials:
             if trial.config.id not in self._trials and trial.config.id not in self._twin_of:
                 self._trials[trial.config.id] = trial
@@ -102,11 +97,10 @@ class InProcessRunner:
                 deque(self._time(finalists, self._timer.finalize), maxlen=0)
                 if self._confirm_leader():
                     break
-        return [self._trial(trial.config) for trial in trials]
-
-    def compiled(self, config: Config) -> Compiled:
-        """What was built for a config that passed, so that the winner is not built twice."""
-        return self._running[self._twin_of.get(config.id, config).id].compiled
+        final = [self._trial(trial.config) for trial in trials]
+        best = fastest(final)
+        winner = self._running[self._twin_of.get(best.config.id, best.config).id].compiled if best else None
+        return RunResult(final, self._check.no_majority, winner)
 
     def _enter_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
         """Yields each config once it has been entered or has failed, and whether others are still compiling."""

@@ -16,7 +16,7 @@ from autotune.core.call import Call
 from autotune.core.config import Config
 from autotune.core.faults import ConfigFailed, ContextCorrupted, corrupts_context, describe, release_frames
 from autotune.core.options import Options
-from autotune.core.protocols import Compiled, Observer, Stage, hook_arguments, step
+from autotune.core.protocols import Compiled, Observer, Stage, step
 from autotune.core.results import ran_out_of_memory
 from autotune.runners.memory_guard import MemoryGuard
 from autotune.runners.timers import Timer
@@ -140,7 +140,7 @@ class TrialLauncher:
 
     def admit(self, config: Config, compiled: Compiled, call: Call) -> LoadedConfig:
         """Save the arguments that a compiled config may write, and return the config, ready to run."""
-        loaded = LoadedConfig(config, compiled, compiled.name(call).with_own_descriptors())
+        loaded = LoadedConfig(config, compiled, call.with_names(compiled.parameter_names).with_own_descriptors())
         named, listed = loaded.call.named, set[str]()
         for option in "outputs", "reset_to_zero", "restore_value":
             require_known(self._options.argument_names[option], named, option, "an argument of this call")
@@ -209,7 +209,7 @@ class TrialLauncher:
         if hook := self._options.pre_hook:
             self.snapshot.restore()
             with self.snapshot.saving_before_writes(winner.call.named.values()):
-                hook(hook_arguments(winner.config, winner.call), reset_only=True)
+                hook(winner.call.hook_arguments(winner.config), reset_only=True)
 
     def _run_once(self, loaded: LoadedConfig, prepare: Callable[[], object]) -> Any:
         def launch() -> Any:
@@ -244,7 +244,7 @@ class TrialLauncher:
     def _task(self, loaded: LoadedConfig, restore: Callable[[], None]) -> Task:
         config, compiled, call = loaded.config, loaded.compiled, loaded.call
         pre_hook, post_hook = self._options.pre_hook, self._options.post_hook
-        arguments = hook_arguments(config, call)
+        arguments = call.hook_arguments(config)
 
         def before() -> None:
             restore()
@@ -271,7 +271,7 @@ class TrialLauncher:
         return Task(launch, before, after)
 
     def _poisons_new_tensors(self, loaded: LoadedConfig) -> bool:
-        return self._options.check and loaded.call.grid is None
+        return self._options.check and loaded.compiled.allocates
 
     def _zeroed_memory(self, loaded: LoadedConfig) -> list[torch.Tensor]:
         return [tensor for name in self._zeroed for tensor in loaded.saved.get(name, ())]

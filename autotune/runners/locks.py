@@ -1,6 +1,12 @@
-"""Keeps compiling away from timing, across all the threads of the process.
+"""The locks that keep a tuning's measurements valid. A thread takes them in this order, and may skip any:
 
-With two threads compiling, a quarter of all launches stall for over 100 µs.
+1. `storage_lock`: the call's tensors that are views of a larger storage.
+2. The key's lock in this process (`Winners.tuning_lock`), then its lease between processes (`Store.lease`).
+3. `compiling` or `timing`: one lock for the whole process, shared by compilers and exclusive to a timer.
+4. `device_lock`: the same between processes that share a device.
+
+A kernel that is being timed may call another that has to be tuned. That tuning first gives up 3, with
+`timing_lock_released`, since it must take 2.
 """
 
 from __future__ import annotations
@@ -24,9 +30,12 @@ _changed = threading.Condition()
 _roles: dict[int, str] = {}
 
 
-def compiling() -> contextlib.AbstractContextManager[None]:
-    """Any number of threads, but not while one times or waits to."""
-    return contextlib.nullcontext() if threading.get_ident() in _roles else _as(_COMPILING)
+def compiling(*, wait: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Keep timing from starting: with two threads compiling, a quarter of all launches stall for over 100 µs.
+
+    A tuning must also `wait` for timing that is under way. A call that only builds its winner must not be held up.
+    """
+    return contextlib.nullcontext() if threading.get_ident() in _roles else _as(_COMPILING, wait)
 
 
 def timing() -> contextlib.AbstractContextManager[None]:
@@ -40,16 +49,16 @@ def timing_lock_released() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _as(role: str | None) -> Iterator[None]:
+def _as(role: str | None, wait: bool = True) -> Iterator[None]:
     previous = _roles.get(threading.get_ident())
     try:
-        _become(role)
+        _become(role, wait)
         yield
     finally:
         _become(previous)
 
 
-def _become(role: str | None) -> None:
+def _become(role: str | None, wait: bool = True) -> None:
     thread = threading.get_ident()
     with _changed:
         _roles.pop(thread, None)
@@ -58,7 +67,7 @@ def _become(role: str | None) -> None:
         _changed.notify_all()
         if role is not None:
             blockers = (_TIMING, _COMPILING if role == _TIMING else _WAITING)
-            _changed.wait_for(lambda: set(_roles.values()).isdisjoint(blockers), _TIMEOUT_SECONDS)
+            _changed.wait_for(lambda: set(_roles.values()).isdisjoint(blockers), _TIMEOUT_SECONDS if wait else 0)
             _roles[thread] = role
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autotune.core.call import Call
@@ -22,6 +22,8 @@ class RunRequest:
     options: Options
     mentions: Collection[str] = ()  # The names in the kernel's code.
     vote_weights: Mapping[str, int] = field(default_factory=dict)  # The votes of configs that have several.
+    hooks: Sequence[object] = ()  # The configs' hooks. They are sent first, so that a hook that cannot be is named.
+    worker_variables: Mapping[str, str] = field(default_factory=dict)  # Added to a worker's environment.
     screens: bool = False  # Each batch is checked in full before its trials go out, for a search that learns.
 
     def check(self, launcher: TrialLauncher) -> Check:

@@ -15,11 +15,12 @@ from pathlib import Path
 
 from autotune.base import log, settings
 from autotune.core.config_set import ConfigView
+from autotune.core.faults import CRASH_LIMIT
 from autotune.core.fingerprint import digest
 from autotune.core.results import Trial
 from autotune.source.backup import Guard
 from autotune.source.recipe import Recipe
-from autotune.store.journal import CRASH_LIMIT, Journal
+from autotune.store.journal import Journal
 
 _MOST_FILES = 20_000  # Listing more would delay the start.
 _SOURCE = re.compile(

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from autotune.base import log
 from autotune.core.config import Config
+from autotune.core.faults import CRASH_LIMIT
+from autotune.core.protocols import RunResult
 from autotune.core.results import Checked, Trial, fastest
 from autotune.source.backup import Guard
 from autotune.source.recipe import Recipe, StepFailed
 from autotune.source.rewrite import Header
-from autotune.store.journal import CRASH_LIMIT, Journal
+from autotune.store.journal import Journal
 
 _FINALISTS, _RUNS_A_TURN = 3, 2
 
@@ -30,7 +32,7 @@ class SourceRunner:
             else:
                 yield self._take_turn(config, [], runs=1)
 
-    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
+    def finalize(self, trials: Sequence[Trial]) -> RunResult:
         """Run the best again, until the leader is one that has been. A lucky first run then wins nothing."""
         standing = {trial.config.id: trial for trial in trials}
         confirmed: set[str] = set()
@@ -47,7 +49,7 @@ class SourceRunner:
                     if trial.status != "ok":
                         log.info(describe(trial))
             confirmed |= figures.keys()
-        return list(standing.values())
+        return RunResult(list(standing.values()))
 
     def _take_turn(self, config: Config, figures: list[float], runs: int) -> Trial:
         """Adds to `figures`, and gives the trial that they all make."""

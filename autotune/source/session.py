@@ -116,7 +116,7 @@ def _measure(
         log.info(f"[{next(places)}/{min(size, budget)}] {describe(trial)}")
 
     search = _every_other(allowed, earlier) if size <= budget else _modelled(allowed, earlier)
-    return tune(Limited(search, budget - len(earlier), lambda: False), runner, record, earlier)
+    return tune(Limited(search, budget - len(earlier), lambda: False), runner, record, earlier).trials
 
 
 def _conclude(

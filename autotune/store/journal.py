@@ -16,10 +16,10 @@ from pathlib import Path
 
 from autotune.core.config import Config, config_id
 from autotune.core.entry import DamagedEntry, Record, read_record, record_fields
+from autotune.core.faults import CRASH_LIMIT
 from autotune.core.fingerprint import Json
 
 FORMAT = 1
-CRASH_LIMIT = 2
 _LARGEST_BYTES = 256 << 20
 
 

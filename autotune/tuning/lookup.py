@@ -1,74 +1,120 @@
-"""What is launched, or said, when there is no winner and nothing may be measured."""
+"""Finds a call's config without measuring anything, and without waiting for a tuning. `SOURCES` has the order."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 from autotune.base import log
 from autotune.core.config import Config, config_id
 from autotune.core.config_set import ConfigSet
-from autotune.core.entry import Entry, Key
+from autotune.core.entry import Entry, Key, distance
 from autotune.core.faults import describe
-from autotune.core.fingerprint import Json
 from autotune.core.results import Trial, reasons
 from autotune.store.cache import Store
 from autotune.store.tuned_files.index import winners_of
-from autotune.tuning.cache_policy import Prior
-from autotune.tuning.request import Chosen, Request, Selection
-from autotune.tuning.search_plan import distance
-
-Winner = tuple[Key, Mapping[str, Json]]
+from autotune.tuning.request import Request
+from autotune.tuning.tuned_rows import usable_rows
+from autotune.tuning.winners import Selection, StoredWinner
 
 
-class Neighbourhood(dict[tuple[str, str], list[Winner]]):
-    """A kernel's winners for any signature, by device and compiler. Read once, since a server may miss often."""
-
-    def around(self, request: Request) -> list[Winner]:
-        key = request.key
-        if (winners := self.get(place := (key.device, key.compiler))) is None:
-            known = [*winners_of(key.kernel), *_winners_in(request.store.neighbours(key))]
-            winners = self[place] = [winner for winner in known if not _differences(key, winner[0])]
-        return winners
+def lookup(request: Request) -> Selection | None:
+    """The selection of the first source that has one, or None if the call has to be tuned."""
+    return next(filter(None, (source(request) for source in SOURCES)), None)
 
 
-def on_a_miss(request: Request, prior: Prior, neighbourhood: Neighbourhood) -> Chosen:
-    """In the modes "cached" and "strict"."""
-    signature = request.key.shown_signature
-    if request.mode.name == "strict":
-        why = _why_missed(request, prior)
-        raise request.spec.failure(f'has no stored winner for {signature}, and the mode is "strict". {why}')
-    selection, built = first_legal(request, _in_order_of_promise(request, prior, neighbourhood.around(request)))
-    log.info(f"{request.spec.name}: nothing is stored for {signature}, so it runs with {selection.config}")
-    return selection, built
+def single_config(request: Request) -> Selection | None:
+    only = request.only_config() if request.spec.config_set.is_single else None
+    return None if only is None else Selection.unmeasured(only)
 
 
-def temporary_fallback(request: Request, prior: Prior, *, warn: bool) -> Chosen:
-    """For a call that cannot be measured, though the next may be."""
-    spec, (selection, built) = request.spec, first_legal(request, _in_order_of_promise(request, prior))
-    if warn:
-        obstacle = spec.obstacle(request.call)
+def mode_off(request: Request) -> Selection | None:
+    return _first_that_compiles(request, request.allowed) if request.policy.mode == "off" else None
+
+
+def tuned_files(request: Request) -> Selection | None:
+    if request.policy.mode == "retune" or request.policy.is_supervised:
+        return None
+    usable = (Selection(config, report) for config, report in usable_rows(request) if not request.is_broken(config))
+    return _for_key(request, next(usable, None))
+
+
+def cache_entry(request: Request) -> Selection | None:
+    if request.is_retuning or not request.accepts(cached := request.cached):
+        return None
+    if cached.entry is not None and request.winners.add_entry(request.key, cached.entry):
+        request.log_loaded(cached)
+    return request.select(cached)
+
+
+def only_allowed(request: Request) -> Selection | None:
+    only = request.only_config()
+    return None if only is None or request.cached.is_known_bad(only) else _for_key(request, Selection.unmeasured(only))
+
+
+def mode_strict(request: Request) -> None:
+    if request.policy.mode == "strict":
+        problem = f'has no stored winner for {request.key.shown_signature}, and the mode is "strict".'
+        raise request.spec.failure(f"{problem} {_why_missed(request)}")
+
+
+def nearest_winner(request: Request) -> Selection | None:
+    """In the mode "cached": the winner of the most similar signature."""
+    if request.policy.measures:
+        return None
+    key = request.key
+
+    def read() -> list[StoredWinner]:
+        return [each for each in _other_winners(key, request.store) if not _differences(key, each[0])]
+
+    selection = _first_that_compiles(request, _safe_configs(request, request.winners.neighbours(key, read)))
+    log.info(f"{key.kernel}: nothing is stored for {key.shown_signature}, so it runs with {selection.config}")
+    return _for_key(request, selection)
+
+
+def temporary_fallback(request: Request) -> Selection | None:
+    """A config for a call that cannot be measured. It is not remembered, so that the next call can be tuned."""
+    spec = request.spec
+    if request.may_measure and not (reason := spec.cannot_measure_reason(request.call)):
+        return None
+    selection = _first_that_compiles(request, _safe_configs(request))
+    if request.may_measure:
         log.warn(
-            f"{spec.name} cannot be tuned {obstacle}, and runs with {selection.config}. Call it once beforehand.",
-            once=(spec.name, spec.code.digest, "stopgap"),
+            f"{spec.name} cannot be tuned {reason}, and runs with {selection.config}. Call it once beforehand.",
+            once=(spec.name, spec.code.digest, "temporary fallback"),
         )
-    return dataclasses.replace(selection, cacheable=False), built
+    return dataclasses.replace(selection, cacheable=False)
+
+
+SOURCES: tuple[Callable[[Request], Selection | None], ...] = (
+    single_config,
+    mode_off,
+    tuned_files,
+    cache_entry,
+    only_allowed,
+    mode_strict,
+    nearest_winner,
+    temporary_fallback,
+)
 
 
 def proven_first(config_set: ConfigSet, key: Key, store: Store) -> Iterator[Config]:
-    """The declared configs, after one that has won for some signature, and so is known to be safe to build."""
-    winners = itertools.chain(winners_of(key.kernel), _winners_in(store.neighbours(key)))
-    found = (config_set.find(encoded, config_id(encoded)) for _, encoded in winners)
+    """A config that has won for some signature, and so is known to be safe to build; then all declared configs."""
+    found = (config_set.find(encoded, config_id(encoded)) for _, encoded in _other_winners(key, store))
     yield from itertools.islice((config for config in found if config is not None), 1)
     yield from config_set
 
 
-def first_legal(request: Request, configs: Iterable[Config]) -> Chosen:
+def _for_key(request: Request, selection: Selection | None) -> Selection | None:
+    return selection and dataclasses.replace(selection, key_id=request.key.id)
+
+
+def _first_that_compiles(request: Request, configs: Iterable[Config]) -> Selection:
     trials = []
     for config in configs:
         try:
-            return Selection.unmeasured(config), request.spec.build(config, request.call)
+            return Selection.unmeasured(config, request.spec.build(config, request.call))
         except Exception as error:
             trials.append(Trial(config=config, status="error", message=describe(error)))
     if trials:
@@ -77,36 +123,41 @@ def first_legal(request: Request, configs: Iterable[Config]) -> Chosen:
     raise request.spec.failure("has no config to launch: each has been wrong, crashed or hung")
 
 
-def _in_order_of_promise(request: Request, prior: Prior, winners: Iterable[Winner] = ()) -> Iterator[Config]:
-    """Allowed configs that are not known to be bad: this signature's best, its nearest neighbours', then any.
+def _safe_configs(request: Request, neighbours: Iterable[StoredWinner] = ()) -> Iterator[Config]:
+    """The allowed configs that are not known to be bad: this signature's best, its nearest neighbours', then any.
 
-    Those that were running when a tuning ended come last.
+    Configs that were running when an earlier tuning was cut off come last.
     """
+    cached, key = request.cached, request.key
 
     def proposals() -> Iterator[Config | None]:
-        yield prior.best
-        own = _winners_in([prior.entry] if prior.entry else [])
-        for _, encoded in sorted([*own, *winners], key=lambda winner: distance(request.key, winner[0])):
+        yield cached.best
+        own = _winners_in([cached.entry] if cached.entry else [])
+        for _, encoded in sorted([*own, *neighbours], key=lambda winner: distance(key, winner[0])):
             yield request.allowed.find(encoded, config_id(encoded))
         yield from request.allowed
 
-    left = request.store.journal(request.key, "", is_ours=False).recovered
-    seen, doubted = {id for id, record in left.records.items() if record.is_dangerous}, []
+    unfinished = request.store.journal(key, "", is_ours=False).recovered
+    seen, suspects = {id for id, record in unfinished.records.items() if record.is_dangerous}, []
     for config in proposals():
-        if config is not None and config.id not in seen and not prior.is_known_bad(config):
+        if config is not None and config.id not in seen and not cached.is_known_bad(config):
             seen.add(config.id)
-            if config.id in left.suspects and config is not prior.best:
-                doubted.append(config)
+            if config.id in unfinished.suspects and config is not cached.best:
+                suspects.append(config)
             else:
                 yield config
-    yield from doubted
+    yield from suspects
 
 
-def _why_missed(request: Request, prior: Prior) -> str:
+def _other_winners(key: Key, store: Store) -> Iterator[StoredWinner]:
+    return itertools.chain(winners_of(key.kernel), _winners_in(store.neighbours(key)))
+
+
+def _why_missed(request: Request) -> str:
     """Why the nearest thing to a winner for this call is not one."""
     key = request.key
-    if prior.entry is not None:
-        return f"Its entry does not fit: {prior.objection}."
+    if request.cached.entry is not None:
+        return f"Its entry does not fit: {request.cached.why_not_verified}."
     keys = [other for other, _ in (*winners_of(key.kernel), *_winners_in(request.store.entries_for_kernel(key)))]
     if not keys:
         return f"Nothing is stored for this kernel; looked for {request.store.describe(key)}."
@@ -120,7 +171,7 @@ def _why_missed(request: Request, prior: Prior) -> str:
     return f"The nearest entry is for {', and '.join(differences)}."
 
 
-def _winners_in(entries: Iterable[Entry]) -> Iterator[Winner]:
+def _winners_in(entries: Iterable[Entry]) -> Iterator[StoredWinner]:
     return ((entry.key, record.config) for entry in entries for record in entry.records if record.id == entry.winner)
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from autotune.core.protocols import Runner, Search
+from autotune.core.protocols import Runner, RunResult, Search
 from autotune.core.results import Trial, fastest
 
 
-def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlier: Sequence[Trial] = ()) -> list[Trial]:
+def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlier: Sequence[Trial] = ()) -> RunResult:
     """Try what the search proposes. Of the trials returned, `earlier` among them, the fastest `ok` has won."""
     trials = list(earlier)
     while configs := search.ask(runner.width):

@@ -1,4 +1,4 @@
-"""Whether kernels may tune. A mode holds for the whole process, since autograd runs kernels in threads of its own."""
+"""What a call is allowed to do to get its config. Each request carries a `Policy`, and `mode()` sets the default."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,24 +18,45 @@ from autotune.core.results import Report
 MODES = ("tune", "retune", "cached", "strict", "off")
 
 
-@dataclass(frozen=True, eq=False)
-class Mode:
-    """One spell of a mode. Each `with` block makes a new one."""
+@dataclass(frozen=True)
+class Resolution:
+    """The outcome for one signature. `entry` is None if nothing was measured; `report.best` is empty if it failed."""
 
-    name: str
-    supervisor: Supervisor | None = None
+    key: Key
+    entry: Entry | None
+    report: Report
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """A mode, and what batch tuning adds to it. Each `with mode(...)` block has its own, compared by identity."""
+
+    mode: str
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # Changes to every kernel's `Options`.
+    # With this listener, tuned files are ignored, and even a kernel's only config gets a trial.
+    on_resolved: Callable[[Resolution], None] | None = None
 
     @property
     def measures(self) -> bool:
-        return self.name in ("tune", "retune")
+        return self.mode in ("tune", "retune")
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.on_resolved is not None
+
+    @property
+    def worker_variables(self) -> dict[str, str]:
+        """The environment for the kernels that a kernel calls in a worker. Each new worker need not retune them."""
+        variables = {settings.MODE: self.mode.replace("retune", "tune")}
+        return variables | {settings.ISOLATE: "1"} if self.is_supervised else variables
 
 
-class Follower(Protocol):
-    def forget_selections(self) -> None: ...
+class PolicyListener(Protocol):
+    def invalidate(self) -> None: ...
 
 
-_entered: list[Mode] = []
-_followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+_entered: list[Policy] = []
+_listeners: weakref.WeakSet[PolicyListener] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
@@ -46,69 +67,55 @@ def mode(name: str) -> Iterator[None]:
     "tune" tunes on a miss. "retune" ignores stored winners, once for each signature. "cached" never measures, and
     takes the nearest winner on a miss. "strict" raises on a miss. "off" takes the first legal config.
     """
-    with entering(_checked(name, "mode()")):
+    with as_default(_checked(name, "mode()")):
         yield
 
 
 @contextlib.contextmanager
-def entering(new: Mode) -> Iterator[None]:
-    _entered.append(new)
+def supervising(*, retune: bool = False, **overrides: Any) -> Iterator[list[Resolution]]:
+    """Make every kernel tune with these changes to its `Options`, whatever the mode.
+
+    The list that is yielded gets an item for each signature that is called, even if its tuning raises `TuningError`.
+    """
+    resolutions: list[Resolution] = []
+    with as_default(Policy("retune" if retune else "tune", overrides, resolutions.append)):
+        yield resolutions
+
+
+@contextlib.contextmanager
+def as_default(policy: Policy) -> Iterator[None]:
+    """Set the default for the whole process, since autograd runs kernels in threads of its own."""
+    _entered.append(policy)
     try:
-        _announce()
+        _notify()
         yield
     finally:
-        _entered.remove(new)
-        _announce()
+        _entered.remove(policy)
+        _notify()
 
 
-def current() -> Mode:
+def default_policy() -> Policy:
     return latest[0] if (latest := _entered[-1:]) else _from_variable(settings.mode())
 
 
-def follow(follower: Follower) -> None:
-    """Have its choices forgotten whenever a block begins or ends, so that warm calls need not ask for the mode."""
+def on_default_change(listener: PolicyListener) -> None:
+    """Invalidate `listener` whenever the default changes, so that warm calls never have to read it."""
     with _lock:
-        _followers.add(follower)
+        _listeners.add(listener)
 
 
-def _announce() -> None:
+def _notify() -> None:
     with _lock:
-        followers = list(_followers)
-    for follower in followers:
-        follower.forget_selections()
+        listeners = list(_listeners)
+    for listener in listeners:
+        listener.invalidate()
 
 
 @functools.cache
-def _from_variable(name: str) -> Mode:
+def _from_variable(name: str) -> Policy:
     return _checked(name, settings.MODE)
 
 
-def _checked(name: str, where: str) -> Mode:
+def _checked(name: str, where: str) -> Policy:
     require_known([str(name)], MODES, where, "a mode")
-    return Mode(name)
-
-
-@dataclass(frozen=True)
-class Resolution:
-    """What came of one signature. There is no `entry` if nothing was measured, and no `report.best` if it failed."""
-
-    key: Key
-    entry: Entry | None
-    report: Report
-
-
-@dataclass(frozen=True)
-class Supervisor:
-    changes: Mapping[str, Any]
-    resolutions: list[Resolution] = field(default_factory=list)
-
-
-@contextlib.contextmanager
-def supervising(*, retune: bool = False, **changes: Any) -> Iterator[list[Resolution]]:
-    """Every kernel tunes with these changes to its `Options`, whatever the mode, and ignores tuned files.
-
-    The list gets an item for each signature that is met, also if its tuning raises `TuningError`.
-    """
-    supervisor = Supervisor(changes)
-    with entering(Mode("retune" if retune else "tune", supervisor)):
-        yield supervisor.resolutions
+    return Policy(name)

@@ -9,19 +9,21 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from autotune.base import log, settings
 from autotune.core.call import Call
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, ConfigView
-from autotune.core.entry import Key
+from autotune.core.entry import Entry, Key
 from autotune.core.fingerprint import Fingerprint, Json, digest, fingerprint
 from autotune.core.options import Options
 from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, Trial, TuningError
 from autotune.runners import locks
 from autotune.runners.timers import timer_id
-from autotune.store.cache import Store
-from autotune.tuning.cache_policy import CONSENSUS, UNCHECKED, TuningSettings
-from autotune.tuning.policy import Mode
+from autotune.store.cache import FileStore, Store
+from autotune.tuning.cache_policy import CONSENSUS, UNCHECKED, CacheLookup, TuningSettings
+from autotune.tuning.policy import Policy
+from autotune.tuning.winners import KnownEntry, Selection, Winners
 from profiler.tensors import arrays_in, has_data
 
 
@@ -40,14 +42,14 @@ class KernelSpec:
         return fingerprint(self.backend.fn, beside=self._all_code)
 
     @property
-    def terms(self) -> TuningSettings:
-        return dataclasses.replace(self._fixed_terms, timeout=self.options.time_limit)
+    def settings(self) -> TuningSettings:
+        return dataclasses.replace(self._fixed_settings, timeout=self.options.time_limit)
 
-    def under(self, mode: Mode) -> KernelSpec:
-        """With the options as the mode's supervisor has them."""
-        if mode.supervisor is None:
+    def under(self, policy: Policy) -> KernelSpec:
+        """This spec with the policy's overrides in its options."""
+        if not policy.overrides:
             return self
-        changed = dataclasses.replace(self, options=dataclasses.replace(self.options, **mode.supervisor.changes))
+        changed = dataclasses.replace(self, options=dataclasses.replace(self.options, **policy.overrides))
         vars(changed)["code"] = self.code
         return changed
 
@@ -56,13 +58,16 @@ class KernelSpec:
         where = {"device": identity.device, "compiler": identity.compiler}
         return Key(kernel=self.name, code=self.code.digest, signature=signature, **where)
 
+    def store(self, winners: Winners) -> Store:
+        return FileStore(settings.cache_dir()) if self.options.cache_results else winners.memory_store
+
     def build(self, config: Config, call: Call) -> Compiled:
-        with locks.compiling():
+        with locks.compiling(wait=False):
             compiled = self.backend.build(config, call)
         compiled.load()
         return compiled
 
-    def obstacle(self, call: Call) -> str | None:
+    def cannot_measure_reason(self, call: Call) -> str | None:
         """Why nothing can be measured on this call."""
         if self.backend.device(call).capturing():
             return "while a graph is being captured"
@@ -73,7 +78,7 @@ class KernelSpec:
         return self.error(f"{self.name} {problem}", report)
 
     @functools.cached_property
-    def _fixed_terms(self) -> TuningSettings:
+    def _fixed_settings(self) -> TuningSettings:
         options, config_set = self.options, self.config_set
         budget = options.budget_for(is_list=isinstance(config_set.declared, list))
         timer, seconds = timer_id(options, self._all_code), options.max_seconds or math.inf
@@ -97,40 +102,74 @@ class KernelSpec:
 
 @dataclass(frozen=True)
 class Request:
-    """One call that needs a config."""
+    """One call that needs a config, with all that decides which it gets."""
 
     spec: KernelSpec
-    mode: Mode
+    policy: Policy
+    winners: Winners
     call: Call
     signature: Mapping[str, Json]
     allowed: ConfigView
-    store: Store
+    may_measure: bool = True  # False when the call only compiles, as under `warmup=True`.
+    afresh: bool = False  # True for `tune()`, which ignores all that is stored.
+    broken: Config | None = None  # A config that was chosen before, and does not compile for this call.
 
     @functools.cached_property
     def key(self) -> Key:
         return self.spec.key(self.call, self.signature)
 
+    @functools.cached_property
+    def store(self) -> Store:
+        return self.spec.store(self.winners)
+
+    @functools.cached_property
+    def cached(self) -> CacheLookup:
+        """What the key's entry offered when the request first looked."""
+        return self.look_up(reload=self.is_retuning)
+
+    @property
+    def is_retuning(self) -> bool:
+        is_done = self.winners.retuned_under.get(self.key.id) is self.policy
+        return self.afresh or (self.policy.mode == "retune" and not is_done)
+
+    def look_up(self, *, reload: bool) -> CacheLookup:
+        """Judge the key's entry. The store is read only if the entry is not in memory, or to `reload` it."""
+        known = self.winners.entry(self.key)
+        stored = self.store.load(self.key) if reload or known is None else None
+        if stored is not None and (known is None or stored.revision != known.entry.revision):
+            known = KnownEntry(stored, own=False)
+        return self.judge(known.entry if known else None, own=bool(known and known.own))
+
+    def judge(self, entry: Entry | None, *, own: bool) -> CacheLookup:
+        return CacheLookup(entry, self.allowed, self.spec.settings, own=own)
+
+    def accepts(self, cached: CacheLookup) -> bool:
+        """Whether the entry's best config may be launched. A mode that measures also requires nothing left to try."""
+        if cached.best is None or self.is_broken(cached.best):
+            return False
+        return cached.sufficient if self.policy.measures else cached.verified
+
+    def select(self, cached: CacheLookup, config: Config | None = None, compiled: Compiled | None = None) -> Selection:
+        """The selection of a config in an entry: by default its best."""
+        config = cached.best if config is None else config
+        assert config is not None
+        report = cached.report(self.spec.config_set, "tuned" if cached.own else "cache", config)
+        return Selection(config, report, compiled=compiled, key_id=self.key.id, entry=cached.entry)
+
+    def log_loaded(self, cached: CacheLookup) -> None:
+        key = self.key
+        log.info(f"{key.kernel}: loaded {cached.best} for {key.shown_signature}. Cache: {self.store.describe(key)}")
+
+    def is_broken(self, config: Config) -> bool:
+        return self.broken is not None and config.id == self.broken.id
+
     def require_configs(self) -> list[Config]:
-        """The first two that are allowed."""
+        """The first two allowed configs. Raises if there is none."""
         if not (configs := list(itertools.islice(self.allowed, 2))):
             raise self.spec.failure(f"has no config to try: {self.allowed.filter} left none for {self.call.describe()}")
         return configs
 
     def only_config(self) -> Config | None:
-        """The only allowed config, unless the user's own check or a supervisor wants it tried."""
+        """The only allowed config, unless there are several, or the user's check or the policy wants a trial of it."""
         first, *others = self.require_configs()
-        return None if others or self.spec.options.checks_explicitly or self.mode.supervisor else first
-
-
-@dataclass(frozen=True)
-class Selection:
-    config: Config
-    report: Report
-    cacheable: bool = True  # False for a stopgap, which must not be remembered.
-
-    @classmethod
-    def unmeasured(cls, config: Config) -> Selection:
-        return cls(config, Report(best=dict(config), trials=(), source="fallback", checked="none"))
-
-
-Chosen = tuple[Selection, Compiled | None]  # With the built config, if choosing it meant building it.
+        return None if others or self.spec.options.checks_explicitly or self.policy.is_supervised else first

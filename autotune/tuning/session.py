@@ -2,56 +2,78 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
-import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from autotune.base import log
 from autotune.base.progress import ProgressBar
 from autotune.core.config import Config
 from autotune.core.entry import Entry
-from autotune.core.faults import ContextCorrupted, UnexplainedCrashes, WorkerError
-from autotune.core.options import DEFAULT_TIMEOUT
-from autotune.core.protocols import Compiled, Observer, Stage, progress_listeners
-from autotune.core.results import Trial, fastest
-from autotune.runners.in_process import InProcessRunner
-from autotune.runners.request import RunRequest
+from autotune.core.protocols import Observer, RunResult, Stage, progress_listeners
+from autotune.core.results import Trial
 from autotune.search.basic import Exhaustive
-from autotune.store.journal import CRASH_LIMIT, Journal, Recovered
-from autotune.tuning.cache_policy import Prior
+from autotune.store.journal import Journal
+from autotune.tuning.cache_policy import ResumePlan
 from autotune.tuning.loop import tune
-from autotune.tuning.request import KernelSpec, Request
-from autotune.tuning.search_plan import hints_for, plan, strategy_for
-
-if TYPE_CHECKING:
-    from autotune.runners.isolated.runner import IsolatedRunner
+from autotune.tuning.recovery import (
+    examine_suspects,
+    explaining_corruption,
+    explaining_workers,
+    open_runner,
+    run_request,
+)
+from autotune.tuning.request import Request
+from autotune.tuning.search_plan import hints_for, search_for, strategy_for
 
 
 @dataclass(frozen=True)
 class Outcome:
-    trials: list[Trial]
+    result: RunResult
     entry: Entry
-    built: Compiled | None  # The winner, unless a worker built it.
     seconds: float
 
 
-class _JournalObserver:
+def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
+    """Make the trials that neither the entry nor the journal has."""
+    spec, allowed, key, options = request.spec, request.allowed, request.key, request.spec.options
+    started, strategy = time.perf_counter(), strategy_for(options, allowed, spec.settings.budget)
+    run = run_request(spec, request.call, request.policy, vote_weights=plan.vote_weights, screens=strategy == "model")
+    with ProgressBar(delay=1.0) as bar, explaining_workers(spec), explaining_corruption(spec, journal):
+        observer = _JournalObserver(request, plan, journal, bar)
+        examined, timeout = examine_suspects(request, run, plan, journal.recovered, observer)
+        for trial in examined:
+            observer.ended(trial)
+        earlier = plan.resume([*journal.recovered.records.values(), *map(plan.record, examined)])
+        search = search_for(strategy, options, allowed, plan, lambda: hints_for(key, request.store.neighbours(key)))
+        with open_runner(run, timeout, observer) as runner:
+            result = tune(search, runner, observer.ended, earlier)
+            statuses = {trial.config.id: trial.status for trial in result.trials}
+            if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):
+                # The stored winner has failed or lost its majority, so the configs that it beat get another trial.
+                rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
+                result = tune(rest, runner, observer.ended, result.trials)
+    seconds = time.perf_counter() - started
+    return Outcome(
+        result, plan.new_entry(key, result.trials, seconds=seconds, is_complete=search.is_exhausted), seconds
+    )
+
+
+class _JournalObserver(Observer):
     """Keeps the journal and the progress bar up to date."""
 
-    def __init__(self, spec: KernelSpec, prior: Prior, journal: Journal, bar: ProgressBar) -> None:
-        self._spec, self._prior, self._journal, self._bar = spec, prior, journal, bar
-        self._counted: set[tuple[str, Stage]] = set()
+    def __init__(self, request: Request, plan: ResumePlan, journal: Journal, bar: ProgressBar) -> None:
+        self._request, self._plan, self._journal, self._bar = request, plan, journal, bar
+        self._reached: dict[Stage, set[str]] = {"loading": set(), "timing": set()}
 
     def started(self, config: Config, stage: Stage) -> None:
         self._journal.started(config)
         _announce_progress()
-        if stage in ("loading", "timing") and (config.id, stage) not in self._counted:
-            self._counted.add((config.id, stage))
-            self._bar.step("compiling" if stage == "loading" else stage)
+        if (reached := self._reached.get(stage)) is not None and config.id not in reached:
+            reached.add(config.id)
+            text = f"tuning {self._request.spec.name}: {'compiling' if stage == 'loading' else stage}"
+            self._bar.update(text, len(reached), lambda: self._total)
 
     def paused(self, config: Config) -> None:
         self._journal.paused(config)
@@ -61,117 +83,22 @@ class _JournalObserver:
         _announce_progress()
 
     def ended(self, trial: Trial) -> None:
-        self._journal.ended(self._prior.record(trial))
-        name = self._spec.name
-        log.logger.debug("%s: %s: %s %s", name, trial.config, trial.status, trial.us or trial.message)
-        if trial.status == "timeout" and self._spec.terms.timeout is None:  # A limit that the user never set.
+        self._journal.ended(self._plan.record(trial))
+        spec, config = self._request.spec, trial.config
+        log.logger.debug("%s: %s: %s %s", spec.name, config, trial.status, trial.us or trial.message)
+        if trial.status == "timeout" and spec.settings.timeout is None:  # A limit that the user never set.
             log.warn(
-                f"{name}: leaving out the config {trial.config}: {trial.message}. A larger timeout= tries it again."
+                f"{spec.name}: leaving out the config {config}: {trial.message}. A larger timeout= tries it again."
             )
+
+    @functools.cached_property
+    def _total(self) -> int:
+        """How many configs will be tried. Counting may walk a large space, so it waits until the bar is shown."""
+        plan = self._plan
+        new = itertools.islice(filter(plan.is_untried, self._request.allowed), int(min(max(plan.budget_left, 0), 1e9)))
+        return sum(1 for _ in new) + len(plan.to_repeat())
 
 
 def _announce_progress() -> None:
     for listener in progress_listeners:
         listener()
-
-
-def measure(request: Request, prior: Prior, journal: Journal) -> Outcome:
-    """Make the trials that `prior` and the journal lack."""
-
-    def count_configs() -> int:
-        new = itertools.islice(filter(prior.is_untried, allowed), int(min(max(prior.budget_left, 0), 1e9)))
-        return sum(1 for _ in new) + sum(map(prior.needs_trial, prior.tried()))
-
-    spec, allowed, key = request.spec, request.allowed, request.key
-    started, options = time.perf_counter(), spec.options
-    strategy = strategy_for(options, allowed, spec.terms.budget)
-    run = RunRequest(
-        spec.name, spec.backend, request.call, options, spec.code.names, prior.vote_weights, strategy == "model"
-    )
-    with (
-        ProgressBar(spec.name, count_configs) as bar,
-        explaining_workers(spec),
-        explaining_corruption(spec, journal),
-    ):
-        observer = _JournalObserver(spec, prior, journal, bar)
-        faulty, timeout = examine_suspects(request, run, prior, journal.recovered, observer)
-        for trial in faulty:
-            observer.ended(trial)
-        prior, trials = prior.resuming([*journal.recovered.records.values(), *map(prior.record, faulty)])
-        search = plan(strategy, options, allowed, prior, lambda: hints_for(key, request.store.neighbours(key)))
-        with runner_for(spec, run, timeout, observer) as runner:
-            trials = tune(search, runner, observer.ended, trials)
-            passed = {trial.config.id for trial in trials if trial.status == "ok"}
-            if prior.best is not None and (prior.best.id not in passed or runner.no_majority):
-                # The stored winner has failed, or cannot speak for those that it once beat. They get another chance.
-                tried = {trial.config.id for trial in trials}
-                rest = Exhaustive(prior.tried(), lambda c: c.id not in tried and prior.deserves_retrial(c))
-                trials = tune(rest, runner, observer.ended, trials)
-            winner = fastest(trials)
-            built = runner.compiled(winner.config) if winner and isinstance(runner, InProcessRunner) else None
-    seconds = time.perf_counter() - started
-    return Outcome(trials, prior.updated(key, trials, seconds=seconds, is_complete=search.is_exhausted), built, seconds)
-
-
-def examine_suspects(
-    request: Request, run: RunRequest, prior: Prior, recovered: Recovered, observer: Observer
-) -> tuple[list[Trial], float | None]:
-    """Try in a worker what was running when a process ended, and what has crashed before and is to be retuned.
-
-    Returns the trials of those that proved dangerous, and the time limit for the rest, if they need a worker too.
-    """
-    if (timeout := request.spec.terms.timeout) is not None:
-        return [], timeout
-    retry = {record.id: record.config for record in prior.retry if record.id not in recovered.records}
-    found = (request.allowed.find(encoded, id) for id, encoded in (retry | recovered.suspects).items())
-    if not (suspects := [config for config in found if config is not None]):
-        return [], None
-    repeat_crashers = [c for c in suspects if c.id in retry or recovered.crashes[c.id] >= CRASH_LIMIT]
-    log.info(f"{request.spec.name}: trying {len(suspects)} configs in a worker, since they may end a process")
-    try:
-        with isolated(request.spec, run, DEFAULT_TIMEOUT, observer) as runner:
-            trials = list(runner.evaluate(suspects, math.inf))
-    except UnexplainedCrashes:
-        raise
-    except WorkerError as obstacle:
-        return [_unexamined(request, config, obstacle) for config in repeat_crashers if config.id not in retry], None
-    faulty = [trial for trial in trials if trial.status in ("fault", "timeout")]
-    return faulty, DEFAULT_TIMEOUT if faulty or repeat_crashers else None
-
-
-def runner_for(
-    spec: KernelSpec, request: RunRequest, timeout: float | None, observer: Observer
-) -> InProcessRunner | IsolatedRunner:
-    return InProcessRunner(request, observer) if timeout is None else isolated(spec, request, timeout, observer)
-
-
-def isolated(spec: KernelSpec, request: RunRequest, timeout: float, observer: Observer) -> IsolatedRunner:
-    from autotune.runners.isolated.runner import IsolatedRunner  # Most programs never need cloudpickle.
-
-    return IsolatedRunner(request, spec.config_set.hooks, timeout, observer)
-
-
-@contextlib.contextmanager
-def explaining_workers(spec: KernelSpec) -> Iterator[None]:
-    try:
-        yield
-    except WorkerError as obstacle:
-        raise spec.failure(f"cannot be tuned in a worker process: {obstacle}") from obstacle.__cause__
-
-
-@contextlib.contextmanager
-def explaining_corruption(spec: KernelSpec, journal: Journal) -> Iterator[None]:
-    try:
-        yield
-    except ContextCorrupted as fault:
-        journal.mark_faulty(fault.config)
-        advice = "The next run will get past it" if journal.is_kept else "With isolate=True, tuning gets past it"
-        problem = f"lost the device to the config {fault.config}, so this process has to end. {advice}.\n{fault}"
-        trial = Trial(config=fault.config, status="fault", message=str(fault))
-        raise spec.failure(problem, [trial]) from fault.__cause__
-
-
-def _unexamined(request: Request, config: Config, obstacle: WorkerError) -> Trial:
-    message = f"it has ended a process before, and cannot be tried in a worker: {obstacle}"
-    log.warn(f"{request.spec.name}: leaving out the config {config}: {message}. tune() tries it again.")
-    return Trial(config=config, status="fault", message=message)

@@ -32,9 +32,9 @@ def tuned(name, text, tmp_path):
     tuner = ShapeTuner(Plan(source=source, devices=["cpu"], changes=changes), "cpu", 1)
     with supervising(**tuner.changes) as resolutions:
         outcome = tuner.tune(shape, resolutions)
-    assert outcome.failure is None and {finding.row["checked"] for finding in outcome.findings} == {"reference"}
-    assert len({finding.row["check"] for finding in outcome.findings}) == 1  # Or a model could not use them all.
-    return [(round(finding.row["tflops"] * 1e6), round(finding.row["gbps"] * 1e3)) for finding in outcome.findings]
+    assert outcome.failure is None and {finding.row["checked"] for finding in outcome.results} == {"reference"}
+    assert len({finding.row["check"] for finding in outcome.results}) == 1  # Or a model could not use them all.
+    return [(round(finding.row["tflops"] * 1e6), round(finding.row["gbps"] * 1e3)) for finding in outcome.results]
 
 
 @pytest.mark.interpreter

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -21,17 +23,20 @@ from autotune.base import log
 from autotune.core.call import Call, is_descriptor
 from autotune.core.config import Config
 from autotune.core.fingerprint import digest
-from autotune.core.protocols import Identity, hook_arguments
+from autotune.core.protocols import Identity, Kind
 from profiler.device import Device, device_of, triton_device
 from profiler.tensors import arrays_in
 
 # The interpreter patches `triton.language`, and keeps the program id in a global.
 _interpreter_lock = threading.RLock()
+CONFIG_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")  # Those of `triton.Config`.
 _LAUNCH_OPTIONS = ("launch_cooperative_grid", "launch_pdl", "global_scratch_size")
 
 
 class TritonBackend:
     """`fn` is what was decorated, `target` is that without its heuristics, and `jit` is the kernel itself."""
+
+    kind: Kind = "triton"
 
     def __init__(self, fn: Any) -> None:
         self.fn = self.target = fn
@@ -43,6 +48,17 @@ class TritonBackend:
         while hasattr(self.jit.fn, "fn"):
             self.jit = self.jit.fn
         self.interpreted = not isinstance(self.jit, JITFunction)
+
+    @property
+    def original(self) -> Any:
+        return self.jit.fn
+
+    @property
+    def unspecialised(self) -> set[str]:
+        """The parameters that `do_not_specialize` names."""
+        jit = self.jit
+        listed = (jit.kwargs.get("do_not_specialize") if self.interpreted else jit.do_not_specialize) or ()
+        return {name for position, name in enumerate(jit.arg_names) if name in listed or position in listed}
 
     def device(self, call: Call) -> Device:
         return device_of(arrays_in(call.named)) if self.interpreted else triton_device()
@@ -94,6 +110,8 @@ class CompiledTriton:
     backend: TritonBackend
     config: Config
     kernel: Any
+    allocates = False
+    parameter_names = ()
 
     @property
     def writes(self) -> frozenset[str] | None:
@@ -106,9 +124,6 @@ class CompiledTriton:
     def load(self) -> None:
         if self.kernel is not None:
             load(self.kernel)
-
-    def name(self, call: Call) -> Call:
-        return call
 
     def launch_key(self, call: Call) -> Hashable:
         kernel, config, backend = self.kernel, self.config, self.backend
@@ -188,9 +203,20 @@ def _rehearse_hook(config: Config, call: Call) -> Call | None:
     try:
         rehearsal = own.map(absent)
         if real:
-            config.pre_hook(hook_arguments(config, rehearsal))
+            config.pre_hook(rehearsal.hook_arguments(config))
     except Exception:
         return None
     for descriptor, base in real:
         descriptor.base = base
     return own
+
+
+@functools.cache
+def compiler_options() -> frozenset[str]:
+    """The launch options of every installed backend. Reading them touches no device."""
+    names = {*CONFIG_OPTIONS, "debug"}
+    for backend in triton.backends.backends.values():
+        for name, value in vars(sys.modules[backend.compiler.__module__]).items():
+            if name.endswith("Options") and dataclasses.is_dataclass(value):
+                names.update(field.name for field in dataclasses.fields(value))
+    return frozenset(names)

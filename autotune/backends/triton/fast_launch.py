@@ -15,7 +15,7 @@ from triton._C import libtriton
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from autotune.frontend.dispatch import SCALARS, CodeBuilder, Handler, Slot, unpack
+from autotune.core.codegen import SCALARS, CodeBuilder, Handler, Slot, unpack
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 

@@ -1,82 +1,105 @@
-"""How Triton's objects and settings get to a worker process."""
+"""The `Toolchain` for Triton and Gluon: how their objects are fingerprinted, and how their state reaches a worker."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from threading import RLock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import triton.language as tl
 from triton.runtime import _allocation, _async_compile, driver
 from triton.runtime.cache import triton_key
-from triton.runtime.jit import JITCallable
+from triton.runtime.jit import JITCallable, KernelInterface
 
-from autotune.runners.isolated.pickle_code import Reduction, find, names_in_source
-from profiler.device import Device, Gpu
+from autotune.backends.triton.backend import TritonBackend
+from autotune.base.import_hooks import find_attribute
+from autotune.core.bytecode import names_in_source
+from autotune.core.fingerprint import without_comments
+from autotune.core.protocols import Backend
+from autotune.core.toolchains import Describer, Pickler, Reduction, Toolchain, class_names
 
-if TYPE_CHECKING:
-    from autotune.runners.isolated.pickling import WorkerPickler
-
-_MADE_ANEW = ("device_caches", "_hash_lock", "hash", "used_global_vals", "__globals__")
+_NOT_PICKLED = ("device_caches", "_hash_lock", "hash", "used_global_vals", "__globals__")
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
 
 
-def preload() -> None:
-    """Do once what every worker would, as far as it needs no GPU."""
-    importlib.import_module("autotune.frontend.triton")
-    triton_key()  # It hashes the whole compiler, which takes a second.
+class TritonToolchain(Toolchain):
+    library = "triton"
+
+    def backend_for(self, kernel: Any) -> Backend | None:
+        return TritonBackend(kernel) if isinstance(kernel, KernelInterface) else None
+
+    def is_device_function(self, value: object) -> bool:
+        return not class_names(value).isdisjoint(("JITCallable", "InterpretedFunction"))
+
+    def fingerprint(self, value: Any, describer: Describer) -> str | None:
+        if self.is_device_function(value) and hasattr(value, "fn"):
+            if _is_tritons_own(value.fn):
+                return str(value.fn.__qualname__)
+            code = without_comments(value.src) if hasattr(value, "src") else describer.describe(value.fn.__code__)
+            options = tuple(getattr(value, name, None) for name in ("do_not_specialize", "noinline"))
+            return describer.describe_function(value.fn, code + describer.describe(options), mutable=False)
+        if "constexpr" in (bases := class_names(value)):
+            return describer.describe(value.value)
+        if "Heuristics" in bases:
+            return describer.describe((value.values, value.fn))
+        return describer.describe(value.fn) if "Autotuner" in bases else None
+
+    def capture_thread_state(self, gpu: int | None) -> Callable[[], None]:
+        active = getattr(driver, "_active", None)  # `driver.active` would initialise a driver.
+        index = active and (active.get_current_device() if gpu is None else gpu)
+
+        def apply() -> None:
+            # The caller's AsyncCompileMode is not thread-safe, and would return futures in place of kernels.
+            _async_compile.active_mode.set(None)
+            if active and hasattr(active, "set_current_device"):
+                active.set_current_device(index)
+
+        return apply
+
+    def capture_device_state(self) -> Callable[[], None] | None:
+        if (active := driver._active) is None:
+            return None
+        kind = type(active)
+        return functools.partial(_activate_driver, kind.__module__, kind.__qualname__, active.get_current_device())
+
+    def capture_user_state(self, can_send: Callable[[object], bool]) -> Callable[[], None]:
+        return functools.partial(_allocation.set_allocator, _allocation._allocator.get())
+
+    def reduce(self, value: Any, pickler: Pickler) -> Reduction | None:
+        if id(value) in _DTYPES:  # Kernels may compare them with `is`.
+            return getattr, (tl, _DTYPES[id(value)])
+        if not self.is_device_function(value) or "fn" not in vars(value):
+            return None
+        fn = value.fn
+        if _is_tritons_own(fn) and _find(fn.__module__, fn.__qualname__) is value:
+            return _find, (fn.__module__, fn.__qualname__)
+        names = names_in_source(fn, getattr(value, "src", None))
+        names |= {name for name, item in fn.__globals__.items() if item is tl}  # The interpreter looks for it.
+        # The source text is sent too, since the file may have been edited and a library may have rewritten the text.
+        attributes = {name: item for name, item in vars(value).items() if name not in _NOT_PICKLED}
+        state = attributes, pickler.globals_of(fn, sorted(names)), "device_caches" in vars(value)
+        return object.__new__, (type(value),), state, None, None, _fill
+
+    def preload(self) -> None:
+        triton_key()  # It hashes the whole compiler, which takes a second.
 
 
-def reduce_triton(value: Any, pickler: WorkerPickler) -> Reduction | None:
-    if id(value) in _DTYPES:  # They may be compared with `is`.
-        return getattr, (tl, _DTYPES[id(value)])
-    is_interpreted = type(value).__name__ == "InterpretedFunction"
-    if not (is_interpreted or isinstance(value, JITCallable)) or "fn" not in vars(value):
-        return None
-    fn = value.fn
-    if fn.__module__.partition(".")[0] == "triton" and _find(fn.__module__, fn.__qualname__) is value:
-        return _find, (fn.__module__, fn.__qualname__)
-    names = names_in_source(fn, getattr(value, "src", None))
-    names |= {name for name, item in fn.__globals__.items() if item is tl}  # The interpreter looks for it.
-    variables = pickler.functions.variables(fn, sorted(names))
-    # The text is kept as it is, since the file may have been edited and a library may have rewritten it.
-    state = {name: item for name, item in vars(value).items() if name not in _MADE_ANEW}
-    return object.__new__, (type(value),), (state, variables, "device_caches" in vars(value)), None, None, _fill
-
-
-@dataclass(frozen=True)
-class DriverInUse:
-    module: str
-    name: str
-    device: int
-
-    def activate(self) -> None:
-        if driver._active is None:
-            driver.set_active(_find(self.module, self.name)())
-        if hasattr(driver.active, "set_current_device"):
-            driver.active.set_current_device(self.device)
-
-
-def driver_in_use() -> DriverInUse | None:
-    active = driver._active  # `driver.active` would initialise one.
-    return active and DriverInUse(type(active).__module__, type(active).__qualname__, active.get_current_device())
-
-
-@dataclass(frozen=True)
-class Allocator:
-    """What the caller has given to `triton.set_allocator`."""
-
-    allocate: Any = field(default_factory=lambda: _allocation._allocator.get())
-
-    def activate(self) -> None:
-        _allocation.set_allocator(self.allocate)
+def _is_tritons_own(fn: Any) -> bool:
+    return (fn.__module__ or "").partition(".")[0] == "triton"
 
 
 def _find(module: str, name: str) -> Any:
-    return find(importlib.import_module(module), name)
+    return find_attribute(importlib.import_module(module), name)
+
+
+def _activate_driver(module: str, name: str, device: int) -> None:
+    if driver._active is None:
+        driver.set_active(_find(module, name)())
+    if hasattr(driver.active, "set_current_device"):
+        driver.active.set_current_device(device)
 
 
 def _fill(jit: Any, state: tuple[dict[str, Any], object, bool]) -> None:
@@ -86,17 +109,3 @@ def _fill(jit: Any, state: tuple[dict[str, Any], object, bool]) -> None:
         vars(jit).update(_hash_lock=RLock(), hash=None, used_global_vals={}, __globals__=jit.fn.__globals__)
     if compiles:
         jit.device_caches = defaultdict(jit.create_binder)
-
-
-def pin_triton(device: Device) -> Callable[[], None]:
-    """A function that prepares a pool thread for whatever Triton code it may compile."""
-    active = getattr(driver, "_active", None)  # `driver.active` would initialise one.
-    index = active and (device.index if isinstance(device, Gpu) else active.get_current_device())
-
-    def apply() -> None:
-        # The caller's AsyncCompileMode is not thread-safe, and would hand back futures in place of kernels.
-        _async_compile.active_mode.set(None)
-        if active and hasattr(active, "set_current_device"):
-            active.set_current_device(index)
-
-    return apply

@@ -12,7 +12,7 @@ from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kern
 
 from autotune.base import log
 from autotune.core.call import Call, is_descriptor
-from autotune.tuning import policy
+from autotune.tuning.policy import default_policy
 
 _KEPT_BY_INDUCTOR = {"num_warps", "num_stages"}
 _USUAL = {"num_ctas": 1}  # And None for any other option.
@@ -23,9 +23,9 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     if not all(_is_settled(kernel, name, value) for name, value in traced.named.items()):
         return None
     try:
-        selection, built = kernel._tuner.resolve(sample, may_measure=False)
+        selection, built = kernel.tuner.resolve(sample, policy := default_policy(), may_measure=False)
         # What "cached" and "off" make do with would outlive the mode.
-        is_final = selection.cacheable and (selection.report.source != "fallback" or policy.current().measures)
+        is_final = selection.cacheable and (selection.report.source != "fallback" or policy.measures)
         is_launchable = is_final and _is_plain(built, sample) and _torch_can_run_its_heuristics(built, sample)
         if is_launchable and _torch_keeps_its_writes(built, traced, sample):
             return kernel._announce(selection, built, sample)
@@ -36,11 +36,11 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
 
 def _is_settled(kernel: Any, name: str, value: Any) -> bool:
     """Whether all that the choice needs of this argument is the same in every call of the graph."""
-    key_builder, is_tensor = kernel._tuner.key_builder, isinstance(value, torch.Tensor)
+    key_builder, is_tensor = kernel.tuner.key_builder, isinstance(value, torch.Tensor)
     if is_descriptor(value) or (is_tensor and key_builder.watches(name)):  # No guard holds its alignment.
         return False
     # torch needs a heuristic's value to be a constant.
-    matters = kernel._backend.heuristics or key_builder.depends_on_size_of(name, is_tensor=is_tensor)
+    matters = kernel.tuner.spec.backend.heuristics or key_builder.depends_on_size_of(name, is_tensor=is_tensor)
     return not (matters and is_symbolic(value))
 
 

@@ -25,7 +25,7 @@ _ANY_GRID = (1,)
 
 def trace_launch(hopifier: Any, variable: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tx: Any) -> Any:
     tracer, kernel = (Tracer if tx is None else DynamoTracer)(hopifier, variable, tx), variable.kernel
-    parameters = () if kernel._backend.interpreted else kernel._backend.jit.params
+    parameters = () if kernel.tuner.spec.backend.interpreted else kernel.tuner.spec.backend.jit.params
     constexprs = {parameter.name for parameter in parameters if parameter.is_constexpr}
 
     def settled(name: str, traced: Any) -> Any:
@@ -51,7 +51,7 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
     kernel = tracer.variable.kernel
     with _disable_current_modes():
         allowed = _allowed(kernel, sample)
-        writes = _writes(kernel, allowed or kernel._tuner.config_set, sample)
+        writes = _writes(kernel, allowed or kernel.tuner.config_set, sample)
         writes = {*writes, *aliases_of(writes, symbolic.named)}  # Or else they would be left with the old values.
     operands: tuple[list[Any], ...] = [], [], []
     read_only: set[str] = set()
@@ -70,12 +70,12 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
 
     positional = dict(zip(kernel.arg_names, args, strict=False))
     arguments = {**kernel._parameters.defaults, **positional, **kwargs}
-    configs = itertools.chain(kernel._tuner.config_set, allowed if kernel._tuner.config_set.pruning else ())
+    configs = itertools.chain(kernel.tuner.config_set, allowed if kernel.tuner.config_set.pruning else ())
     site = Site(
         kernel,
         [record(traced, name) for name, traced in positional.items()],
         {name: record(traced, name) for name, traced in kwargs.items()},
-        tabulate(tracer, arguments, configs, kernel._backend.heuristics, record),
+        tabulate(tracer, arguments, configs, kernel.tuner.spec.backend.heuristics, record),
         frozenset(read_only),
     )
     return tracer.emit(custom_op.launch, custom_op.register(site), *operands)
@@ -84,14 +84,14 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
 def _allowed(kernel: Any, sample: Call) -> list[Config]:
     """Empty if a filter cannot do without real tensors."""
     try:
-        return list(kernel._tuner.config_set.allowed(sample))
+        return list(kernel.tuner.config_set.allowed(sample))
     except Exception:
         return []
 
 
 def _writes(kernel: Any, configs: Iterable[Config], sample: Call) -> Collection[str]:
     """The arguments that the graph must expect to change, from the IR of a few configs. Tuning reuses them."""
-    backend, options, known = kernel._backend, kernel._options, []
+    backend, options, known = kernel.tuner.spec.backend, kernel.tuner.spec.options, []
     backend.identity(sample)  # Creates the device's caches, which the threads would race to do.
     with CompilePool(backend.device(sample), options.workers) as pool:
         for build in [pool.submit(backend.build, config, sample) for config in _varied(configs, kernel.arg_names)]:

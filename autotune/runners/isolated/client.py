@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from autotune.base import log
+from autotune.base.import_hooks import find_attribute
 from autotune.core.config import Config
 from autotune.core.faults import WorkerError
 from autotune.core.protocols import HEARTBEAT_SECONDS, Observer
@@ -37,7 +38,6 @@ from autotune.runners.isolated.messages import (
     TuningAnother,
     Wanted,
 )
-from autotune.runners.isolated.pickle_code import find
 from autotune.runners.isolated.pickling import WorkerPickler
 from autotune.runners.isolated.steps import Steps, WorkerCrash
 
@@ -189,7 +189,7 @@ def _raised_here(raised: Raised) -> Exception:
     if raised.while_unpacking:
         return CannotPack(f"{raised.name}: {raised.message}")
     with contextlib.suppress(Exception):  # A class that has no name here, or that takes more than a message.
-        error = find(sys.modules.get(raised.module), raised.name)(raised.message)
+        error = find_attribute(sys.modules.get(raised.module), raised.name)(raised.message)
         if isinstance(error, Exception):
             return error
     return WorkerError(f"{raised.name}: {raised.message}")

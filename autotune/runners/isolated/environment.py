@@ -7,15 +7,15 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from autotune.base import log, settings
+from autotune.base import log
+from autotune.core import toolchains
 from autotune.core.faults import WorkerError
-from autotune.tuning import policy
 from profiler.device import Device, Gpu, current_device, device_at
 
 
@@ -63,27 +63,21 @@ class WorkerEnv:
     directory: str | None
     path: list[str]
     gpu: tuple[int, str] | None  # Its index and UUID.
-    triton_driver: Any
+    compilers: list[Callable[[], None] | None]  # Each puts one compiler library on that GPU.
     switches: list[Any]
     inference: bool
 
     @classmethod
-    def capture(cls, device: Device) -> WorkerEnv:
-        mode = policy.current()  # For the kernels that this one calls, which need not be retuned by every worker.
-        environment = {**os.environ, settings.MODE: mode.name.replace("retune", "tune")}
-        environment |= {settings.ISOLATE: "1"} if mode.supervisor else {}
+    def capture(cls, device: Device, variables: Mapping[str, str]) -> WorkerEnv:
         directory = None
         with contextlib.suppress(OSError):
             directory = os.getcwd()
         gpu = device_at(device.memory) if isinstance(device, Gpu) else current_device()
         place = (gpu.index, gpu.uuid) if isinstance(gpu, Gpu) else None
-        triton_driver = None
-        if "triton" in sys.modules:
-            from autotune.backends.triton.toolchain import driver_in_use
-
-            triton_driver = driver_in_use()
+        compilers = [toolchain.capture_device_state() for toolchain in toolchains.loaded()]
         switches = [_read(read) for read, _ in _SWITCHES]
-        return cls(environment, directory, sys.path, place, triton_driver, switches, torch.is_inference_mode_enabled())
+        inference = torch.is_inference_mode_enabled()
+        return cls({**os.environ, **variables}, directory, sys.path, place, compilers, switches, inference)
 
     def apply(self) -> None:
         os.environ.clear()
@@ -93,8 +87,8 @@ class WorkerEnv:
             os.chdir(self.directory)
         if self.gpu is not None:
             self._select_gpu(*self.gpu)
-        if self.triton_driver is not None:
-            self.triton_driver.activate()
+        for select_device in filter(None, self.compilers):
+            select_device()
         for (read, write), value in zip(_SWITCHES, self.switches, strict=True):
             if value is not None and value != _read(read):
                 write(value)

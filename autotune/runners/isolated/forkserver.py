@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import importlib
 import json
 import os
 import resource
@@ -21,17 +22,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
+from autotune.core import toolchains
 from autotune.runners.isolated import worker
 
 _POLL_SECONDS = 0.2
 
 
-def main(control_fd: int, owner: int, idle_seconds: float, preloads_triton: bool) -> None:
+def main(control_fd: int, owner: int, idle_seconds: float, preloads: list[str]) -> None:
     """Each byte that arrives on the control socket asks for a worker, and brings its channel and its leash."""
-    if preloads_triton:
-        from autotune.backends.triton.toolchain import preload
-
-        preload()
+    for library in preloads:
+        importlib.import_module(library)
+    for toolchain in toolchains.loaded():
+        toolchain.preload()
     gc.freeze()  # A collection in a worker would copy every page that it shares with this process.
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # BLAS threads, which expect forks.
     control, reapers, busy_at = socket.socket(fileno=os.dup(control_fd)), set[int](), time.monotonic()

@@ -5,14 +5,11 @@ Importing those modules in the worker would run them again, and would miss what 
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import importlib
-import inspect
 import linecache
 import marshal
 import sys
-import textwrap
 import threading
 import types
 from collections.abc import Callable, Collection, Iterable
@@ -22,8 +19,7 @@ from typing import Any
 
 from autotune.core.bytecode import global_names, nested
 from autotune.core.fingerprint import is_installed
-
-Reduction = tuple[Any, ...]
+from autotune.core.toolchains import Reduction
 
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
 _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__annotations__", "__dict__")
@@ -113,25 +109,6 @@ class Variable:
 
     def __reduce__(self) -> Reduction:
         return setattr, (self.namespace, self.name, self.value)
-
-
-def names_in_source(fn: types.FunctionType, source: str | None = None) -> set[str]:
-    """The outside names that a compiler sees in the text. Bytecode lacks those of annotations."""
-    try:
-        tree = ast.parse(textwrap.dedent(source or inspect.getsource(fn)))
-    except (OSError, SyntaxError):
-        return set()
-    tree.body[0].decorator_list = []  # type: ignore[attr-defined]
-    own = {name for code in nested(fn.__code__) for name in (*code.co_varnames, *code.co_cellvars)}
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - own
-
-
-def find(module: types.ModuleType | None, qualified_name: str) -> Any:
-    """What a module holds under a dotted name, or None."""
-    found: Any = module
-    for part in qualified_name.split("."):
-        found = getattr(found, part, None)
-    return found
 
 
 def reduce_cell(cell: types.CellType) -> Reduction:

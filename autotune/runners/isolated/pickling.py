@@ -10,18 +10,17 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
 import torch
 
-from autotune.backends.factory import TunedCallable, TunedFactory
-from autotune.core.call import Call
+from autotune.base.import_hooks import find_attribute
+from autotune.core import toolchains
 from autotune.core.config import Config
-from autotune.decorator import wrap
-from autotune.frontend.kernel import TunedKernel
-from autotune.runners.isolated.pickle_code import Functions, Reduction, Variable, find, reduce_cell, unpacking
+from autotune.core.toolchains import Reduction
+from autotune.runners.isolated.pickle_code import Functions, Variable, reduce_cell, unpacking
 from autotune.runners.isolated.tensor_transfer import Arrays, Copies, Reference, Span
 
 _LRU_CACHE = type(functools.lru_cache(int))
@@ -36,8 +35,8 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *, trusts_imports: bool) -> None:
         super().__init__(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         self._buffer, self._trusts_imports = buffer, trusts_imports
-        self._arrays = Arrays()
-        self.functions = Functions(trusts_imports=trusts_imports)
+        self._arrays, self._toolchains = Arrays(), toolchains.loaded()
+        self._functions = Functions(trusts_imports=trusts_imports)
         self._variable: Variable | None = None
 
     def pack(self, value: object) -> tuple[bytes, dict[Span, Any]]:
@@ -46,6 +45,9 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._buffer.truncate()
         self.dump(value)
         return self._buffer.getvalue(), self._arrays.take_unsent()
+
+    def globals_of(self, fn: types.FunctionType, names: Iterable[str]) -> object:
+        return self._functions.variables(fn, names)
 
     def persistent_id(self, value: object) -> tuple[str, int, int] | None:
         return (value.device, value.start, value.stop) if type(value) is Reference else None
@@ -56,15 +58,15 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._variable = value
         elif kind is types.FunctionType:
             if not self._is_importable(value):
-                return self.functions.reduce_function(value)
+                return self._functions.reduce_function(value)
         elif kind is types.CellType:
             return reduce_cell(value)
         elif issubclass(kind, types.ModuleType):
-            if self.functions.goes_by_value(value.__name__):
-                return self.functions.reduce_module(value)
+            if self._functions.goes_by_value(value.__name__):
+                return self._functions.reduce_module(value)
             return importlib.import_module, (value.__name__,)
         elif issubclass(kind, type):
-            by_value = self.functions.goes_by_value(str(value.__module__))
+            by_value = self._functions.goes_by_value(str(value.__module__))
             return reduce_class(value, super().reducer_override) if by_value else super().reducer_override(value)
         elif kind is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return kind, (value.func,), {"attrname": value.attrname}
@@ -72,17 +74,15 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Config, (dict(value), value.pre_hook), {"id": value.id, "encoded": value.encoded}
         elif kind is _LRU_CACHE and not self._is_importable(value):
             return _cache_again, (value.__wrapped__, value.cache_parameters())
-        elif issubclass(kind, TunedKernel):
-            return wrap, (value.fn, value._tuner.config_set.declared, value._options, issubclass(kind, TunedFactory))
-        elif kind is TunedCallable:
-            return _call_factory, (value._kernel, value._factory)
+        elif reduce_kernel := getattr(kind, "__reduce_for_worker__", None):
+            return reduce_kernel(value)
         else:
             return self._arrays.reduce(value) or self._reduce_compiled(value) or NotImplemented
         return NotImplemented
 
     @property
     def proxied_modules(self) -> frozenset[str]:
-        return frozenset(filter(self.functions.goes_by_value, list(sys.modules))) - {"__main__"}
+        return frozenset(filter(self._functions.goes_by_value, list(sys.modules))) - {"__main__"}
 
     def failed_variable(self) -> str | None:
         """After `pack` has raised: the global variable that held the cause, if one did."""
@@ -97,20 +97,11 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _is_importable(self, value: Any) -> bool:
         """Whether the worker is to find it by its name."""
         module = getattr(value, "__module__", None) or "__main__"
-        found = find(sys.modules.get(module), getattr(value, "__qualname__", value.__name__))
-        return found is value and not self.functions.goes_by_value(module)
+        found = find_attribute(sys.modules.get(module), getattr(value, "__qualname__", value.__name__))
+        return found is value and not self._functions.goes_by_value(module)
 
     def _reduce_compiled(self, value: Any) -> Reduction | None:
-        packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
-        if "triton" in packages:
-            from autotune.backends.triton.toolchain import reduce_triton
-
-            return reduce_triton(value, self)
-        if "tilelang" in packages:
-            from autotune.backends.tilelang import reduce_tilelang
-
-            return reduce_tilelang(value, self)
-        return None
+        return next(filter(None, (toolchain.reduce(value, self) for toolchain in self._toolchains)), None)
 
 
 class WorkerUnpickler(pickle.Unpickler):
@@ -131,10 +122,6 @@ class WorkerUnpickler(pickle.Unpickler):
 
     def persistent_load(self, span: tuple[str, int, int]) -> torch.UntypedStorage:
         return self.copies.storage(Span(*span))
-
-
-def _call_factory(factory: TunedFactory, call: Call) -> Any:
-    return factory(*call.args, **call.kwargs)
 
 
 def _cache_again(fn: Any, parameters: dict[str, Any]) -> Any:

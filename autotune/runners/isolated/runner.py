@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from autotune.core.config import Config
+from autotune.core.entry import Record
 from autotune.core.faults import WorkerError, release_frames
-from autotune.core.protocols import Observer
+from autotune.core.protocols import Observer, RunResult
 from autotune.core.results import Trial
 from autotune.runners.isolated.client import CannotPack, WorkerClient
 from autotune.runners.isolated.steps import WorkerCrash
@@ -21,12 +21,11 @@ from autotune.runners.request import RunRequest
 class IsolatedRunner:
     """Use it in a `with` block."""
 
-    def __init__(self, request: RunRequest, hooks: Any, timeout: float, observer: Observer) -> None:
-        self._workers = WorkerFactory(request, hooks, timeout, observer)
+    def __init__(self, request: RunRequest, timeout: float, observer: Observer) -> None:
+        self._workers = WorkerFactory(request, timeout, observer)
         self._triage = CrashTriage(self._workers)
         self._client: WorkerClient | None = None
         self._interrupted: set[str] = set()  # They ran in a worker that died before it had timed them.
-        self.no_majority = False
 
     def __enter__(self) -> IsolatedRunner:
         self._worker()
@@ -57,13 +56,13 @@ class IsolatedRunner:
                 del waiting[id]
                 yield faulty[id]
 
-    def finalize(self, trials: Sequence[Trial]) -> list[Trial]:
+    def finalize(self, trials: Sequence[Trial]) -> RunResult:
         configs = [trial.config for trial in trials]
         while True:
             trials = [self._triage.faulty.get(trial.config.id, trial) for trial in trials]
             with self._handling_crashes(configs):
-                records, self.no_majority = self._worker().call("finalize", trials, about=configs)
-                return [record.trial(config) for record, config in zip(records, configs, strict=True)]
+                records, no_majority = self._worker().call("finalize", trials, about=configs)
+                return RunResult(list(map(Record.trial, records, configs)), no_majority)
 
     def read_names(self, config: Config) -> tuple[str, ...]:
         """The parameters of the callable that a factory builds. Raises `RuntimeError` if it builds none."""

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotune.runners.isolated.pickle_code import Reduction
+from autotune.core.toolchains import Reduction
 from profiler.tensors import blocks, memory_of
 
 _CHUNK_BYTES = 16 << 20

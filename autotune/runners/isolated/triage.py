@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from autotune.core.config import Config
-from autotune.core.faults import UnexplainedCrashes
+from autotune.core.faults import CRASH_LIMIT, UnexplainedCrashes
 from autotune.core.results import Trial
 from autotune.runners.isolated.steps import WorkerCrash
 from autotune.runners.isolated.worker_factory import WorkerFactory
-from autotune.store.journal import CRASH_LIMIT
 
 _MOST_UNEXPLAINED = 3
 

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -21,7 +21,7 @@ from autotune.core import protocols
 from autotune.core.config import Config
 from autotune.core.entry import Record
 from autotune.core.faults import ContextCorrupted
-from autotune.core.protocols import Stage, step
+from autotune.core.protocols import Observer, Stage, step
 from autotune.core.results import Trial
 from autotune.runners.in_process import InProcessRunner
 from autotune.runners.isolated.messages import (
@@ -62,7 +62,7 @@ def serve(connection: socket.socket) -> None:
             channel.send(Done())
 
 
-class Session:
+class Session(Observer):
     """One tuning. A parcel calls one of the public methods below `serve`."""
 
     def __init__(self, channel: Channel) -> None:
@@ -92,10 +92,10 @@ class Session:
         if request.environment.inference:
             self._stack.enter_context(torch.inference_mode())
 
-    def begin(self, request: RunRequest, allocator: Any, hooks: object) -> int:
+    def begin(self, request: RunRequest, user_state: Sequence[Callable[[], None] | None]) -> int:
         """The configs' hooks come now, so that it is known at once if they cannot."""
-        if allocator is not None:
-            allocator.activate()
+        for restore in filter(None, user_state):
+            restore()
         self._request, named, copies = request, request.call.named, self._unpickler.copies
         guard = MemoryGuard(named, {name: copies.margins_around(memory_of(value)) for name, value in named.items()})
         self._runner = self._stack.enter_context(InProcessRunner(request, self, guard))
@@ -106,25 +106,23 @@ class Session:
             self._channel.send(Ended(trial.config.id, Record.of(trial)))
 
     def finalize(self, trials: Sequence[Trial]) -> tuple[list[Record], bool]:
-        return [Record.of(trial) for trial in self._runner.finalize(trials)], self._runner.no_majority
+        result = self._runner.finalize(trials)
+        return [Record.of(trial) for trial in result.trials], result.no_majority
 
     def read_names(self, config: Config) -> tuple[str, ...] | str:
         """Of the callable that a factory builds, or else why it built none."""
         try:
             with step(self, config, "compiling"):
-                built: Any = self._request.backend.build(config, self._request.call)
+                built = self._request.backend.build(config, self._request.call)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
-        return tuple(built.parameter_names)
+        return built.parameter_names
 
     def started(self, config: Config, stage: Stage) -> None:
         self._channel.send(Started(config.id, stage, threading.get_ident()))
 
     def paused(self, config: Config) -> None:
         self._channel.send(Paused(config.id))
-
-    def heartbeat(self) -> None:
-        pass
 
     def _fetch(self, module: str, member: str | None) -> Any:
         with self._receiving:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tenacity
 
+from autotune.core import toolchains
 from autotune.core.config import Config
 from autotune.core.faults import WorkerError
 from autotune.core.protocols import Observer
@@ -31,7 +31,7 @@ class _SpawnFailed(Exception):
 class WorkerFactory:
     """Supplies the workers of one tuning. `hooks` are those of its configs, which must be able to travel too."""
 
-    def __init__(self, request: RunRequest, hooks: Any, timeout: float, observer: Observer) -> None:
+    def __init__(self, request: RunRequest, timeout: float, observer: Observer) -> None:
         if tables := arguments_with_addresses(request.call.named):
             raise WorkerError(f"the argument {tables[0]} holds addresses, which mean nothing in another process")
         self._device = request.backend.device(request.call)
@@ -39,8 +39,9 @@ class WorkerFactory:
         self._device.release_cached_memory()  # To a worker, what torch keeps for later is in use.
         options = dataclasses.replace(request.options, buckets={}, prune_configs_by={})  # Applied here only.
         self._request = dataclasses.replace(request, options=options)
-        self._hooks, self._timeout, self._observer = hooks, timeout, observer
-        self._environment = WorkerEnv.capture(self._device)
+        self._timeout, self._observer = timeout, observer
+        self._environment = WorkerEnv.capture(self._device, request.worker_variables)
+        self._user_state = [toolchain.capture_user_state(_can_send) for toolchain in toolchains.loaded()]
         self._trusts_imports = False
         self.width = 1
 
@@ -87,7 +88,7 @@ class WorkerFactory:
         self._observer.heartbeat()
         client = self._open()
         try:
-            self.width = client.call("begin", self._request, _triton_allocator(), self._hooks)
+            self.width = client.call("begin", self._request, self._user_state)
             return client
         except BaseException as error:
             client.kill()
@@ -132,14 +133,13 @@ class WorkerFactory:
         yield "the grid", call.grid
         yield from ((name, getattr(options, name)) for name in ("reference", "manual_check", "do_bench"))
         yield from (("pre_hook", options.pre_hook), ("post_hook", options.post_hook))
-        yield "a config's pre_hook", self._hooks
-        yield "Triton's allocator", _triton_allocator()
+        yield "a config's pre_hook", self._request.hooks
         yield "the kernel", self._request.backend
 
 
-def _triton_allocator() -> Any:
-    if "triton" not in sys.modules:
-        return None
-    from autotune.backends.triton.toolchain import Allocator
-
-    return Allocator()
+def _can_send(value: object) -> bool:
+    try:
+        WorkerPickler(trusts_imports=True).pack(value)
+    except Exception:
+        return False
+    return True

@@ -15,6 +15,9 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from autotune.core import toolchains
+from autotune.core.toolchains import Toolchain
+
 WORKER_IDLE_SECONDS = 10.0  # Only its end gives back the memory of a GPU context.
 FORKSERVER_IDLE_SECONDS = 20.0
 
@@ -69,7 +72,7 @@ class _ForkServer:
         _sockets.add(self.control)
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, _close, self.control, self._stderr)
-        arguments = theirs.fileno(), os.getpid(), FORKSERVER_IDLE_SECONDS, "triton" in sys.modules
+        arguments = theirs.fileno(), os.getpid(), FORKSERVER_IDLE_SECONDS, _preloads()
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, json.dumps([list(map(str, sys.path)), arguments])],
@@ -96,7 +99,7 @@ _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 def take(purpose: Hashable) -> Process:
     """An idle worker that has served this purpose, or a new one. Either may turn out to be dead."""
     early = sorted(item for item in os.environ.items() if item[0].startswith(_EARLY_VARIABLES))
-    key = sys.executable, "triton" in sys.modules, *early
+    key = sys.executable, *_preloads(), *early
     with _lock:
         for dead in [key for key, forkserver in _forkservers.items() if not forkserver.reaper.is_alive()]:
             del _forkservers[dead]
@@ -131,6 +134,11 @@ def stop_all() -> None:
         with contextlib.suppress(OSError):
             forkserver.control.shutdown(socket.SHUT_RDWR)
         forkserver.reaper.join(_KILL_SECONDS)
+
+
+def _preloads() -> list[str]:
+    """The compiler libraries that the fork server imports. Importing any other might touch a GPU."""
+    return [each.library for each in toolchains.loaded() if type(each).preload is not Toolchain.preload]
 
 
 def _close(*resources: contextlib.AbstractContextManager[object]) -> None:

@@ -82,7 +82,7 @@ def test_the_tables_of_signatures_are_bounded(monkeypatch):
         lambda n, BLOCK: n
     )
     assert [kernel(n) for n in range(100)] == list(range(100))
-    assert len(kernel._dispatcher.table) == len(kernel._tuner._selections) == 16
+    assert len(kernel._dispatcher.table) == len(kernel.tuner.winners._selections) == 16
 
 
 def divisible(watch, **options):

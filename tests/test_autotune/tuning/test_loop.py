@@ -1,6 +1,7 @@
 import math
 
 from autotune.core.config import Config
+from autotune.core.protocols import RunResult
 from autotune.core.results import Trial, fastest
 from autotune.search.basic import Exhaustive
 from autotune.tuning.loop import tune
@@ -19,13 +20,13 @@ class Recorded:
         return (Trial(config=config, status="ok", us=config["us"]) for config in configs)
 
     def finalize(self, trials):
-        return [Trial(config=t.config, status="wrong") if t is fastest(trials) else t for t in trials] if trials else []
+        return RunResult([Trial(config=t.config, status="wrong") if t is fastest(trials) else t for t in trials])
 
 
 def test_the_loop_tries_each_allowed_config_once_and_lets_the_runner_have_the_last_word():
     runner, recorded = Recorded(), []
     search = Exhaustive((Config({"us": us}) for us in range(1, 601)), lambda config: config["us"] % 2 == 0)
-    trials = tune(search, runner, recorded.append)
+    trials = tune(search, runner, recorded.append).trials
     assert [trial.us for trial in recorded] == list(range(2, 601, 2))
     assert runner.cutoffs == [math.inf, 2]
     assert (len(trials), trials[0].status, fastest(trials).us) == (300, "wrong", 4)

@@ -1,0 +1,129 @@
+"""The one owner of all that this process remembers about a kernel's winners."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from autotune.base.bounded import remember
+from autotune.core.config import Config
+from autotune.core.entry import Entry, Key
+from autotune.core.fingerprint import Json
+from autotune.core.protocols import Compiled
+from autotune.core.results import Report
+from autotune.store.cache import MemoryStore
+from autotune.tuning.policy import Policy, default_policy, on_default_change
+
+StoredWinner = tuple[Key, Mapping[str, Json]]  # A key, and its winner's encoded config.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The config chosen for a call, and the report on how it was chosen."""
+
+    config: Config
+    report: Report
+    cacheable: bool = True  # False for a temporary fallback, which must not be remembered.
+    compiled: Compiled | None = None  # The config, if choosing it meant building it.
+    key_id: str | None = None  # The key whose new winner makes it out of date. None if no winner can.
+    entry: Entry | None = None  # The entry whose winner it is, if any.
+
+    @classmethod
+    def unmeasured(cls, config: Config, compiled: Compiled | None = None) -> Selection:
+        return cls(config, Report(best=dict(config), trials=(), source="fallback", checked="none"), compiled=compiled)
+
+
+@dataclass(frozen=True)
+class KnownEntry:
+    entry: Entry
+    own: bool  # This process tuned it.
+
+
+class WarmTable(Protocol):
+    """A table that leads from calls straight to their selections."""
+
+    def drop(self, key_id: str | None) -> None:
+        """Forget the calls of one key, or with None all calls."""
+
+
+class Winners:
+    """A kernel's cache entries, the selections made from them, and the warm tables made from the selections.
+
+    Reading takes no lock. Changes take a short one, which is never held while anything is compiled or measured.
+    """
+
+    def __init__(self) -> None:
+        self.memory_store = MemoryStore()  # For `cache_results=False`.
+        self.retuned_under: dict[str, Policy] = {}  # By key id: the policy of its latest tuning.
+        self._entries: dict[str, KnownEntry] = {}
+        self._selections: dict[Hashable, Selection] = {}
+        self._neighbours: dict[tuple[str, str], list[StoredWinner]] = {}
+        self._tables: weakref.WeakSet[WarmTable] = weakref.WeakSet()
+        self._tuning_locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+        on_default_change(self)
+
+    def entry(self, key: Key) -> KnownEntry | None:
+        return self._entries.get(key.id)
+
+    def add_entry(self, key: Key, entry: Entry) -> bool:
+        """Keep an entry that was loaded from the store, unless the key has one. Returns whether it was kept."""
+        with self._lock:
+            return self._entries.setdefault(key.id, known := KnownEntry(entry, own=False)) is known
+
+    def replace_entry(self, key: Key, entry: Entry, *, own: bool) -> None:
+        """Give a key a new entry, and drop what was made from its old one. The caller holds `tuning_lock`."""
+        with self._lock:
+            self._entries[key.id] = KnownEntry(entry, own)
+            self.invalidate(key.id)
+
+    def neighbours(self, key: Key, read: Callable[[], list[StoredWinner]]) -> list[StoredWinner]:
+        """The winners for other signatures. They are read once for each device, since a server may miss often."""
+        if (found := self._neighbours.get(place := (key.device, key.compiler))) is None:
+            found = self._neighbours[place] = read()
+        return found
+
+    def selection(self, dispatch_key: Hashable) -> Selection | None:
+        return self._selections.get(dispatch_key)
+
+    def set_selection(self, dispatch_key: Hashable, selection: Selection) -> None:
+        with self._lock:
+            if self._is_current(selection):  # The compiled config is left out: a factory's callable may own memory.
+                remember(self._selections, dispatch_key, dataclasses.replace(selection, compiled=None))
+
+    def warm(self, table: WarmTable, selection: Selection, policy: Policy, add: Callable[[], None]) -> None:
+        """Call `add`, which puts a selection in a warm table, unless its winner or the policy has changed meanwhile."""
+        with self._lock:
+            if policy is default_policy() and self._is_current(selection):
+                self._tables.add(table)
+                add()
+
+    def invalidate(self, key_id: str | None = None) -> None:
+        """Drop the selections and warm entries of one key, or all of them."""
+        with self._lock:
+            self._selections = {k: kept for k, kept in self._selections.items() if key_id not in (None, kept.key_id)}
+            self._neighbours.clear()
+            for table in self._tables:
+                table.drop(key_id)
+
+    def clear(self) -> None:
+        """Forget everything. The cache folder stays as it is."""
+        with self._lock:
+            self.memory_store = MemoryStore()
+            self._entries.clear()
+            self.invalidate()
+
+    def tuning_lock(self, key: Key) -> threading.RLock:
+        """The lock that lets one thread at a time tune a key."""
+        with self._lock:
+            return self._tuning_locks.setdefault(key.id, threading.RLock())
+
+    def _is_current(self, selection: Selection) -> bool:
+        known = self._entries.get(selection.key_id or "")
+        return selection.cacheable and (
+            selection.entry is None or (known is not None and known.entry is selection.entry)
+        )
