@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autotune.base import log
+from autotune.base.errors import BadInput
 from autotune.core.entry import Entry, Key
 from autotune.store.tuned_files import updating
-from autotune.store.tuned_files.csv_reader import BadInput
 from autotune.store.tuned_files.rows import place_of
 
 Configs = dict[str, dict[str, int]]

@@ -1,4 +1,4 @@
-"""Errors for a name that does not exist."""
+"""Errors in what the user gave: a file or an option that cannot be used, or a name that does not exist."""
 
 from __future__ import annotations
 
@@ -19,3 +19,11 @@ def suggestion(name: str, known: Collection[str]) -> str:
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"Valid names: {', '.join(known) or 'none'}."
+
+
+class BadInput(ValueError):
+    """A file or an option that cannot be used. The message says where and why."""
+
+
+def first_line(message: object) -> str:
+    return str(message).partition("\n")[0]

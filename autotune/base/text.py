@@ -1,8 +1,25 @@
-"""Values as people read them, on a page or in a terminal."""
+"""Text: decoding a file, and showing values as people read them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+# Latin-1 stands for every other encoding that extends ASCII: it reads any bytes, and writes the same bytes back.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+
+
+def decode_text(content: bytes, *, wide: bool = False) -> tuple[str, str]:
+    """A file's text and its encoding. `wide` is for UTF-16 or UTF-32 that may lack a byte order mark."""
+    import charset_normalizer  # Slow to import, and most programs read no such file.
+
+    # Code and tables look like noise to it, so no reading is refused for that, and only wide text is sampled.
+    encodings, sample = (_WIDE_ENCODINGS, 512) if wide else (_ENCODINGS, 1)
+    options: dict[str, Any] = {"threshold": math.inf, "steps": 1, "chunk_size": sample, "preemptive_behaviour": False}
+    match = charset_normalizer.from_bytes(content, cp_isolation=encodings, **options).best()
+    return content.decode(encoding := match.encoding if match else "latin_1"), encoding
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -10,10 +10,10 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from autotune.base.errors import BadInput
 from autotune.batch.local_pool import Worker, workers_for
 from autotune.batch.messages import Lost, Plan, Reply
 from autotune.batch.op import Shape
-from autotune.store.tuned_files.csv_reader import BadInput
 
 _POLL_SECONDS = 0.5
 _TIMEOUT_SECONDS = 30

@@ -18,10 +18,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from autotune.base.errors import require_known, suggestion
+from autotune.base.errors import BadInput, require_known, suggestion
 from autotune.batch.op import Op, columns_of, kernels_of, names_of, spellings
 from autotune.decorator import require_own_profiler
-from autotune.store.tuned_files.csv_reader import BadInput, read_bytes
+from autotune.store.tuned_files.csv_reader import read_bytes
 
 _GROUP = "jit_autotune.ops"
 _NO_HELP = ("<", os.path.dirname(__file__) + os.sep)  # Places that say nothing of the user's mistake.

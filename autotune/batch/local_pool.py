@@ -7,21 +7,17 @@ import math
 import os
 import signal
 import subprocess
-import sys
 import weakref
 from collections.abc import Hashable, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from autotune.base import settings
+from autotune.base.errors import BadInput
+from autotune.base.processes import kill_group, spawn_python
 from autotune.batch.messages import Lost, Outcome, Plan, Reply
 from autotune.batch.op import Shape
-from autotune.store.tuned_files.csv_reader import BadInput
 
-# A fresh interpreter with this one's search path. A fork would inherit a GPU context.
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; import autotune.batch.worker_main as w; w.main(*map(int, sys.argv[1:3]))"
-)
 _EXIT_SECONDS = 5.0
 
 
@@ -75,13 +71,8 @@ class Worker:
         watched, parent_pipe = os.pipe()
         passed = theirs.fileno(), watched
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *map(str, passed), *sys.path],
-                env=_environment(self._gpu, self._threads),
-                stdin=subprocess.DEVNULL,
-                pass_fds=passed,
-                start_new_session=True,
-            )
+            environment = _environment(self._gpu, self._threads)
+            self._process = spawn_python("autotune.batch.worker_main", *passed, env=environment, pass_fds=passed)
         finally:
             theirs.close()
             os.close(watched)
@@ -174,7 +165,7 @@ def _environment(gpu: int | None, threads: int) -> dict[str, str]:
 
 def _end(process: subprocess.Popen[bytes], parent_pipe: int) -> None:
     if process.poll() is None:
-        os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process.pid)
     os.close(parent_pipe)
     process.wait()
 

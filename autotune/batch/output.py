@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.base.errors import BadInput
 from autotune.batch.messages import DeviceGroup, KernelResult, RowVersion, version_of
 from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key
-from autotune.store.tuned_files import csv_reader, formats, updating
+from autotune.store.tuned_files import formats, updating
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
 
 # A save rewrites the file. So that saving stays a small part of any run, the next waits for this many times as long.
@@ -184,7 +185,7 @@ class ProfileFile:
         path, content = self._path, updating.present_bytes(self._path)
         try:
             contents = updating.to_update(path, content, "profile")
-        except csv_reader.BadInput:
+        except BadInput:
             whole_lines = content[: content.rfind(b"\n") + 1]  # The last may have been cut short.
             contents = updating.to_update(path, whole_lines, "profile")
             if "status" not in contents.columns:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from autotune.base import log
+from autotune.base.errors import BadInput
 from autotune.batch.loading import describe
 from autotune.batch.op import Column, Op, Shape, columns_of, kernels_of, named, names_of, plain, show, spellings
 from autotune.store.tuned_files import csv_reader, formats
-from autotune.store.tuned_files.csv_reader import BadInput, Table
+from autotune.store.tuned_files.csv_reader import Table
 from autotune.store.tuned_files.formats import to_cell
 from autotune.store.tuned_files.rows import shapes_of
 
@@ -73,6 +74,7 @@ class _Header:
         return found[0] if found else None
 
 
+@csv_reader.long_cells
 def read_shapes(path: Path, op: Op) -> list[Shape]:
     """The distinct shapes, in the file's order."""
     text, columns = csv_reader.decode(path, csv_reader.read_bytes(path)), columns_of(op)

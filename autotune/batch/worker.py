@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from autotune.base.errors import first_line
 from autotune.batch.loading import describe
 from autotune.batch.messages import DeviceGroup, KernelResult, Outcome, Plan, version_of
 from autotune.batch.op import Op, Shape, kernels_of, named
@@ -121,7 +122,7 @@ class ShapeTuner:
         return KernelResult(
             row=row(winner, terms=kernel.terms) if winner else None,
             measured=measured,
-            trials=[row(record, status=record.status, message=_headline(record.message) or None) for record in tried],
+            trials=[row(record, status=record.status, message=first_line(record.message) or None) for record in tried],
             entry=entry if self._plan.wants_entries else None,
         )
 
@@ -162,11 +163,7 @@ def _calls(op: Op) -> tuple[list[str], str]:
 def _faults(resolution: Resolution) -> Iterator[str]:
     for trial in resolution.report.trials if resolution.report.source == "tuned" else ():
         if trial.status in ("fault", "timeout"):
-            yield f"{trial.status} in {resolution.key.kernel} with {trial.config}: {_headline(trial.message)}"
-
-
-def _headline(message: str) -> str:
-    return message.partition("\n")[0]
+            yield f"{trial.status} in {resolution.key.kernel} with {trial.config}: {first_line(trial.message)}"
 
 
 def _rate(amount: float | None, record: Record, unit: float) -> float | None:

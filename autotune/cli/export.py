@@ -21,7 +21,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.store.tuned_files.csv_reader import BadInput
+    from autotune.base.errors import BadInput
 
     try:
         return _in_layout(arguments) if arguments.format else _as_tuned_file(arguments)

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from autotune.base.files import atomic_write
 from autotune.base.text import count
 from autotune.cli.cache import add_filters, select
 from autotune.report.terminal import show
@@ -25,16 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not (chosen := select(arguments)):
         return 2
-    out = Path(os.path.realpath(arguments.out))
-    draft = out.with_name(f".{os.urandom(8).hex()}.tmp")  # An earlier report outlives a full disk.
     try:
-        draft.write_text(page(chosen), encoding="utf-8")
-        draft.replace(out)
+        atomic_write(arguments.out.resolve(), page(chosen).encode())
     except OSError as error:
         raise OSError(f"cannot write {arguments.out}: {error.strerror}") from None
-    finally:
-        if draft.exists():
-            draft.unlink()
     kernels = count(len({each.entry.key.kernel for each in chosen}), "kernel")
     show([f"Wrote {arguments.out}: {kernels}, {count(len(chosen), 'signature')}."])
     return 0

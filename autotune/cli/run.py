@@ -41,7 +41,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.store.tuned_files.csv_reader import BadInput
+    from autotune.base.errors import BadInput
 
     try:
         return _run(arguments)
@@ -89,7 +89,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _check_files(arguments: argparse.Namespace) -> None:
-    from autotune.store.tuned_files.csv_reader import BadInput
+    from autotune.base.errors import BadInput
 
     if arguments.output is None and not arguments.dry_run:
         raise BadInput("name the tuned file with -o, or pass --dry-run")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 
+from autotune.base.errors import first_line
 from autotune.core.config import Config
 
 LONGEST_MESSAGE = 2000
@@ -39,7 +40,7 @@ class ContextCorrupted(Exception):
 
 def corrupts_context(error: BaseException) -> bool:
     # First lines only: torch follows every CUDA error with advice that speaks of device-side assertions.
-    headlines = (str(link).partition("\n")[0] for link in _chain(error))
+    headlines = map(first_line, _chain(error))
     return any(
         _FROM_A_DRIVER.search(line) and _CORRUPTING.search(re.sub("[^a-z]", "", line.lower())) for line in headlines
     )

@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from autotune.base.errors import first_line
+from autotune.base.text import best_of
 from autotune.core.config import Config
+from autotune.core.table import aligned, cells, ranked
 
 Status = Literal["ok", "wrong", "error", "fault", "timeout"]
 Source = Literal["tuned", "cache", "fallback"]
@@ -53,26 +56,25 @@ class Report:
     checked: Checked
 
     def __str__(self) -> str:
-        ranked = sorted(self.trials, key=lambda trial: (trial.config != self.best, trial.cost is None, trial.cost or 0))
-        names = list(dict.fromkeys(name for trial in ranked for name in trial.config))
-        has_metric = any(trial.metric is not None for trial in ranked)
-        rows = [["", *names, *(["metric"] if has_metric else ["us", "spread"]), "status", ""]]
-        for place, trial in enumerate(ranked[:_ROWS_SHOWN]):
-            mark = "*" if place == 0 and trial.config == self.best else ""
-            values = [str(trial.config.get(name, "-")) for name in names]
-            figures = [_metric(trial.metric)] if has_metric else [_time(trial.us), _time(trial.spread_us)]
-            rows.append([mark, *values, *figures, trial.status, _headline(trial)])
-        widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
-        lines = ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in rows] if ranked else []
-        if len(ranked) > _ROWS_SHOWN:
-            lines.append(f"... and {len(ranked) - _ROWS_SHOWN} slower or failed, in report.trials")
-        best = Config(self.best) if self.best or fastest(self.trials) or not ranked else "none"
-        return "\n".join([*lines, f"best: {best} (source: {self.source}, checked: {self.checked})"])
+        trials = ranked(self.trials, self.best)
+        rows = [[*row[:-1], _headline(row[-1])] for row in cells(trials[:_ROWS_SHOWN], self.best, plain=True)]
+        lines = [line.removeprefix("  ") for line in aligned(rows)] if trials else []
+        if len(trials) > _ROWS_SHOWN:
+            lines.append(f"... and {len(trials) - _ROWS_SHOWN} slower or failed, in report.trials")
+        return "\n".join([*lines, self._caption(has_best=not trials)])
 
     def _repr_html_(self) -> str:
-        from autotune.core.table import table
+        from autotune.base.templates import render  # Jinja is slow to import.
 
-        return table(self)
+        trials, caption = ranked(self.trials, self.best), self._caption(has_best=self.source == "fallback")
+        if hidden := trials[_ROWS_SHOWN:]:
+            failed = sum(trial.status != "ok" for trial in hidden)
+            caption += f". Only in report.trials: {len(hidden) - failed:,} slower, {failed:,} failed"
+        return render("core/table.html.j2", cells=cells(trials[:_ROWS_SHOWN], self.best), caption=caption)
+
+    def _caption(self, *, has_best: bool) -> str:
+        best = best_of(self.best if has_best or self.best or fastest(self.trials) else None)
+        return f"best: {best} (source: {self.source}, checked: {self.checked})"
 
 
 class TuningError(RuntimeError):
@@ -94,14 +96,14 @@ def fastest(trials: Iterable[Trial]) -> Trial | None:
 
 
 def ran_out_of_memory(message: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(message.partition("\n")[0]))
+    return bool(_OUT_OF_MEMORY.search(first_line(message)))
 
 
 def reasons(trials: Iterable[Trial]) -> str:
     """Why the trials failed, with the same reason told once."""
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
-        shape = "".join(character for character in _headline(trial) if not character.isdigit())
+        shape = "".join(character for character in _headline(trial.message) if not character.isdigit())
         groups.setdefault((trial.status, shape), []).append(trial)
     lines = []
     for first, *others in sorted(groups.values(), key=len, reverse=True)[:_REASONS_SHOWN]:
@@ -112,14 +114,6 @@ def reasons(trials: Iterable[Trial]) -> str:
     return "\n".join(lines)
 
 
-def _time(us: float | None) -> str:
-    return "-" if us is None else f"{us:.2f}" if us < 100 else f"{us:.0f}"
-
-
-def _metric(value: float | None) -> str:
-    return "-" if value is None else f"{value:.10g}"
-
-
-def _headline(trial: Trial) -> str:
-    line = trial.message.partition("\n")[0]
+def _headline(message: str) -> str:
+    line = first_line(message)
     return line if len(line) <= 80 else f"{line[:77]}..."

@@ -1,13 +1,11 @@
-"""Trials as an HTML table, for the page and for notebooks."""
+"""The table of trials, which reports, notebooks, the terminal and the HTML page all show."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
-from autotune.base.text import best_of, bounded, clipped, duration, factor, headline, names_in
-from autotune.core.markup import Markup, tag
-from autotune.core.results import Report, fastest
+from autotune.base.text import bounded, duration, factor, names_in, printable
 
 
 class Tried(Protocol):
@@ -39,58 +37,37 @@ def ranked(trials: Sequence[Tried], best: Mapping[str, object] | None) -> list[T
     return sorted(trials, key=place)
 
 
-def cells(trials: Sequence[Tried], best: Mapping[str, object] | None) -> list[list[str]]:
-    """A header, and a row for each of these ranked trials. The last column is the message."""
+def cells(trials: Sequence[Tried], best: Mapping[str, object] | None, *, plain: bool = False) -> list[list[str]]:
+    """A header, and a row for each of these ranked trials. The last column is the message.
+
+    With `plain`, times are bare numbers of microseconds, which any terminal can print.
+    """
     names = names_in(trial.config for trial in trials)
     lead = trials[0] if trials and trials[0].status == "ok" and trials[0].config == best else None
     has_metric = any(trial.metric is not None for trial in trials)
     has_time = not has_metric or any(trial.us is not None for trial in trials)
-    rows = [["", *names, *["metric"] * has_metric, *["time", "spread", "vs best"] * has_time, "status", ""]]
-    for trial in trials:
+
+    def times(trial: Tried) -> list[str]:
+        if plain:
+            return ["-" if us is None else f"{us:.{2 if us < 100 else 0}f}" for us in (trial.us, trial.spread_us)]
         behind = factor(bounded(trial.us) / bounded(lead.us)) if lead and lead.us and trial.us else "-"
-        rows.append(
-            [
-                "*" if trial is lead else "",
-                *(str(trial.config.get(name, "-")) for name in names),
-                *["-" if trial.metric is None else f"{trial.metric:.10g}"] * has_metric,
-                *[duration(trial.us), duration(trial.spread_us), behind] * has_time,
-                trial.status,
-                trial.message,
-            ]
-        )
+        return [duration(trial.us), duration(trial.spread_us), behind]
+
+    headings = ["us", "spread"] if plain else ["time", "spread", "vs best"]
+    rows = [["", *names, *["metric"] * has_metric, *headings * has_time, "status", ""]]
+    for trial in trials:
+        values = (str(trial.config.get(name, "-")) for name in names)
+        figures = ["-" if trial.metric is None else f"{trial.metric:.10g}"] * has_metric + times(trial) * has_time
+        rows.append(["*" if trial is lead else "", *values, *figures, trial.status, trial.message])
     return rows
 
 
-def trial_table(trials: Sequence[Tried], best: Mapping[str, object] | None, caption: str = "") -> Markup:
-    """Its few styles are inline, since a notebook drops style sheets."""
-    head, *rows = cells(trials, best)
-    return tag(
-        "table",
-        tag("caption", caption, style="caption-side:bottom;text-align:left") if caption else "",
-        tag("thead", tag("tr", (tag("th", clipped(name, 40)) for name in head))) if rows else "",
-        tag("tbody", map(_row, rows)),
-    )
-
-
-def _row(row: Sequence[str]) -> Markup:
-    *values, message = row
-    note = tag("td", headline(message), title=clipped(message, 2000), style="text-align:left") if message else tag("td")
-    style = "font-weight:bold" if values[0] else None
-    return tag("tr", (tag("td", clipped(value, 40)) for value in values), note, style=style)
-
-
-_ROWS_SHOWN = 64
-
-
-def table(report: Report) -> str:
-    trials = ranked(report.trials, report.best)
-    has_best = report.best or fastest(report.trials) or report.source == "fallback"
-    best = best_of(report.best if has_best else None)
-    caption = f"best: {best} (source: {report.source}, checked: {report.checked})"
-    if hidden := trials[_ROWS_SHOWN:]:
-        failed = sum(trial.status != "ok" for trial in hidden)
-        caption += f". Only in report.trials: {len(hidden) - failed:,} slower, {failed:,} failed"
-    # Without these classes, a notebook would typeset whatever lies between two dollar signs.
-    return str(
-        tag("div", trial_table(trials[:_ROWS_SHOWN], report.best, caption), class_="tex2jax_ignore mathjax_ignore")
-    )
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Columns set to the right, and a last one of free text, whose further lines start under its first."""
+    columns = [[printable(cell) for cell in row[:-1]] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*columns, strict=True)]
+    for row, fixed in zip(rows, columns, strict=True):
+        start = "".join(f"  {cell:>{width}}" for cell, width in zip(fixed, widths, strict=True) if width)
+        for line in row[-1].split("\n"):
+            yield f"{start}  {printable(line)}".rstrip()
+            start = " " * len(start)

@@ -7,10 +7,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from markupsafe import Markup
+
 from autotune.base.text import assignments, bounded, clipped, count, duration, factor, headline, varying
 from autotune.core.entry import Record
-from autotune.core.markup import Markup, tag
-from autotune.report.svg import FAILURE_LANE, Frame, crosses, dots, label, tooltip
+from autotune.report.svg import FAILURE_LANE, Frame, crosses, dots, label, tag, tooltip
 from autotune.store.query import Stored, natural_order
 
 _WIDE, _NARROW = (540, 230), (264, 190)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from autotune.base.text import bounded, duration
-from autotune.core.markup import Markup, tag
+from markupsafe import Markup, escape
+
+from autotune.base.text import bounded, duration, printable
 
 Point = tuple[float, float]
 
@@ -65,6 +67,22 @@ class Frame:
     def _range(self) -> tuple[float, float]:
         margin = max((self.slowest / self.fastest) ** 0.06, 1.02)
         return self.fastest / margin, self.slowest * margin
+
+
+def tag(element: str, /, *children: str | Iterable[str], **attributes: object) -> Markup:
+    """An SVG element. `class_` is written as `class`, `text_anchor` as `text-anchor`, and None is left out."""
+    written = "".join(
+        f' {name.rstrip("_").replace("_", "-")}="{_joined(f"{value:.1f}" if type(value) is float else str(value))}"'
+        for name, value in attributes.items()
+        if value is not None
+    )
+    return Markup(f"<{element}{written}>{_joined(children)}</{element}>")
+
+
+def _joined(content: str | Iterable[Any]) -> str:
+    if not isinstance(content, str):
+        return "".join(map(_joined, content))
+    return content if isinstance(content, Markup) else escape(printable(content, keep="\n\t"))
 
 
 def picture(kind: str, title: str, size: Sequence[float], *marks: str | Iterable[str]) -> Markup:

@@ -11,7 +11,7 @@ from typing import Any
 
 from autotune.base.text import assignments, best_of, count, duration, printable, telling_apart
 from autotune.core.entry import record_fields
-from autotune.core.table import cells, ranked
+from autotune.core.table import aligned, cells, ranked
 from autotune.store.query import Stored, by_version
 
 
@@ -38,7 +38,7 @@ def listing(found: Sequence[Stored]) -> Iterator[str]:
             choice = f"{assignments(entry.key.signature, names) or '()'} -> {best_of(each.best)}"
             time, mark = duration(each.us), "stale" if each.stale else ""
             rows.append([entry.key.id, f"{_written(each):%Y-%m-%d %H:%M}", *counts, time, mark, choice])
-        yield from _aligned(rows)
+        yield from aligned(rows)
         yield ""
     stale = sum(each.stale for each in found)
     yield count(len(found), "entry", "entries") + (f", {stale:,} stale" if stale else "")
@@ -59,7 +59,7 @@ def details(stored: Stored) -> Iterator[str]:
     for name, fact in facts.items():
         yield printable(f"{name:<11}{fact}")
     yield ""
-    yield from _aligned(cells(ranked(entry.records, best), best))
+    yield from aligned(cells(ranked(entry.records, best), best))
     yield ""
 
 
@@ -89,14 +89,3 @@ def _described(stored: Stored, with_trials: bool) -> Any:
 
 def _written(stored: Stored) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(stored.written).astimezone()
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Columns set to the right, and a last one of free text, whose further lines start under its first."""
-    columns = [[printable(cell) for cell in row[:-1]] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*columns, strict=True)]
-    for row, fixed in zip(rows, columns, strict=True):
-        start = "".join(f"  {cell:>{width}}" for cell, width in zip(fixed, widths, strict=True) if width)
-        for line in row[-1].split("\n"):
-            yield f"{start}  {printable(line)}".rstrip()
-            start = " " * len(start)

@@ -8,11 +8,12 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from markupsafe import Markup
+
 from autotune.base.text import assignments, best_of, bounded, clipped, count, duration, factor, names_in, varying
 from autotune.core.entry import Record
-from autotune.core.markup import Markup, tag
 from autotune.report.plots import is_timed
-from autotune.report.svg import crosses, dots, label, picture, tooltip
+from autotune.report.svg import crosses, dots, label, picture, tag, tooltip
 from autotune.store.query import Stored
 
 SHADES = (1.02, 1.1, 1.25, 1.5)  # The slowdowns at which a cell's colour changes.

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from autotune.base import settings
+from autotune.base.patches import SharedPatch
 from autotune.core import toolchains
 from autotune.core.call import Call
 from autotune.core.config import Config
@@ -21,6 +22,7 @@ from autotune.runners import locks
 from profiler.device import Device, Gpu
 
 _Result = TypeVar("_Result")
+_MOST_RETRIES = 20
 
 
 class CompilePool:
@@ -28,7 +30,6 @@ class CompilePool:
     thread that made the pool, and its context variables, which is where Triton keeps its allocator."""
 
     def __init__(self, device: Device, width: int | None) -> None:
-        make_thread_safe()
         self.width = width or settings.compile_threads()
         gpu = device.index if isinstance(device, Gpu) else None
         compilers = [toolchain.capture_thread_state(gpu) for toolchain in toolchains.loaded()]
@@ -37,10 +38,14 @@ class CompilePool:
         self._executor = ThreadPoolExecutor(self.width, thread_name_prefix="autotune-compile")
 
     def __enter__(self) -> CompilePool:
+        _thread_safe_parsing.__enter__()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        self._executor.shutdown(wait=error is None, cancel_futures=True)  # Ctrl-C does not wait for a compiler.
+        try:
+            self._executor.shutdown(wait=error is None, cancel_futures=True)  # Ctrl-C does not wait for a compiler.
+        finally:
+            _thread_safe_parsing.__exit__()
 
     def submit(self, build: Callable[..., _Result], *args: object) -> Future[_Result]:
         return self._executor.submit(contextvars.copy_context().run, self._run, build, args)
@@ -71,17 +76,19 @@ def _pin_torch_modes() -> Callable[[], None]:
     return apply
 
 
-_MOST_RETRIES = 20
+@SharedPatch
+def _thread_safe_parsing() -> Callable[[], object]:
+    """Retry an `ast.parse` that another thread has disturbed. Triton begins every compile with a parse.
 
-
-@functools.cache
-def make_thread_safe() -> None:
+    Python 3.11.0 to 3.11.7 count a parse's depth in one variable for all threads (python/cpython#106905). Retrying the
+    whole build would not do: a failure inside Triton's `cache_key` leaves the kernel with a placeholder for a hash.
+    """
     if not (3, 11) <= sys.version_info < (3, 11, 8):
-        return
+        return lambda: None
     parse = ast.parse
 
     @functools.wraps(parse)
-    def parse_until_undisturbed(*args: Any, **kwargs: Any) -> Any:
+    def parse_with_retries(*args: Any, **kwargs: Any) -> Any:
         for _ in range(_MOST_RETRIES):
             try:
                 return parse(*args, **kwargs)
@@ -90,4 +97,5 @@ def make_thread_safe() -> None:
                     raise
         return parse(*args, **kwargs)
 
-    ast.parse = parse_until_undisturbed
+    ast.parse = parse_with_retries
+    return functools.partial(setattr, ast, "parse", parse)

@@ -13,12 +13,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import os
 import threading
 from collections.abc import Iterator
 
 import torch
 
+from autotune.base.files import file_lock
 from autotune.core.call import Call
 from profiler.tensors import arrays_in, has_data
 
@@ -107,17 +107,6 @@ def _storage(array: object) -> int:
     return array.untyped_storage().data_ptr() if isinstance(array, torch.Tensor) else id(getattr(array, "base", None))
 
 
-@contextlib.contextmanager
-def device_lock(lock_file: str | None, *, alone: bool) -> Iterator[None]:
-    if lock_file is None:
-        yield
-        return
-    import fcntl
-
-    file = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        yield
-    finally:
-        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if the kernel has forked.
-        os.close(file)
+def device_lock(path: str | None, *, alone: bool) -> contextlib.AbstractContextManager[None]:
+    """Processes that share a device check side by side, and are timed `alone`. With no lock file, nothing is locked."""
+    return contextlib.nullcontext() if path is None else file_lock(path, shared=not alone, mode=0o600)

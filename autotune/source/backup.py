@@ -8,7 +8,6 @@ that the file can then hold by our doing. Anything else in the file is somebody'
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from autotune.base import log
+from autotune.base.files import LockHeld, lock_open_file, sync
 
 LARGEST_FILE_BYTES = 8 << 20
 
@@ -148,8 +148,8 @@ class Guard:
 
     def _lock(self, file: BinaryIO) -> None:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            lock_open_file(file)
+        except LockHeld:
             raise self._busy() from None
         except OSError as problem:
             raise _NoLocks(f"cannot lock {self.path} against other runs: {problem.strerror}") from None
@@ -267,8 +267,4 @@ def _hash(content: bytes) -> str:
 
 def _sync_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Not every file system can.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(folder)

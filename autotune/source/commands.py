@@ -8,13 +8,12 @@ import re
 import selectors
 import signal
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
-from autotune.base import log
+from autotune.base.processes import kill_group, spawn
 
 Command = str | Sequence[str | os.PathLike[str]]  # A line for the shell, or a program and its arguments.
 
@@ -52,15 +51,8 @@ def execute(command: Command, folder: str, timeout: float, check_signals: Callab
     with _watchdog() as watch:
         started = time.perf_counter()
         try:
-            process = subprocess.Popen(
-                command,
-                shell=isinstance(command, str),
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            process = spawn(command, shell=isinstance(command, str), cwd=folder, **merged)
         except (FileNotFoundError, PermissionError) as problem:
             return Ending(127, 0.0, str(problem))
         assert process.stdout is not None
@@ -103,66 +95,21 @@ def _end_group(process: subprocess.Popen[bytes], tail: _Tail) -> None:
     """SIGTERM comes first, so that `make` can delete a half-written target, which it would later trust."""
     deadline = time.monotonic() + _GRACE_SECONDS
     try:
-        _signal_group(process.pid, signal.SIGTERM)
+        kill_group(process.pid, signal.SIGTERM)
         while (tail.is_open or process.poll() is None) and time.monotonic() < deadline:
             tail.read()
     finally:
-        _signal_group(process.pid, signal.SIGKILL)
-
-
-def _signal_group(group: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # All gone; or what is left is another user's.
-        os.killpg(group, number)
+        kill_group(process.pid)
 
 
 @contextlib.contextmanager
 def _watchdog() -> Iterator[Callable[[int], object]]:
     """Gives a function that names the group to kill if this process dies."""
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        _WATCHDOG, shell=True, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as watchdog:
+    with spawn(_WATCHDOG, shell=True, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as watchdog:
         pipe = watchdog.stdin
         assert pipe is not None
         try:
             yield lambda group: pipe.write(b"%d\n" % group)
         finally:
             watchdog.kill()
-
-
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-
-
-class Interrupted(KeyboardInterrupt):
-    pass
-
-
-class HeldSignals:
-    """A handler that raised could do so in the middle of a write, or of the restore. These only take note, and
-    `check` raises where it is safe to. On leaving, the signal goes to whatever would have had it."""
-
-    def __init__(self) -> None:
-        self._received: int | None = None
-        self._handlers: dict[int, Any] = {}
-
-    def __enter__(self) -> HeldSignals:
-        if threading.current_thread() is threading.main_thread():
-            for number in _ENDINGS:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # As under nohup; or set outside Python.
-                    self._handlers[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        if self._received is not None:
-            if isinstance(error, Exception):  # The signal may end the process before anybody can show it.
-                log.warn(str(error))
-            signal.raise_signal(self._received)
-
-    def check(self) -> None:
-        if self._received is not None:
-            raise Interrupted(signal.Signals(self._received).name)
-
-    def _note(self, number: int, frame: object) -> None:
-        self._received = self._received or number

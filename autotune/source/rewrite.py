@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import itertools
 import numbers
@@ -10,11 +9,11 @@ import re
 from collections.abc import Iterable, Mapping
 
 from autotune.base.errors import suggestion
+from autotune.base.text import decode_text
 from autotune.source.c_parser import LINE_END, Definition, find_definitions, tokenize
 
 _PARAMETER = re.compile(r"([\w$]+)(?:@([0-9]{1,9}))?")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\n|\r)|[^\r\n]+")
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32 first: its mark starts with UTF-16's.
 
 
 class Header:
@@ -22,7 +21,9 @@ class Header:
 
     def __init__(self, name: str, content: bytes, parameters: Iterable[tuple[str, Iterable[object]]]) -> None:
         self._name = name
-        self._text, self._encoding = _decode(name, content)
+        self._text, self._encoding = decode_text(content, wide=b"\0" in content[:4096])
+        if "\0" in self._text[:1024]:
+            raise ValueError(f"{name} is not a text file: it has NUL bytes, and is not UTF-16 or UTF-32")
         self._targets: dict[str, Definition] = {}
         definitions = find_definitions(self._text)
         for parameter, values in parameters:
@@ -35,7 +36,7 @@ class Header:
                 raise ValueError(f"{first} and {second} are the same value, at line {later.line} of {name}")
 
     def content(self, config: Mapping[str, object]) -> bytes:
-        return self._rewritten(config).encode(self._encoding, "surrogatepass")
+        return self._rewritten(config).encode(self._encoding)
 
     def diff(self, config: Mapping[str, object]) -> str:
         before, after = _LINE.findall(self._text), _LINE.findall(self._rewritten(config))
@@ -95,22 +96,6 @@ class Header:
 
 def spell(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)  # C has `true` only with a header.
-
-
-def _decode(name: str, content: bytes) -> tuple[str, str]:
-    """The text, with its byte order mark, and an encoding that turns it back into the same bytes."""
-    if b"\0" not in content[:4096]:
-        encodings = ["utf-8", "latin-1"]  # Latin-1 carries any other encoding that extends ASCII.
-    else:
-        encodings = [each for each in _WIDE if content.startswith("\ufeff".encode(each))]
-        if not encodings and not content.startswith(codecs.BOM_UTF8):
-            encodings = [each for each in _WIDE if re.match(r"[\t-~]{2}", content[:8].decode(each, "replace"))]
-    for encoding in encodings:
-        try:
-            return content.decode(encoding, "surrogatepass"), encoding
-        except UnicodeDecodeError:
-            continue
-    raise ValueError(f"{name} is not a text file: it has NUL bytes, and is not UTF-16 or UTF-32")
 
 
 def _comments_in(value: str) -> str:

@@ -22,11 +22,12 @@ from autotune.core.results import Report, Trial, TuningError, fastest, reasons
 from autotune.core.space import Space
 from autotune.search.basic import Exhaustive, Limited
 from autotune.source.backup import Guard
-from autotune.source.commands import Command, HeldSignals, Interrupted
+from autotune.source.commands import Command
 from autotune.source.recipe import Recipe, StepFailed, compile_metric
 from autotune.source.resume import journal_path, resumed, surroundings
 from autotune.source.rewrite import Header
 from autotune.source.runner import SourceRunner, describe
+from autotune.source.signals import HeldSignals, Interrupted
 from autotune.store.journal import Journal
 from autotune.tuning.loop import tune
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from autotune.base import log, settings
-from autotune.base.lease import lease
+from autotune.base.files import LockHeld, atomic_write, file_lock
 from autotune.core.entry import DamagedEntry, Entry, Key, NewerFormat, dumps, loads
 from autotune.store.journal import Journal
 
@@ -47,7 +48,8 @@ class Store(Protocol):
         """Where the entry is, for the log."""
 
 
-_COMMIT_TIMEOUT_SECONDS = 2.0
+COMMIT_LOCK, COMMIT_TIMEOUT_SECONDS = "commit.lock", 2.0
+_POLL_SECONDS = 0.25
 _LARGEST_ENTRY_BYTES = 256 << 20
 
 
@@ -84,7 +86,7 @@ class FileStore:
         path = self.path(key)
         with contextlib.suppress(OSError):  # `commit` is where an unwritable folder is reported.
             path.parent.mkdir(parents=True, exist_ok=True)
-        return lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._timeout)
+        return _lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._timeout)
 
     def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
         return Journal(self.path(key).with_suffix(".journal"), terms, is_ours=is_ours)
@@ -94,12 +96,12 @@ class FileStore:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             # Two processes get here together only when one has given up on the other's lease.
-            with lease(path.with_name("commit.lock"), lambda: None, _COMMIT_TIMEOUT_SECONDS):
+            with _lease(path.with_name(COMMIT_LOCK), lambda: None, COMMIT_TIMEOUT_SECONDS):
                 with contextlib.suppress(DamagedEntry):
                     if (present := read_entry(path, key)) and present.revision != entry.revision:
                         return present
                 stored = dataclasses.replace(entry, revision=os.urandom(8).hex())
-                _replace(path, dumps(stored))
+                atomic_write(path, dumps(stored).encode())
                 return stored
         except NewerFormat:
             self.load(key)  # Warns, if it has not yet.
@@ -130,16 +132,6 @@ def read_entry(path: Path, key: Key | None = None) -> Entry | None:
     if key is not None and entry.key.id != key.id:
         raise DamagedEntry("it is for another kernel, device or signature than its name says")
     return entry
-
-
-def _replace(path: Path, text: str) -> None:
-    # Not mkstemp: its files ignore the umask, and other users of a shared cache could not read them.
-    draft = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _size(path: Path) -> int | None:
@@ -180,3 +172,24 @@ class MemoryStore:
         if present is None or present.revision == entry.revision:
             self._entries[key.id] = dataclasses.replace(entry, revision=os.urandom(8).hex())
         return self._entries[key.id]
+
+
+@contextlib.contextmanager
+def _lease(path: Path, progress: Callable[[], object], timeout: float) -> Iterator[bool]:
+    """Take a lock, or go on without it. Yields False if another process still holds it.
+
+    A holder is waited for while `progress()` keeps changing, and for `timeout` seconds after. No clocks are compared,
+    since they differ between hosts.
+    """
+    with contextlib.ExitStack() as held:
+        seen, deadline, is_ours = progress(), time.monotonic() + timeout, False
+        while not is_ours and time.monotonic() < deadline:
+            try:
+                held.enter_context(file_lock(path, timeout=min(_POLL_SECONDS, timeout)))
+                is_ours = True
+            except LockHeld:
+                if (now := progress()) != seen:
+                    seen, deadline = now, time.monotonic() + timeout
+            except OSError:  # A read-only folder, or a file system without locks.
+                is_ours = True
+        yield is_ours

@@ -6,21 +6,21 @@ import contextlib
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import filelock
-
+from autotune.base.files import LockHeld, file_lock
 from autotune.core.entry import DamagedEntry, Key, NewerFormat
-from autotune.store.cache import FileStore
+from autotune.store.cache import COMMIT_LOCK, COMMIT_TIMEOUT_SECONDS, FileStore
 from autotune.store.query import Filter, Stored, children, kernel_folders, read_in_place
 
-_OUR_NAME = re.compile(r"([0-9a-f]{16})\.(?:json|lock|journal|[0-9a-f]{16}\.tmp)")
+# An entry's own files, or a draft of the entry. Earlier releases left drafts under the first form.
+_OUR_NAME = re.compile(
+    r"([0-9a-f]{16})\.(?:json|lock|journal|[0-9a-f]{16}\.tmp)|\.([0-9a-f]{16})\.json\.[0-9a-f]{8}\.tmp"
+)
 _ENTRY_START = b'{"format":0,"kernel":'
 _JOURNAL_START = b'{"format": '
-_COMMIT_LOCK = "commit.lock"
-_COMMIT_TIMEOUT_SECONDS = 2.0
 
 
 @dataclass
@@ -49,6 +49,8 @@ def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, d
                 continue
             try:
                 _remove(path, doomed, stored, dry_run=dry_run)
+            except LockHeld:
+                cleared.kept[path] = "it is being tuned"
             except _Keep as reason:
                 cleared.kept[path] = str(reason)
             except OSError as error:
@@ -79,7 +81,7 @@ def _by_entry(folder: Path) -> dict[Path, list[Path]]:
     groups = defaultdict(list)
     for path in children(folder):
         if match := _OUR_NAME.fullmatch(path.name):
-            groups[folder / f"{match[1]}.json"].append(path)
+            groups[folder / f"{match[1] or match[2]}.json"].append(path)
     return groups
 
 
@@ -92,17 +94,17 @@ def _may_be_wanted(path: Path, wanted: Filter) -> bool:
 
 
 def _remove(path: Path, files: Sequence[Path], stored: Stored | None, *, dry_run: bool) -> None:
-    lock, commit_lock = path.with_suffix(".lock"), path.with_name(_COMMIT_LOCK)
+    lock, commit_lock = path.with_suffix(".lock"), path.with_name(COMMIT_LOCK)
     if path.parent.is_symlink():
         raise _Keep("its folder is a link")
     for file in (*files, commit_lock):
         if not _is_ours(file):
             raise _Keep(f"{file.name} was not written by autotune")
     if dry_run:
-        with _holding(lock) if lock.exists() else contextlib.nullcontext():
+        with file_lock(lock, timeout=0) if lock.exists() else contextlib.nullcontext():
             return _require_unchanged(path, stored)
     _require_unchanged(path, stored)  # Before the locks too, since taking one creates its file.
-    with _holding(lock), _holding(commit_lock, _COMMIT_TIMEOUT_SECONDS):
+    with file_lock(lock, timeout=0), file_lock(commit_lock, timeout=COMMIT_TIMEOUT_SECONDS):
         _require_unchanged(path, stored)
         for file in [*(file for file in files if file != lock), lock]:
             file.unlink(missing_ok=True)
@@ -121,22 +123,10 @@ def _require_unchanged(path: Path, stored: Stored | None) -> None:
 
 def _remove_unused_commit_lock(folder: Path) -> None:
     # The folder itself stays: a process that has just made sure of it would fail to lock there, and tune unguarded.
-    lock = folder / _COMMIT_LOCK
-    with contextlib.suppress(_Keep, OSError), _holding(lock):
+    lock = folder / COMMIT_LOCK
+    with contextlib.suppress(OSError), file_lock(lock, timeout=0):
         if not _by_entry(folder):
             lock.unlink()
-
-
-@contextlib.contextmanager
-def _holding(path: Path, timeout: float = 0) -> Iterator[None]:
-    try:
-        held = filelock.FileLock(path).acquire(timeout=timeout, poll_interval=0.01)
-    except filelock.Timeout:
-        raise _Keep("it is being tuned") from None
-    except NotImplementedError:
-        raise OSError("this file system has no locks") from None
-    with held:
-        yield
 
 
 def _is_ours(path: Path) -> bool:

@@ -4,6 +4,7 @@ import runpy
 import pytest
 import torch
 
+from autotune.base.errors import BadInput
 from autotune.batch import loading
 from autotune.batch.messages import Plan
 from autotune.batch.shapes import read_shapes
@@ -11,7 +12,6 @@ from autotune.batch.worker import ShapeTuner
 from autotune.cli import main
 from autotune.core.entry import Entry, Key, Record
 from autotune.store.cache import FileStore
-from autotune.store.tuned_files.csv_reader import BadInput
 from autotune.tuning.policy import supervising
 
 # The shape file, then the FLOPs and bytes of each launch.

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
+from autotune.base.processes import kill_group
 from autotune.core import toolchains
 from autotune.runners.isolated import worker
 
@@ -126,9 +127,8 @@ def _become_worker(work: Callable[[], None], stderr: int) -> NoReturn:
 
 def _kill_tree(child: int) -> int:
     """Those that have left the child's process group become our children as their parents die."""
-    for kill in os.killpg, os.kill:
-        with contextlib.suppress(OSError):
-            kill(child, signal.SIGKILL)
+    kill_group(child)
+    os.kill(child, signal.SIGKILL)  # It may not have made its group yet. Until it is waited for, it exists.
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     with contextlib.suppress(ChildProcessError):
         while True:

@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -15,6 +14,7 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from autotune.base.processes import spawn_python
 from autotune.core import toolchains
 from autotune.core.toolchains import Toolchain
 
@@ -27,10 +27,6 @@ _EARLY_VARIABLES = (
     *("CUDA_", "NVIDIA_", "HIP_", "ROCR_", "HSA_", "GPU_", "TRITON_", "TORCH", "PYTORCH_"),
     *("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_"),
 )
-_BOOT = """import json, sys
-sys.path[:], arguments = json.loads(sys.argv[1])
-from autotune.runners.isolated.forkserver import main
-main(*arguments)"""
 
 
 @dataclass(frozen=True)
@@ -74,18 +70,13 @@ class _ForkServer:
         weakref.finalize(self, _close, self.control, self._stderr)
         arguments = theirs.fileno(), os.getpid(), FORKSERVER_IDLE_SECONDS, _preloads()
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, json.dumps([list(map(str, sys.path)), arguments])],
-                stdin=subprocess.DEVNULL,
-                stderr=self._stderr,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the caller, who decides what becomes of the workers.
-            )
-        self.reaper = threading.Thread(target=self.process.wait, name="autotune-nursery", daemon=True)
-        self.reaper.start()
+            module = "autotune.runners.isolated.forkserver"
+            self.process = spawn_python(module, *arguments, stderr=self._stderr, pass_fds=[theirs.fileno()])
+        self.waiter = threading.Thread(target=self.process.wait, name="autotune-forkserver", daemon=True)
+        self.waiter.start()
 
     def stderr(self) -> str:
-        self.reaper.join(0.5)
+        self.waiter.join(0.5)
         size = os.fstat(self._stderr.fileno()).st_size
         return os.pread(self._stderr.fileno(), 4096, max(0, size - 4096)).decode(errors="replace")
 
@@ -101,7 +92,7 @@ def take(purpose: Hashable) -> Process:
     early = sorted(item for item in os.environ.items() if item[0].startswith(_EARLY_VARIABLES))
     key = sys.executable, *_preloads(), *early
     with _lock:
-        for dead in [key for key, forkserver in _forkservers.items() if not forkserver.reaper.is_alive()]:
+        for dead in [key for key, forkserver in _forkservers.items() if not forkserver.waiter.is_alive()]:
             del _forkservers[dead]
         forkserver = _forkservers[key] = _forkservers.get(key) or _ForkServer()
         for process in reversed(_idle):
@@ -133,7 +124,7 @@ def stop_all() -> None:
     for forkserver in forkservers:
         with contextlib.suppress(OSError):
             forkserver.control.shutdown(socket.SHUT_RDWR)
-        forkserver.reaper.join(_KILL_SECONDS)
+        forkserver.waiter.join(_KILL_SECONDS)
 
 
 def _preloads() -> list[str]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
+import functools
 import itertools
 import os
 import re
@@ -12,25 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.base.errors import BadInput
+from autotune.base.patches import SharedPatch
+from autotune.base.text import decode_text
+
 MOST_ROWS = 1_000_000
 _MOST_BYTES = 1 << 30
 _HEADER_WITHIN_LINES = 1000
 _SEPARATORS = ",\t;| "
 _END = "\ud800"  # No decoded text holds it.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _COMMENT = re.compile(r"\s*#(?!N/A\b|NAME\?|DIV/0!|[A-Z]+!)")  # Not a spreadsheet's error, such as #REF!.
 _RULE = re.compile(r"[-=:+|\s]+|```\w*")  # As Markdown and database shells draw around a table.
 
 Lacks = Callable[[Sequence[str]], Sequence[str]]  # The required columns that are not among these names.
-
-
-class BadInput(ValueError):
-    """A file or an option that cannot be used. The message says where and why."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +75,12 @@ class Table:
             return False
 
 
+@SharedPatch
+def long_cells() -> Callable[[], object]:
+    """Lift the `csv` module's process-wide limit on a cell's length. Tables are read under this."""
+    return functools.partial(csv.field_size_limit, csv.field_size_limit(_MOST_BYTES))
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
@@ -100,11 +100,7 @@ def decode(path: Path, content: bytes) -> str:
     """The text, with every line ending in a plain newline."""
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise BadInput(f"{path} is a workbook or an archive; save it as CSV")
-    encoding = next((name for mark, name in _ENCODINGS.items() if content.startswith(mark)), "utf-8")
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:  # A Windows code page. Names and numbers are ASCII in all of them.
-        text = content.decode("cp1252", errors="replace")
+    text, _ = decode_text(content)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise BadInput(f"{path}, line {line}: a NUL byte, so this is damaged or is not text; save it as UTF-8")
@@ -119,8 +115,6 @@ def find_table(path: Path, text: str, lacks: Lacks) -> Table:
     top = [(number, line) for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], 1) if line.strip()]
     if not top:
         raise BadInput(f"{path} is empty; it needs a header with {', '.join(lacks([]))}")
-    if (longest := max(map(len, lines))) > csv.field_size_limit():
-        csv.field_size_limit(longest)
     plain = [(number, line) for number, line in top if not _is_comment(line)]
     commented = [(number, line.lstrip()[1:]) for number, line in reversed(top) if _is_comment(line)]  # As in NumPy.
     nearest, least = 0, lacks([])

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from autotune.base import settings
-from autotune.base.errors import suggestion
+from autotune.base.errors import BadInput, suggestion
 from autotune.core.entry import Entry
 from autotune.core.fingerprint import Json
 from autotune.store import query
 from autotune.store.tuned_files import formats, updating
-from autotune.store.tuned_files.csv_reader import BadInput
 from autotune.store.tuned_files.rows import BUILD, Row, row_for, slot, texts, value_of
 
 

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeGuard
 
+from autotune.base.errors import BadInput
 from autotune.core.fingerprint import Json
 from autotune.store.tuned_files import csv_reader
-from autotune.store.tuned_files.csv_reader import MOST_ROWS, BadInput
+from autotune.store.tuned_files.csv_reader import MOST_ROWS
 from autotune.store.tuned_files.rows import COLUMNS, FORMAT, OWN_COLUMNS, REQUIRED, Row
 
 _JSON_START = re.compile(r'\s*(\[\s*[{\]]|\{\s*["}])')
@@ -110,6 +111,7 @@ def _flaw(row: Row) -> str | None:
     return None
 
 
+@csv_reader.long_cells
 def _parse_table(path: Path, text: str) -> Contents:
     table = csv_reader.find_table(path, text, lacks)
     columns = _headings(path, table.header_line, table.header)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.base import log, settings
+from autotune.base.errors import BadInput
 from autotune.core.entry import Key
 from autotune.core.fingerprint import Json
 from autotune.store.tuned_files import csv_reader, formats
@@ -61,9 +62,9 @@ def _read(path: Path, version: object) -> dict[str, dict[str, list[PlacedRow]]]:
     """By kernel, then by signature."""
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would hang.
-            raise csv_reader.BadInput(f"{path} is not a plain file")
+            raise BadInput(f"{path} is not a plain file")
         contents = formats.parse(path, csv_reader.decode(path, csv_reader.read_bytes(path)))
-    except (csv_reader.BadInput, OSError) as problem:
+    except (BadInput, OSError) as problem:
         log.warn(f"{problem}. Going on without this file ({settings.CONFIGS}).")
         return {}
     for line, reason in contents.unreadable[:_WARNINGS_A_FILE]:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import glob
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from autotune.base import log
+from autotune.base.errors import BadInput
+from autotune.base.files import atomic_write, draft_prefix, file_lock
 from autotune.store.tuned_files import csv_reader, formats
-from autotune.store.tuned_files.csv_reader import BadInput
 
 
 def require_writable(path: Path) -> None:
@@ -31,21 +29,16 @@ def require_writable(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The lock is a file beside `path`, there only while it is held. The system frees it if its holder dies."""
+    """Hold the lock for changing `path`. It is a file beside `path`, which exists only while it is held."""
     real = path.resolve()
     lock = real.with_name(f".{real.name}.lock")
-    while True:
-        with lock.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX)
-            except OSError as error:
-                log.warn(f"cannot lock {path} ({error.strerror}), so let only one program write to it", once=lock)
-            if _is_still(lock, file.fileno()):  # If not, the last holder removed it while this process waited.
-                try:
-                    yield
-                finally:
-                    lock.unlink(missing_ok=True)
-                return
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(file_lock(lock))
+        except OSError as error:
+            log.warn(f"cannot lock {path} ({error.strerror}), so let only one program write to it", once=lock)
+        held.callback(lock.unlink, missing_ok=True)
+        yield
 
 
 def present_bytes(path: Path) -> bytes:
@@ -68,25 +61,6 @@ def to_update(path: Path, content: bytes, kind: Literal["tuned file", "profile"]
 def replace(path: Path, content: bytes) -> None:
     """Call it under the lock."""
     real = path.resolve()
-    for stray in real.parent.glob(f".{glob.escape(real.name)}.????????.tmp"):  # From a writer that was killed.
+    for stray in real.parent.glob(f"{glob.escape(draft_prefix(real))}????????.tmp"):  # From a writer that was killed.
         stray.unlink(missing_ok=True)
-    draft = real.with_name(f".{real.name}.{os.urandom(4).hex()}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())  # Or a power cut could leave a night's work as an empty file.
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(real, draft)
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _is_still(path: Path, descriptor: int) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ESTALE):
-            raise
-        return False
+    atomic_write(real, content, durable=True)

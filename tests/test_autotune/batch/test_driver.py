@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from autotune import Space, autotune
+from autotune.base.errors import BadInput
 from autotune.batch import Column, driver
 from autotune.batch.loading import OpSource
 from autotune.batch.messages import Lost, Plan
@@ -16,7 +17,6 @@ from autotune.batch.shapes import read_shapes
 from autotune.batch.worker import ShapeTuner
 from autotune.cli import main
 from autotune.store import query
-from autotune.store.tuned_files.csv_reader import BadInput
 from autotune.tuning.policy import supervising
 from profiler import device
 from tests.test_autotune.batch import ops

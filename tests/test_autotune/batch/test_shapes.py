@@ -2,10 +2,11 @@ import re
 
 import pytest
 
+from autotune.base.errors import BadInput
 from autotune.batch import Column, Op
 from autotune.batch.shapes import read_shapes
 from autotune.cli import main
-from autotune.store.tuned_files.csv_reader import MOST_ROWS, BadInput
+from autotune.store.tuned_files.csv_reader import MOST_ROWS
 from tests.test_autotune.batch import ops
 from tests.test_autotune.batch.running import OPS
 

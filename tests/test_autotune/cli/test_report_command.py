@@ -30,13 +30,13 @@ def test_with_nothing_to_report_an_earlier_page_stays(cache, tmp_path, capsys):
 
 
 def test_on_a_full_disk_an_earlier_page_stays(cache, tmp_path, capsys, monkeypatch):
-    def fill(path, text, encoding):
-        path.write_bytes(b"<!doc")
+    def fill(path, content):
+        path.write_text("<!doc")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     store(cache)
     (out := tmp_path / "out.html").write_text("earlier")
-    monkeypatch.setattr(Path, "write_text", fill)
+    monkeypatch.setattr(Path, "write_bytes", fill)
     assert main(["report", str(out)]) == 1
     assert f"cannot write {out}: No space left" in capsys.readouterr().err
     assert (out.read_text(), sorted(tmp_path.iterdir())) == ("earlier", [cache, out])

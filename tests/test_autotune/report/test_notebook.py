@@ -1,12 +1,11 @@
 from autotune import Report, Trial, autotune
 from autotune.core.config import Config
-from autotune.core.table import table
 from tests.support import InOrder
 from tests.test_autotune.report.parsed import HOSTILE, parse, rows, text
 
 
 def shown(best, *trials, source="tuned"):
-    return parse(table(Report(best=best, trials=trials, source=source, checked="none")))
+    return parse(Report(best=best, trials=trials, source=source, checked="none")._repr_html_())
 
 
 def tried(status="ok", config=None, **outcome):

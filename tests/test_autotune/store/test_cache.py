@@ -162,7 +162,7 @@ def test_a_read_only_or_full_folder_costs_one_warning(code, cache, logged, monke
             path.touch()
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(Path, "write_text", refuse)
+    monkeypatch.setattr(Path, "write_bytes", refuse)
     assert (call(1, 2, 3).source, call(9).source) == ("tuned", "cache")
     (warning,) = logged()
     assert os.strerror(code) in warning and "AUTOTUNE_CACHE_DIR" in warning
