@@ -16,13 +16,13 @@ def untraced(fn: _Function) -> _Function:
 
     `torch.compiler.disable` does that with a wrapper, which would import Dynamo and slow every warm call.
     """
-    from torch._C._dynamo import eval_frame
-
     vars(fn).update(
         _torchdynamo_disable=True,
         _torchdynamo_disable_msg="a tuned function is not traced; for one graph, call it in a torch.library.custom_op",
     )
-    with contextlib.suppress(AttributeError):  # A torch without these traces the tuner, which is only slow.
+    with contextlib.suppress(AttributeError, ImportError, TypeError):  # Another torch traces the tuner, which is slow.
+        from torch._C._dynamo import eval_frame
+
         skip = eval_frame._FrameAction.SKIP
         for code in nested(fn.__code__):
             eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))

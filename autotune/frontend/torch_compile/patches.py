@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -23,7 +24,9 @@ def install(ours: Any, module: ModuleType) -> None:
     try:
         hopifier = module.TritonHOPifier
         accept, launch = hopifier.init_variable, hopifier.call_triton_kernel
-    except AttributeError:
+        inspect.signature(accept).bind("self", "variable", "kernel", "kernel_idx", "grid")
+        inspect.signature(launch).bind("self", "variable", "args", "kwargs", "tx")
+    except (AttributeError, TypeError):
         log.warn(f"torch {torch.__version__} is not known here: under torch.compile, torch will tune kernels itself.")
         return
 
@@ -37,19 +40,29 @@ def install(ours: Any, module: ModuleType) -> None:
             return launch(self, variable, args, kwargs, tx)
         from autotune.frontend.torch_compile.tracing import trace_launch
 
-        if tx is None:
-            _keep_out_of_aot_cache()
-        return trace_launch(self, variable, args, kwargs, tx)
+        return trace_launch(self, variable, args, kwargs, tx, may_inline=tx is not None or _keep_out_of_aot_cache())
 
     hopifier.init_variable, hopifier.call_triton_kernel = init_variable, call_triton_kernel
 
 
-def _keep_out_of_aot_cache() -> None:
-    """AOTAutograd's cache knows a `triton_op` by its kernels' source alone, and a hit skips the tracing. That would
-    replay an old winner. Inductor's cache, which comes after, sees all that was traced and stays in use."""
-    if context := torch._guards.TracingContext.try_get():
-        _guard_aot_cache()
-        _uncacheable.add(context)
+def _keep_out_of_aot_cache() -> bool:
+    """Keep the graph that is being traced out of AOTAutograd's cache. Returns False if this torch does not allow that.
+
+    That cache identifies a `triton_op` by its kernels' source alone, and a hit skips tracing, so it would replay an
+    old winner. Inductor's cache, which comes after it, sees all that was traced and stays in use.
+    """
+    try:
+        if context := torch._guards.TracingContext.try_get():
+            _guard_aot_cache()
+            _uncacheable.add(context)
+    except (AttributeError, ImportError):
+        log.warn(
+            f"torch {torch.__version__} is not known here, so no winner is compiled into the graph of a triton_op. "
+            "Set TORCHINDUCTOR_AUTOGRAD_CACHE=0, or a later process may fail on a cached graph.",
+            once="aot cache",
+        )
+        return False
+    return True
 
 
 @functools.cache
@@ -61,5 +74,5 @@ def _guard_aot_cache() -> None:
             None if torch._guards.TracingContext.try_get() in _uncacheable else act(*args, **kwargs)
         )
 
-    for name in "_lookup", "save":
-        setattr(AOTAutogradCache, name, staticmethod(unless_uncacheable(getattr(AOTAutogradCache, name))))
+    for name, method in {name: getattr(AOTAutogradCache, name) for name in ("_lookup", "save")}.items():
+        setattr(AOTAutogradCache, name, staticmethod(unless_uncacheable(method)))

@@ -23,7 +23,9 @@ from autotune.runners.compile_pool import CompilePool
 _ANY_GRID = (1,)
 
 
-def trace_launch(hopifier: Any, variable: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tx: Any) -> Any:
+def trace_launch(
+    hopifier: Any, variable: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tx: Any, *, may_inline: bool
+) -> Any:
     tracer, kernel = (Tracer if tx is None else DynamoTracer)(hopifier, variable, tx), variable.kernel
     parameters = () if kernel.tuner.spec.backend.interpreted else kernel.tuner.spec.backend.jit.params
     constexprs = {parameter.name for parameter in parameters if parameter.is_constexpr}
@@ -38,7 +40,7 @@ def trace_launch(hopifier: Any, variable: Any, args: Sequence[Any], kwargs: Mapp
     with _disable_current_modes():
         symbolic = kernel._call(_ANY_GRID, *examples)
         sample = symbolic.map(sample_of)
-        winner = winner_to_inline(kernel, symbolic, sample)
+        winner = winner_to_inline(kernel, symbolic, sample) if may_inline else None
     if winner is None:
         return _defer(tracer, args, kwargs, symbolic, sample)
     alone = tritons_autotune([copy.deepcopy(winner)], key=[])(kernel.fn)
