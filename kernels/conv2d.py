@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from autotune import Space, autotune
 from autotune.batch import Column, Op
 
+from .compiler import tl, triton
 from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike, space_for_this_gpu
 
 Pair = tuple[int, int]

@@ -10,13 +10,12 @@ import bisect
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from autotune import Space, autotune
 from autotune.batch import Column, Op
 
 from . import vllm
+from .compiler import tl, triton
 from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_alike, space_for_this_gpu
 
 # Powers of two, and the other batch sizes that vLLM tunes for.

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from autotune import Space, autotune
 from autotune.batch import Column, Op
 
+from .compiler import tl, triton
 from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_matrices, space_for_this_gpu
 
 
