@@ -99,7 +99,6 @@ def tune_in_a_worker(jitted):
     return statuses(kernel.report), out.unique().tolist()
 
 
-@pytest.mark.xfail(strict=True, reason="Inductor's allocator cannot be pickled")
 @pytest.mark.needs("tenacity")
 @pytest.mark.parametrize("jitted", [add_into, add_into_by_descriptors], ids=["pointers", "descriptors"])
 def test_a_worker_can_be_used_after_an_inductor_kernel_has_run(jitted):

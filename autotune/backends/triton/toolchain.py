@@ -9,6 +9,7 @@ from collections.abc import Callable
 from threading import RLock
 from typing import Any
 
+import torch
 import triton.language as tl
 from triton.runtime import _allocation, _async_compile, driver
 from triton.runtime.cache import triton_key
@@ -20,6 +21,7 @@ from autotune.core.bytecode import names_in_source
 from autotune.core.fingerprint import without_comments
 from autotune.core.protocols import Backend
 from autotune.core.toolchains import Describer, Pickler, Reduction, Toolchain, class_names
+from profiler.device import triton_device
 
 _NOT_PICKLED = ("device_caches", "_hash_lock", "hash", "used_global_vals", "__globals__")
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
@@ -66,7 +68,9 @@ class TritonToolchain(Toolchain):
         return functools.partial(_activate_driver, kind.__module__, kind.__qualname__, active.get_current_device())
 
     def capture_user_state(self, can_send: Callable[[object], bool]) -> Callable[[], None]:
-        return functools.partial(_allocation.set_allocator, _allocation._allocator.get())
+        # Inductor leaves an allocator that cannot be pickled. An allocator only supplies scratch memory, so any will do.
+        allocator = _allocation._allocator.get()
+        return functools.partial(_allocation.set_allocator, allocator if can_send(allocator) else _allocate)
 
     def reduce(self, value: Any, pickler: Pickler) -> Reduction | None:
         if id(value) in _DTYPES:  # Kernels may compare them with `is`.
@@ -89,6 +93,10 @@ class TritonToolchain(Toolchain):
 
 def _is_tritons_own(fn: Any) -> bool:
     return (fn.__module__ or "").partition(".")[0] == "triton"
+
+
+def _allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.int8, device=triton_device().memory)
 
 
 def _find(module: str, name: str) -> Any:
