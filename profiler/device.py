@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
@@ -11,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+_COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3  # A CUdevice_attribute and a CUcomputemode, as in cuda.h.
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,15 @@ class Gpu:
     def uuid(self) -> str:
         """An id of the GPU that is the same in every process, however each process numbers its devices."""
         return str(self._properties.uuid if self._backed_by_torch else self.index)
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether only one process at a time may use this GPU. Only NVIDIA has that mode, and torch cannot tell."""
+        if not self._backed_by_torch or torch.version.hip:
+            return False
+        mode = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, self.index)
+        return mode.value == _EXCLUSIVE_PROCESS
 
     @property
     def flush_bytes(self) -> int:

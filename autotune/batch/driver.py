@@ -20,6 +20,7 @@ from autotune.store.tuned_files.rows import slot
 
 _POLL_SECONDS = 0.1
 _MOST_LOSSES = 3  # Of one shape, which may be what brings the nodes down.
+_MOST_RESTARTS = 64  # For one shape, on a GPU in exclusive-process mode, where each faulty config costs one or two.
 _TIMEOUT_SECONDS = 300  # With nothing being tuned, for a worker to start or for a lost one to be replaced.
 
 
@@ -50,6 +51,7 @@ class Driver:
         self._groups: dict[Hashable, DeviceGroup] = {}
         self._busy: dict[Hashable, Shape] = {}
         self._losses: Counter[tuple[DeviceGroup, Shape]] = Counter()
+        self._restarts: Counter[tuple[DeviceGroup, Shape]] = Counter()
         self._profiled: set[RowVersion] = set()
         self._any_lost = False
         self._started = 0.0  # When the first worker was ready.
@@ -113,6 +115,10 @@ class Driver:
     def _record(self, worker: Hashable, outcome: Outcome) -> None:
         group, shape = self._groups[worker], self._busy.pop(worker)
         self._queues[group].idle.append(worker)
+        self._restarts[group, shape] += outcome.can_resume
+        if outcome.can_resume and self._restarts[group, shape] <= _MOST_RESTARTS:
+            self._queues[group].shapes.appendleft(shape)
+            return
         self.summary.faults += [f"{self._title(group, shape)}: {fault}" for fault in outcome.faults]
         for remark in outcome.remarks:
             log.warn(f"{self._title(group, shape)}: {remark}", once=remark)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import signal
 import subprocess
+import tempfile
 import weakref
 from collections.abc import Hashable, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
@@ -50,9 +52,13 @@ class Worker:
         except (EOFError, OSError):
             self.close()
             reply, is_last = Lost(f"the process {_ending(self._process.returncode)}"), True
+        if isinstance(reply, Lost) and self._request is not None:
+            reply = Outcome(failure=reply.reason)
         if is_last:
             self.close()
-        return Outcome(failure=reply.reason) if isinstance(reply, Lost) and self._request is not None else reply
+            if isinstance(reply, Outcome) and os.fstat(self._marker).st_size:
+                return Outcome(failure=reply.failure or "the GPU's context was lost", can_resume=True)
+        return reply
 
     def hang_up(self) -> None:
         if self.connection is not None:
@@ -66,10 +72,19 @@ class Worker:
                 self._process.wait(timeout)
             self._end()
 
+    @functools.cached_property
+    def _marker(self) -> int:
+        """A file by which the process says whether its tuning can be resumed. It can be read after a crash."""
+        marker, path = tempfile.mkstemp(prefix="autotune-")
+        os.unlink(path)
+        weakref.finalize(self, os.close, marker)
+        return marker
+
     def _start(self) -> Connection:
         ours, theirs = Pipe()
         watched, parent_pipe = os.pipe()
-        passed = theirs.fileno(), watched
+        os.ftruncate(self._marker, 0)
+        passed = theirs.fileno(), watched, self._marker
         try:
             environment = _environment(self._gpu, self._threads)
             self._process = spawn_python("autotune.batch.worker_main", *passed, env=environment, pass_fds=passed)

@@ -53,6 +53,7 @@ class Outcome:
 
     results: Sequence[KernelResult] = ()
     failure: str | None = None
+    can_resume: bool = False  # The failure ended the process in a tuning that the next process can go on with.
     faults: Sequence[str] = ()  # The configs that crashed or hung.
     remarks: Sequence[str] = ()
 

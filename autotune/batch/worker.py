@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
 import tempfile
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
-from autotune.base.errors import first_line
+from autotune.base.errors import BadInput, first_line
 from autotune.batch.loading import describe
-from autotune.batch.messages import DeviceGroup, KernelResult, Outcome, Plan, version_of
+from autotune.batch.messages import DeviceGroup, KernelResult, Lost, Outcome, Plan, version_of
 from autotune.batch.op import Op, Shape, kernels_of, named
 from autotune.core.call import Call
 from autotune.core.entry import Key, Record
@@ -27,6 +29,41 @@ from autotune.tuning.request import KernelSpec
 from profiler.device import Gpu, device_at
 
 _MOST_NUMBERED = 100_000  # Numbering a space means walking it.
+
+
+def serve(connection: Connection, marker: int) -> None:
+    """Answer each shape, and None with the `DeviceGroup`. Each reply comes with whether it is this process's last.
+
+    The file `marker` is not empty while a tuning is under way that a new process could finish.
+    """
+
+    @contextlib.contextmanager
+    def restartable() -> Iterator[None]:
+        os.ftruncate(marker, (depth := os.fstat(marker).st_size) + 1)
+        yield
+        os.ftruncate(marker, depth)
+
+    plan, kind, threads = connection.recv()
+    try:
+        tuner, device = ShapeTuner(plan, kind, threads), device_at(kind)
+        device.synchronize()  # This makes the context, which fails if another process has the GPU to itself.
+    except Exception as error:
+        connection.recv()
+        connection.send((Lost(str(error) if isinstance(error, BadInput) else describe(error)), True))
+        return
+    is_exclusive = isinstance(device, Gpu) and device.is_exclusive  # No worker could share the GPU with this process.
+    with supervising(retune=plan.retune, restartable=restartable if is_exclusive else None, **tuner.changes) as seen:
+        while True:
+            os.ftruncate(marker, 0)
+            shape = connection.recv()
+            reply = tuner.group if shape is None else tuner.tune(shape, seen)
+            try:
+                device.synchronize()
+                device.release_cached_memory()
+            except RuntimeError:  # An error has corrupted the context.
+                connection.send((reply, True))
+                return
+            connection.send((reply, False))
 
 
 class _Kernel:
@@ -94,12 +131,6 @@ class ShapeTuner:
         faults = [fault for resolution in ours for fault in _faults(resolution)]
         remarks = [remark for resolution in met if (remark := self._remark(resolution))]
         return Outcome(results=results, failure=failure, faults=faults, remarks=remarks)
-
-    def release_memory(self) -> None:
-        """Raises if an error has spoilt this process's context."""
-        device = device_at(self._device)
-        device.synchronize()
-        device.release_cached_memory()
 
     def _kernel_of(self, resolution: Resolution) -> _Kernel | None:
         return self._kernels.get((resolution.key.kernel, resolution.key.code))

@@ -33,6 +33,7 @@ class Recovered:
     records: dict[str, Record] = field(default_factory=dict)
     suspects: dict[str, Mapping[str, Json]] = field(default_factory=dict)
     crashes: Counter[str] = field(default_factory=Counter)
+    alone: set[str] = field(default_factory=set)  # The only suspect of the latest crash that it was in.
 
 
 class Journal:
@@ -57,7 +58,11 @@ class Journal:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        self._write({"exit": "in order" if error is None or issubclass(error, Exception) else "interrupted"})
+        self.close(interrupted=error is not None and not issubclass(error, Exception))
+
+    def close(self, *, interrupted: bool = False) -> None:
+        """Record that the tuning did not crash."""
+        self._write({"exit": "interrupted" if interrupted else "in order"})
         with self._lock:
             if self._file is not None:
                 with contextlib.suppress(OSError):
@@ -108,6 +113,7 @@ def _recover(path: Path, terms: str, last_is_dead: bool) -> Recovered:
     def suspect(configs: Mapping[str, Mapping[str, Json]], crashes: int) -> None:
         recovered.suspects |= configs
         recovered.crashes.update(dict.fromkeys(configs, crashes))
+        recovered.alone = recovered.alone | {*configs} if len(configs) == 1 else recovered.alone - {*configs}
         running.clear()
         latest.clear()
 

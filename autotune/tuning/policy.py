@@ -7,6 +7,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -35,6 +36,9 @@ class Policy:
     overrides: Mapping[str, Any] = field(default_factory=dict)  # Changes to every kernel's `Options`.
     # With this listener, tuned files are ignored, and even a kernel's only config gets a trial.
     on_resolved: Callable[[Resolution], None] | None = None
+    # For a process that can have no worker, and that its parent restarts after a crash. Trials then run in the process
+    # itself, inside this context, which tells the parent that a restart would go on from the journal.
+    restartable: Callable[[], AbstractContextManager[None]] | None = None
 
     @property
     def measures(self) -> bool:
@@ -72,13 +76,15 @@ def mode(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def supervising(*, retune: bool = False, **overrides: Any) -> Iterator[list[Resolution]]:
+def supervising(
+    *, retune: bool = False, restartable: Callable[[], AbstractContextManager[None]] | None = None, **overrides: Any
+) -> Iterator[list[Resolution]]:
     """Make every kernel tune with these changes to its `Options`, whatever the mode.
 
     The list that is yielded gets an item for each signature that is called, even if its tuning raises `TuningError`.
     """
     resolutions: list[Resolution] = []
-    with as_default(Policy("retune" if retune else "tune", overrides, resolutions.append)):
+    with as_default(Policy("retune" if retune else "tune", overrides, resolutions.append, restartable)):
         yield resolutions
 
 

@@ -17,6 +17,7 @@ from autotune.core.protocols import Compiled, Observer, Runner
 from autotune.core.results import Trial
 from autotune.runners.in_process import InProcessRunner
 from autotune.runners.request import RunRequest
+from autotune.runners.watchdog import Watchdog
 from autotune.store.journal import Journal, Recovered
 from autotune.tuning.cache_policy import ResumePlan
 from autotune.tuning.policy import Policy
@@ -45,6 +46,8 @@ def examine_suspects(
 
     Returns the trials of the configs that crashed or hung, and a time limit if the other configs need a worker too.
     """
+    if request.policy.restartable:
+        return _examine_here(request, run, recovered, observer), None
     if (timeout := request.spec.settings.timeout) is not None:
         return [], timeout
     retry = {record.id: record.config for record in plan.retry if record.id not in recovered.records}
@@ -65,6 +68,31 @@ def examine_suspects(
 
 
 @contextlib.contextmanager
+def watching(
+    request: Request, journal: Journal, observer: Observer, record: Callable[[Trial], None]
+) -> Iterator[Observer]:
+    """Yields the observer for a tuning's runners. In a restartable process, it records a hang or a fault first."""
+    if (restartable := request.policy.restartable) is None:
+        yield observer
+        return
+
+    def on_timeout(trial: Trial) -> None:
+        record(trial)
+        journal.close()
+
+    timeout = request.spec.settings.timeout or DEFAULT_TIMEOUT
+    with (
+        restartable() if journal.is_kept else contextlib.nullcontext(),
+        Watchdog(observer, timeout, on_timeout) as watchdog,
+    ):
+        try:
+            yield watchdog
+        except ContextCorrupted as fault:
+            record(Trial(config=fault.config, status="fault", message=str(fault)))
+            raise
+
+
+@contextlib.contextmanager
 def name_reader(spec: KernelSpec, call: Call, policy: Policy) -> Iterator[NameReader]:
     """Yields a function that builds a factory's config, in a worker if trials run in one, and reads its names."""
 
@@ -72,7 +100,8 @@ def name_reader(spec: KernelSpec, call: Call, policy: Policy) -> Iterator[NameRe
         compiled = spec.backend.build(config, call)
         return compiled.parameter_names, compiled
 
-    if (timeout := spec.options.time_limit) is None or policy.mode == "off" or spec.cannot_measure_reason(call):
+    timeout = None if policy.restartable else spec.options.time_limit
+    if timeout is None or policy.mode == "off" or spec.cannot_measure_reason(call):
         yield build_here
         return
     with explaining_workers(spec), _isolated(run_request(spec, call, policy), timeout, Observer()) as runner:
@@ -97,6 +126,21 @@ def explaining_corruption(spec: KernelSpec, journal: Journal) -> Iterator[None]:
         problem = f"lost the device to the config {fault.config}, so this process has to end. {advice}.\n{fault}"
         trial = Trial(config=fault.config, status="fault", message=str(fault))
         raise spec.failure(problem, [trial]) from fault.__cause__
+
+
+def _examine_here(request: Request, run: RunRequest, recovered: Recovered, observer: Observer) -> list[Trial]:
+    """With no worker to be had, try the suspects one at a time, so that another crash shows which is faulty."""
+    trials = []
+    for id, encoded in recovered.suspects.items():
+        config, record = request.allowed.find(encoded, id), recovered.records.get(id)
+        if config is None or (record is not None and record.is_dangerous):
+            continue
+        if id in recovered.alone and recovered.crashes[id] >= CRASH_LIMIT:
+            trials.append(Trial(config=config, status="fault", message="the process died twice while it tried this"))
+        else:
+            with open_runner(run, None, observer) as runner:
+                trials += runner.evaluate([config], math.inf)
+    return trials
 
 
 def _isolated(run: RunRequest, timeout: float, observer: Observer) -> IsolatedRunner:

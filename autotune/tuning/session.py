@@ -23,6 +23,7 @@ from autotune.tuning.recovery import (
     explaining_workers,
     open_runner,
     run_request,
+    watching,
 )
 from autotune.tuning.request import Request
 from autotune.tuning.search_plan import hints_for, search_for, strategy_for
@@ -40,20 +41,25 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
     spec, allowed, key, options = request.spec, request.allowed, request.key, request.spec.options
     started, strategy = time.perf_counter(), strategy_for(options, allowed, spec.settings.budget)
     run = run_request(spec, request.call, request.policy, vote_weights=plan.vote_weights, screens=strategy == "model")
-    with ProgressBar(delay=1.0) as bar, explaining_workers(spec), explaining_corruption(spec, journal):
-        observer = _JournalObserver(request, plan, journal, bar)
+    recorder = _JournalObserver(request, plan, journal, bar := ProgressBar(delay=1.0))
+    with (
+        bar,
+        explaining_workers(spec),
+        explaining_corruption(spec, journal),
+        watching(request, journal, recorder, recorder.ended) as observer,
+    ):
         examined, timeout = examine_suspects(request, run, plan, journal.recovered, observer)
         for trial in examined:
-            observer.ended(trial)
+            recorder.ended(trial)
         earlier = plan.resume([*journal.recovered.records.values(), *map(plan.record, examined)])
         search = search_for(strategy, options, allowed, plan, lambda: hints_for(key, request.store.neighbours(key)))
         with open_runner(run, timeout, observer) as runner:
-            result = tune(search, runner, observer.ended, earlier)
+            result = tune(search, runner, recorder.ended, earlier)
             statuses = {trial.config.id: trial.status for trial in result.trials}
             if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):
                 # The stored winner has failed or lost its majority, so the configs that it beat get another trial.
                 rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
-                result = tune(rest, runner, observer.ended, result.trials)
+                result = tune(rest, runner, recorder.ended, result.trials)
     seconds = time.perf_counter() - started
     return Outcome(
         result, plan.new_entry(key, result.trials, seconds=seconds, is_complete=search.is_exhausted), seconds

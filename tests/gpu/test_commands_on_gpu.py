@@ -13,8 +13,7 @@ from tests.native import ROOT
 
 pytestmark = pytest.mark.gpu
 
-NEEDS_TWO_CONTEXTS = pytest.mark.xfail(strict=True, reason="autotune run needs two contexts on a GPU")
-EXCLUSIVE = pytest.param(True, marks=[pytest.mark.emulated_gpu(reason="it sets the compute mode"), NEEDS_TWO_CONTEXTS])
+EXCLUSIVE = pytest.param(True, marks=pytest.mark.emulated_gpu(reason="it sets the compute mode"))
 FILES = "-i", "shapes.csv", "-o", "tuned.csv", "--profile-file", "trials.csv"
 
 OP_ON_BOTH_CARDS = """

@@ -68,7 +68,7 @@ class TritonToolchain(Toolchain):
         return functools.partial(_activate_driver, kind.__module__, kind.__qualname__, active.get_current_device())
 
     def capture_user_state(self, can_send: Callable[[object], bool]) -> Callable[[], None]:
-        # Inductor leaves an allocator that cannot be pickled. An allocator only supplies scratch memory, so any will do.
+        # Inductor leaves an allocator that cannot be pickled. It only supplies scratch memory, so any other will do.
         allocator = _allocation._allocator.get()
         return functools.partial(_allocation.set_allocator, allocator if can_send(allocator) else _allocate)
 
