@@ -13,6 +13,7 @@ from triton.runtime.interpreter import TensorHandle, _get_np_dtype, _implicit_cv
 from tests.emulation import driver, interpreter
 
 _sources = {}  # By the hash of the binary.
+host_kernels = {}  # Likewise, for binaries that Triton did not compile.
 
 
 def install():
@@ -26,15 +27,17 @@ def install():
 
     CompiledKernel.__init__ = remember_source
     interpreter.install()
-    parameters = c_uint64, c_int, c_void_p, POINTER(c_uint * 3), c_int, POINTER(c_int), POINTER(c_void_p)
+    parameters = c_uint64, c_int, c_void_p, POINTER(c_uint * 6), c_int, POINTER(c_int), POINTER(c_void_p)
     driver.set_callback("emulation_launch", _launch, *parameters)
 
 
 def _launch(binary, device, stream, grid, count, sizes, addresses):
+    parameters = [ctypes.string_at(addresses[i], sizes[i]) for i in range(count)]
+    grid, block = tuple(grid.contents[:3]), tuple(grid.contents[3:])
+    if binary in host_kernels:
+        return driver.enqueue(stream, lambda: host_kernels[binary](grid, block, parameters))
     if (source := _sources.get(binary)) is None:
         raise LookupError("this process has not seen the Triton source of the binary")
-    parameters = [ctypes.string_at(addresses[i], sizes[i]) for i in range(count)]
-    grid = tuple(grid.contents)
 
     def work():
         try:

@@ -103,7 +103,8 @@ STOPS_DRY_RUN(cusparseCreate)
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
   const Module *module = (const Module *)function;
-  const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
+  const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ,  // Then the block.
+                           config->blockDimX, config->blockDimY, config->blockDimZ};
   if (module->device != standin_device) return CUDA_ERROR_INVALID_HANDLE;
   if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535) return CUDA_ERROR_INVALID_VALUE;
   int error = queue_operation(config->hStream);

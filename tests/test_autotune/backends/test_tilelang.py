@@ -7,6 +7,7 @@ import torch
 import profiler
 from autotune import Space, autotune
 from tests.support import InOrder, statuses
+from tests.test_autotune.backends.contract import BackendContract, Case
 
 pytestmark = pytest.mark.tilelang
 
@@ -94,3 +95,42 @@ def test_a_kernel_and_its_macro_are_built_in_a_worker_where_a_crash_costs_one_co
     a, b = torch.randn(64), torch.zeros(64)
     kernel(64)(a, b)
     assert torch.equal(b, -a) and statuses(kernel.report, "block") == {8: "ok", 16: "fault", 32: "ok"}
+
+
+def positive(block):
+    if block <= 0:
+        raise ValueError("BLOCK must be positive")
+    return block
+
+
+class TestLazyBackend(BackendContract):
+    @pytest.fixture
+    def case(self, tl):
+        @tl.jit(target="c")
+        def twice(n, BLOCK):
+            blocks = n // positive(BLOCK)
+
+            @T.prim_func
+            def main(x: T.Tensor((n,), "float32"), out: T.Tensor((n,), "float32")):
+                for i in T.serial(blocks):
+                    for j in T.serial(BLOCK):
+                        out[i * BLOCK + j] = x[i * BLOCK + j] * 2
+
+            return main
+
+        return Case(twice, "factory")
+
+
+class TestEagerBackend(BackendContract):
+    @pytest.fixture
+    def case(self, tl):
+        @tl.jit(target="c")
+        def twice(x, out, n, BLOCK):
+            x: T.Tensor[[n], T.float32]
+            out: T.Tensor[[n], T.float32]
+            with T.Kernel(1):
+                for i in T.serial(n // positive(BLOCK)):
+                    for j in T.serial(BLOCK):
+                        out[i * BLOCK + j] = x[i * BLOCK + j] * 2
+
+        return Case(twice, "function")
