@@ -31,7 +31,7 @@ class HerePool:
     def __init__(self, plan, monkeypatch, models, loses):
         self._plan, self._monkeypatch, self._models, self._loses = plan, monkeypatch, models, loses
         self._tuners = {}
-        self._replies = [(worker, self.tuner(worker).group) for worker in range(len(models))]
+        self._replies = [(worker, self._tuner(worker).group) for worker in range(len(models))]
 
     def _tuner(self, worker):
         self._monkeypatch.setattr(device, "_cpu_name", lambda: self._models[worker])
@@ -40,7 +40,7 @@ class HerePool:
         return self._tuners[worker]
 
     def send(self, worker, shape):
-        tuner = self.tuner(worker)
+        tuner = self._tuner(worker)
         with supervising(retune=self._plan.retune, **tuner.changes) as resolutions:
             lost = self._loses(worker, shape[0])
             self._replies.append((worker, Lost("unplugged") if lost else tuner.tune(shape, resolutions)))

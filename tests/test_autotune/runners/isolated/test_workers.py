@@ -60,10 +60,10 @@ def test_threads_get_a_worker_each(log):
 
 @pytest.mark.parametrize("busy_for", [2, worker_factory.ATTEMPTS])
 def test_a_worker_that_cannot_start_is_tried_again_and_no_config_is_blamed(log, monkeypatch, tmp_path, cache, busy_for):
-    around, waits = WorkerEnv.capture, []
+    real_capture, waits = WorkerEnv.capture, []
 
-    def surroundings(device):
-        good = around(device)
+    def capture(device, variables):
+        good = real_capture(device, variables)
         return good.__class__(**{**vars(good), "directory": str(tmp_path / "later")})
 
     def sleep(seconds):
@@ -71,7 +71,7 @@ def test_a_worker_that_cannot_start_is_tried_again_and_no_config_is_blamed(log, 
         if len(waits) == busy_for:
             (tmp_path / "later").mkdir()
 
-    monkeypatch.setattr(WorkerEnv, "capture", surroundings)
+    monkeypatch.setattr(WorkerEnv, "capture", capture)
     monkeypatch.setattr("tenacity.nap.time.sleep", sleep)
     if busy_for < worker_factory.ATTEMPTS:
         assert not failures(call(doubler(log, isolate=True)))
