@@ -86,37 +86,21 @@ def autotune(
         timeout: Seconds that a candidate gets to compile, and for each run; 60 by default. Implies `isolate`.
         workers: Compile threads. Default: this process's share of the cores.
     """
-    declared = parse_configs(configs)
-    options = Options(
+    given, declared = dict(locals()), parse_configs(configs)
+    given.update(
         key=parse_names("key", key),
         buckets=parse_buckets(buckets),
         prune_configs_by=parse_pruning(prune_configs_by),
         reset_to_zero=parse_names("reset_to_zero", reset_to_zero) or (),
         restore_value=parse_names("restore_value", restore_value) or (),
-        pre_hook=pre_hook,
-        post_hook=post_hook,
-        warmup=warmup,
-        rep=rep,
         use_cuda_graph=bool(use_cuda_graph),
-        do_bench=do_bench,
         cache_results=bool(cache_results),
         outputs=parse_names("outputs", outputs),
         reference=None if reference is None else Callback("reference", reference),
         manual_check=None if manual_check is None else Callback("manual_check", manual_check, ("out", "ref")),
-        rtol=rtol,
-        atol=atol,
-        max_mismatch=max_mismatch,
-        check=check,
-        strategy=strategy,
-        budget=budget,
-        max_seconds=max_seconds,
         seed=0 if seed is None else seed,
-        warmup_iters=warmup_iters,
-        iters=iters,
-        isolate=isolate,
-        timeout=timeout,
-        workers=workers,
     )
+    options = Options(**{name: value for name, value in given.items() if name not in ("configs", "factory")})
     return lambda fn: _wrap(fn, declared, options, factory)
 
 

@@ -42,9 +42,8 @@ def _compiled(kernel: Any) -> Any:
             binaries = [binary for cache, *_ in layer.device_caches.values() for binary in cache.values()]
             if len(binaries) == 1:
                 return binaries[0]
-        layer = getattr(layer, "kernel", None) or (
-            None if hasattr(layer, "best_config") else getattr(layer, "fn", None)
-        )
+        wrapped = None if hasattr(layer, "best_config") else getattr(layer, "fn", None)
+        layer = getattr(layer, "kernel", None) or wrapped
     raise ValueError(
         f"{kernel!r:.80} has no one compiled kernel to inspect. Pass what a launch or warmup() returned, or a tuned "
         "kernel that has been called. Triton's interpreter compiles nothing."

@@ -62,10 +62,8 @@ class TileLangToolchain(Toolchain):
         """TileLang's objects cannot be pickled, so the worker decorates the original function again."""
         if isinstance(value, JITImpl):
             options = inspect.signature(tilelang.jit).parameters.keys() - {"func"}
-            fn, decorator = (
-                value.func.orig_func,
-                functools.partial(tilelang.jit, **{n: getattr(value, n) for n in options}),
-            )
+            decorator = functools.partial(tilelang.jit, **{name: getattr(value, name) for name in options})
+            fn = value.func.orig_func
         elif type(value).__name__ == "Macro" and type(value).__module__.startswith("tilelang."):
             fn, decorator = value.orig_func, tilelang.language.macro
         else:

@@ -45,10 +45,8 @@ class OpSource:
         kind = getattr(module, self.class_name, None)
         if not (isinstance(kind, type) and issubclass(kind, Op)):
             ops = [name for name, value in vars(module).items() if isinstance(value, type) and Op in value.__mro__[1:]]
-            raise BadInput(
-                f"{self.where} has no subclass of autotune.batch.Op named {self.class_name!r}. "
-                + suggestion(self.class_name, ops)
-            )
+            hint = suggestion(self.class_name, ops)
+            raise BadInput(f"{self.where} has no subclass of autotune.batch.Op named {self.class_name!r}. {hint}")
         try:
             op = kind()
         except Exception as error:

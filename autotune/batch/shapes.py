@@ -26,19 +26,12 @@ _POWER = re.compile(r"\d(?:\.(\d{1,30}))?[eE]\+?(\d\d?)", re.ASCII)
 _REMARK = re.compile(r"(?<=[\d\s])#|^#(?=\s|$)")
 _THOUSANDS = re.compile(r"0\d\d", re.ASCII)
 _SYNONYMS = {
-    "fp16": "float16",
-    "f16": "float16",
-    "half": "float16",
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("fp64", "double"), "float64"),
     "bf16": "bfloat16",
-    "fp32": "float32",
-    "f32": "float32",
-    "float": "float32",
-    "fp64": "float64",
-    "double": "float64",
-    "true": "1",
-    "yes": "1",
-    "false": "0",
-    "no": "0",
+    **dict.fromkeys(("true", "yes"), "1"),
+    **dict.fromkeys(("false", "no"), "0"),
 }
 
 Cells = tuple[int, Sequence[tuple[str, str]]]  # A line, and for each of the op's columns its heading and its cell.

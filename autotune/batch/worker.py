@@ -75,9 +75,8 @@ class _Kernel:
         self.key = Key(kernel=spec.name, code=spec.code.digest, signature={}, **vars(identity))
         key, buckets = spec.options.key, list(map(_opened, spec.options.buckets.values()))
         rules = *(where.fn for where in config_set.filters), *config_set.pruning.values(), *buckets
-        self.terms = digest(
-            f"({_as_released(spec.settings)}, {key!r}, {[fingerprint(r).digest for r in rules]}, {_calls(op)})"
-        )
+        digests = [fingerprint(rule).digest for rule in rules]
+        self.terms = digest(f"({_as_released(spec.settings)}, {key!r}, {digests}, {_calls(op)})")
         self.has_buckets = bool(buckets)
 
     @functools.cached_property
@@ -92,12 +91,8 @@ class ShapeTuner:
 
     def __init__(self, plan: Plan, device: str, threads: int) -> None:
         self._plan, self._op, self._device = plan, plan.source.load(), device
-        self.changes = {
-            "isolate": True,
-            "workers": threads,
-            "device_lock_file": _device_lock_file(device),
-            **plan.changes,
-        }
+        lock_file = _device_lock_file(device)
+        self.changes = {"isolate": True, "workers": threads, "device_lock_file": lock_file, **plan.changes}
         with supervising(**self.changes):
             specs = [kernel.tuner.spec.under(default_policy()) for kernel in kernels_of(self._op)]
         kernels = [_Kernel(spec, device, self._op) for spec in specs]

@@ -21,33 +21,19 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.base.errors import BadInput
-
-    try:
-        return _in_layout(arguments) if arguments.format else _as_tuned_file(arguments)
-    except BadInput as error:
-        print(f"autotune export: {error}", file=sys.stderr)
-        return 2
-
-
-def _as_tuned_file(arguments: argparse.Namespace) -> int:
     from autotune.store.tuned_files import export, formats
 
+    if arguments.format:
+        from autotune.batch import loading
+
+        for path in loading.layout(arguments.format)(arguments.out, export.winners(arguments.kernel), arguments.append):
+            print(f"Wrote {path}")
+        return 0
     formats.require_suffix(arguments.out)
     entries = export.winners(arguments.kernel)
     if not entries:
         print(f"autotune export: the cache in {settings.cache_dir()} has no winners", file=sys.stderr)
-    # An empty cache is more often the wrong folder than a wish to empty the file.
+    # An empty cache more often means the wrong folder than a wish to empty the file.
     rows = export.export(arguments.out, entries, append=arguments.append or not entries)
     print(f"Exported {len(entries)} winners. {arguments.out} has {rows} rows.")
-    return 0
-
-
-def _in_layout(arguments: argparse.Namespace) -> int:
-    from autotune.batch import loading
-    from autotune.store.tuned_files import export
-
-    write = loading.layout(arguments.format)
-    for path in write(arguments.out, export.winners(arguments.kernel), arguments.append):
-        print(f"Wrote {path}")
     return 0

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from autotune.base.errors import BadInput
+
 if TYPE_CHECKING:
     from autotune.batch.driver import Summary
     from autotune.batch.messages import Plan, Pool
@@ -41,16 +43,6 @@ def add_to(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.base.errors import BadInput
-
-    try:
-        return _run(arguments)
-    except BadInput as error:
-        print(f"autotune run: {error}", file=sys.stderr)
-        return 2
-
-
-def _run(arguments: argparse.Namespace) -> int:
     from autotune.batch import driver, loading, messages, output, shapes
     from autotune.batch.op import names_of
     from autotune.store.tuned_files.formats import to_cell
@@ -89,8 +81,6 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _check_files(arguments: argparse.Namespace) -> None:
-    from autotune.base.errors import BadInput
-
     if arguments.output is None and not arguments.dry_run:
         raise BadInput("name the tuned file with -o, or pass --dry-run")
     if arguments.profile_file and arguments.output and arguments.profile_file.resolve() == arguments.output.resolve():

@@ -27,14 +27,8 @@ def add_to(commands: Any) -> None:
     )
     add = parser.add_argument
     add("file", metavar="FILE", help="it ends as it began, unless --apply is given")
-    add(
-        "--param",
-        action="extend",
-        nargs="+",
-        required=True,
-        metavar="NAME=V1,V2",
-        help="values to try; NAME@LINE picks one of several definitions",
-    )
+    param_help = "values to try; NAME@LINE picks one of several definitions"
+    add("--param", action="extend", nargs="+", required=True, metavar="NAME=V1,V2", help=param_help)
     add("--build", required=True, metavar="CMD", help="runs after each rewrite")
     add("--run", required=True, metavar="CMD", dest="measured", help="what is measured")
     add("--metric", metavar="REGEX", help="captures a number from the run's output (default: wall time)")
@@ -60,11 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
     except TuningError as failure:
         show([str(failure.report)])
         raise
-    if not report.diff:
-        show([str(report), "", f"{arguments.file} already holds the winner."])
-    else:
-        outcome = "now holds the winner" if arguments.apply else "is unchanged; --apply writes the winner"
-        show([str(report), "", report.diff, f"{arguments.file} {outcome}."])
+    outcome = "now holds the winner" if arguments.apply else "is unchanged; --apply writes the winner"
+    ending = [report.diff, f"{arguments.file} {outcome}."]
+    show([str(report), "", *(ending if report.diff else [f"{arguments.file} already holds the winner."])])
     return 0
 
 

@@ -25,9 +25,8 @@ def parse_configs(configs: object) -> Space | list[Any]:
             hint = "write @autotune(configs), with the brackets. Configs that depend on the call need Space.where"
         raise TypeError(f"configs is a Space, or a list of triton.Config or dicts; {hint}")
     for position, config in enumerate(declared if isinstance(declared, list) else ()):
-        if not hasattr(config, "all_kwargs") and not (
-            isinstance(config, Mapping) and all(isinstance(name, str) for name in config)
-        ):
+        is_dict = isinstance(config, Mapping) and all(isinstance(name, str) for name in config)
+        if not is_dict and not hasattr(config, "all_kwargs"):
             raise TypeError(f"configs[{position}] must be a triton.Config or a dict of parameters; got {config!r}")
     return declared
 
@@ -50,9 +49,7 @@ class ConfigSet:
         groups = [*(product.axes for product in self._products), *self._listed]
         self.names = tuple(dict.fromkeys(name for group in groups for name in group))
         self.filters = list(dict.fromkeys(f for product in self._products for f in product.filters))
-        self.hooks = tuple(
-            {id(config.pre_hook): config.pre_hook for config in self._listed if config.pre_hook}.values()
-        )
+        self.hooks = tuple({id(each.pre_hook): each.pre_hook for each in self._listed if each.pre_hook}.values())
         self.is_single = len(self._listed) + sum(product.size for product in self._products) == 1
 
     @property
@@ -188,18 +185,14 @@ class _Filtered(ConfigView):
 
     @functools.cached_property
     def id(self) -> str:
-        described = [
-            (encode(list(product.axes.items())), [self._describe(f, product) for f in product.filters])
-            for product in self._products
-        ]
+        described = [(encode(list(p.axes.items())), [self._describe(f, p) for f in p.filters]) for p in self._products]
         return digest(repr(described))
 
     def _describe(self, where: Callback, product: Product) -> object:
         named = self._call.named
         sources = named if where.takes_all else where.sources(self._call, {*named, *product.axes}).values()
-        return fingerprint(where.fn).digest, [
-            (encode(named[name]), _strides(named[name])) for name in sources if name in named
-        ]
+        arguments = [(encode(named[name]), _strides(named[name])) for name in sources if name in named]
+        return fingerprint(where.fn).digest, arguments
 
 
 def _strides(value: Any) -> object:

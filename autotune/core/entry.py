@@ -101,23 +101,10 @@ class Entry:
 
 _TIME = (int, float, type(None))
 _KEY_FIELDS: dict[str, Any] = {"kernel": str, "code": str, "device": str, "compiler": str, "signature": dict}
-_ENTRY_FIELDS: dict[str, Any] = {
-    "timer": str,
-    "space": str,
-    "declared_count": int,
-    "declared": str,
-    "seconds": (int, float),
-    "revision": str,
-}
-_TRIAL_FIELDS: dict[str, Any] = {
-    "status": str,
-    "us": _TIME,
-    "spread_us": _TIME,
-    "metric": _TIME,
-    "message": str,
-    "checked": str,
-    "deviation": _TIME,
-}
+_ENTRY_FIELDS: dict[str, Any] = {"timer": str, "space": str, "declared_count": int, "declared": str}
+_ENTRY_FIELDS |= {"seconds": (int, float), "revision": str}
+_TRIAL_FIELDS: dict[str, Any] = {"status": str, "us": _TIME, "spread_us": _TIME, "metric": _TIME, "message": str}
+_TRIAL_FIELDS |= {"checked": str, "deviation": _TIME}
 _RECORD_FIELDS: dict[str, Any] = {"config": dict, **_TRIAL_FIELDS, "check": str, "timeout": _TIME}
 
 

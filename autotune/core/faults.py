@@ -22,28 +22,24 @@ _CORRUPTING = re.compile(
 _FROM_A_DRIVER = re.compile(r"CUDA|\bHIP\b|cudaError|hipError")
 
 
-class ConfigFailed(Exception):
-    """An error that costs one config, as opposed to one in the user's check or in the device."""
-
+class _ConfigError(Exception):
     def __init__(self, config: Config, message: str) -> None:
         super().__init__(message)
         self.config = config
 
 
-class ContextCorrupted(Exception):
-    """A config has left the device or the memory in a state that no later result can be trusted in."""
+class ConfigFailed(_ConfigError):
+    """An error that costs one config, as opposed to an error in the user's check or in the device."""
 
-    def __init__(self, config: Config, message: str) -> None:
-        super().__init__(message)
-        self.config = config
+
+class ContextCorrupted(_ConfigError):
+    """A config has damaged the device's context or its memory, so no later result can be trusted."""
 
 
 def corrupts_context(error: BaseException) -> bool:
     # First lines only: torch follows every CUDA error with advice that speaks of device-side assertions.
-    headlines = map(first_line, _chain(error))
-    return any(
-        _FROM_A_DRIVER.search(line) and _CORRUPTING.search(re.sub("[^a-z]", "", line.lower())) for line in headlines
-    )
+    lines = filter(_FROM_A_DRIVER.search, map(first_line, _chain(error)))
+    return any(_CORRUPTING.search(re.sub("[^a-z]", "", line.lower())) for line in lines)
 
 
 def describe(error: BaseException) -> str:

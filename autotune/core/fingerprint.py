@@ -7,6 +7,7 @@ installed libraries by name and version.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -163,7 +164,7 @@ class _Walk:
         names = list(dict.fromkeys(name for inner in nested(fn.__code__) for name in inner.co_names))
         self.names.update(names)
         scope = {name: fn.__globals__[name] for name in global_names(fn.__code__) if name in fn.__globals__}
-        scope |= _closure(fn)
+        scope |= closure_of(fn)
         defaults = self.describe(fn.__defaults__) + self._scope(fn.__kwdefaults__ or {})
         code += "".join(self._imported(name, fn.__globals__.get("__package__")) for name in imports(fn.__code__))
         return f"def({code},{defaults},{self._scope(dict(self._with_members(scope, names, set())))})"
@@ -260,13 +261,11 @@ def _library_name(module: str, name: str) -> str:
     return f"{module}:{name}:{version}"
 
 
-def _closure(fn: types.FunctionType) -> dict[str, Any]:
+def closure_of(fn: types.FunctionType) -> dict[str, Any]:
     cells = {}
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # Not assigned yet.
             cells[name] = cell.cell_contents
-        except ValueError:  # Not assigned yet.
-            continue
     return cells
 
 

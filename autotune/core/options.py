@@ -98,13 +98,8 @@ class Options:
     @property
     def argument_names(self) -> dict[str, Iterable[str]]:
         """The options that hold names of the kernel's arguments."""
-        return {
-            "key": self.key or (),
-            "buckets": self.buckets,
-            "outputs": self.outputs or (),
-            "reset_to_zero": self.reset_to_zero,
-            "restore_value": self.restore_value,
-        }
+        options = "key", "buckets", "outputs", "reset_to_zero", "restore_value"
+        return {option: getattr(self, option) or () for option in options}
 
     @property
     def functions(self) -> list[Function]:

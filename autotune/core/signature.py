@@ -95,10 +95,8 @@ class KeyBuilder:
         if code.varied and not self.prunes:
             if name in self.buckets:
                 return f"{code.constant(self.buckets[name])}({variable}.shape)"
-            sizes = [
-                slot for slot in slots if self.key is None and slot.name in self.buckets and type(slot.value) is int
-            ]
-            if sizes:  # A dimension that equals a bucketed size is marked; that size's own term has the bucket.
+            sizes = [slot for slot in slots if slot.name in self.buckets and type(slot.value) is int]
+            if sizes and self.key is None:  # A dimension that equals a bucketed size is covered by that size's guard.
                 marked = "".join(f"{slot.name!r} if size == {slot.variable} else " for slot in reversed(sizes))
                 return f"tuple([{marked}size for size in {variable}.shape])"
         return f"{variable}.shape"
@@ -136,9 +134,7 @@ def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
             yield from _facts(f"{path}.{label}", item, inner)
     elif counts < _Counts.VALUES and dataclasses.is_dataclass(value):
         yield from _facts(path, tuple(arrays_in(value)) or None, min(counts, _Counts.SHAPES))
-    elif counts is _Counts.VALUES or is_device_function(
-        value
-    ):  # A helper that is passed in is part of the kernel's code.
+    elif counts is _Counts.VALUES or is_device_function(value):  # A helper that is passed in is the kernel's code.
         yield path, value
 
 

@@ -41,12 +41,7 @@ class _Form:
 class Dispatcher:
     """Call `entry`. It goes to the handler remembered for a call whose `guards` were equal, or else to `miss`."""
 
-    def __init__(
-        self,
-        guards: GuardExprs,
-        name_at: Callable[[int], str],
-        miss: Handler,
-    ) -> None:
+    def __init__(self, guards: GuardExprs, name_at: Callable[[int], str], miss: Handler) -> None:
         self._guards, self._name_at, self._miss = guards, name_at, miss
         self._forms: dict[Hashable, _Form] = {}
         self._form_numbers = itertools.count()

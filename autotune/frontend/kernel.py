@@ -80,10 +80,8 @@ class TunedKernel:
         config_set = self._config_set(parse_configs(configs))
         options = self._options
         has_choice = not config_set.is_single or bool(config_set.filters) or options.checks_explicitly
-        prunes = bool(config_set.pruning)
-        key_builder = KeyBuilder(
-            options.key, options.buckets, prunes, config_set.watches, self._unspecialised, has_choice
-        )
+        prunes, watches = bool(config_set.pruning), config_set.watches
+        key_builder = KeyBuilder(options.key, options.buckets, prunes, watches, self._unspecialised, has_choice)
         if hasattr(self, "tuner"):
             self.cache.clear()
         spec = KernelSpec(self._parameters.owner, self._backend, options, config_set, self._error)
@@ -179,9 +177,8 @@ def validate(
     validate_tolerance(options.rtol, options.atol, options.max_mismatch)
     schedule_of(options)
     if not parameters.any_keyword:
-        require_known(
-            config_set.names, (*parameters.names, *sorted(parameters.options)), "a config", f"a parameter of {kernel}"
-        )
+        accepted = *parameters.names, *sorted(parameters.options)
+        require_known(config_set.names, accepted, "a config", f"a parameter of {kernel}")
     for name in options.buckets:
         if options.key is not None and name not in options.key and not is_factory and name in parameters.names:
             raise ValueError(f"buckets names {name!r}, which is not in key, so it would do nothing; add it to key")

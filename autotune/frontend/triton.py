@@ -96,9 +96,8 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
 
     def _config_set(self, declared: Any) -> ConfigSet:
-        config_set = ConfigSet(
-            declared or [triton.Config({})], self._options.prune_configs_by, CONFIG_OPTIONS, self._show
-        )
+        declared = declared or [triton.Config({})]
+        config_set = ConfigSet(declared, self._options.prune_configs_by, CONFIG_OPTIONS, self._show)
         computed = [name for name, _ in self._backend.heuristics]
         validate(self._parameters, config_set, self._options, computed=computed)
         return config_set
@@ -151,9 +150,8 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         def warm(guards: Collection[str]) -> Handler:
             if self._is_fused and config.pre_hook is None:
                 publish = lambda code: f"{code.constant(self)}.best_config = {code.constant(shown)}"
-                return fast_launch.direct_launch(
-                    self._backend.jit, kernel, (args, kwargs), config, public, guards, publish
-                )
+                jit = self._backend.jit
+                return fast_launch.direct_launch(jit, kernel, (args, kwargs), config, public, guards, publish)
             return self._staged(config, shown, None) if self._is_direct else public
 
         self._warm(self._dispatcher, call, selection, policy, warm)

@@ -11,19 +11,8 @@ from typing import Any
 
 from markupsafe import Markup
 
+from autotune.base import text
 from autotune.base.templates import render
-from autotune.base.text import (
-    assignments,
-    best_of,
-    bounded,
-    clipped,
-    count,
-    duration,
-    factor,
-    headline,
-    telling_apart,
-    varying,
-)
 from autotune.core.entry import Record
 from autotune.core.table import cells, ranked
 from autotune.report.plots import Plots, is_timed
@@ -40,17 +29,17 @@ def page(found: Sequence[Stored]) -> str:
     kernels = {each.entry.key.kernel for each in found}
     return render(
         "report/page.html.j2",
-        title=clipped(min(kernels), 80) if len(kernels) == 1 else count(len(kernels), "kernel"),
+        title=text.clipped(min(kernels), 80) if len(kernels) == 1 else text.count(len(kernels), "kernel"),
         style=Markup(importlib.resources.files("autotune.report").joinpath("style.css").read_text(encoding="utf-8")),
         kernels=list(map(_kernel, groups)),
         shades=[*(f"≤{limit - 1:.0%}" for limit in SHADES), "more"],
-        assignments=assignments,
-        best_of=best_of,
+        assignments=text.assignments,
+        best_of=text.best_of,
     )
 
 
 def _kernel(group: Sequence[Stored]) -> dict[str, Any]:
-    key, names = group[0].entry.key, telling_apart([each.entry.key.signature for each in group])
+    key, names = group[0].entry.key, text.telling_apart([each.entry.key.signature for each in group])
     tooltips = len(group) <= _MOST_SIGNATURES_WITH_TOOLTIPS
     return {
         "key": key,
@@ -58,7 +47,7 @@ def _kernel(group: Sequence[Stored]) -> dict[str, Any]:
         "totals": list(_totals(group)),
         "winners": WinnerGrid(group, names),
         "names": names,
-        "parameters": varying([record.config for each in group for record in each.entry.records]) or None,
+        "parameters": text.varying([record.config for each in group for record in each.entry.records]) or None,
         "opened": next((each for each in group if each.winner), group[0]),
         "signatures": [_signature(each, tooltips) for each in group],
     }
@@ -80,15 +69,15 @@ def _totals(group: Sequence[Stored]) -> Iterator[tuple[str, str]]:
     yield f"{len(group):,}", "signature" if len(group) == 1 else "signatures"
     yield f"{sum(len(each.entry.records) for each in group):,}", "trials"
     yield f"{sum(len(each.failures) for each in group):,}", "failed"
-    yield duration(sum(bounded(each.entry.seconds) for each in group) * 1e6), "of tuning"
+    yield text.duration(sum(text.bounded(each.entry.seconds) for each in group) * 1e6), "of tuning"
     if gains := [gain for each in group if (gain := _gain(each))]:
-        yield factor(statistics.geometric_mean(gains)), "vs median config"
+        yield text.factor(statistics.geometric_mean(gains)), "vs median config"
 
 
 def _by_reason(failures: Iterable[Record]) -> list[list[Record]]:
     groups = defaultdict(list)
     for record in failures:
-        groups[record.status, re.sub(r"\d+", "", headline(record.message))].append(record)
+        groups[record.status, re.sub(r"\d+", "", text.headline(record.message))].append(record)
     return sorted(groups.values(), key=len, reverse=True)
 
 
@@ -96,4 +85,4 @@ def _gain(stored: Stored) -> float | None:
     """The median config's time over the winner's."""
     if stored.winner is None or not is_timed(stored.winner):
         return None
-    return statistics.median(bounded(r.us) for r in stored.entry.records if is_timed(r)) / bounded(stored.us)
+    return statistics.median(text.bounded(r.us) for r in stored.entry.records if is_timed(r)) / text.bounded(stored.us)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from markupsafe import Markup
 
@@ -138,11 +138,8 @@ def _by_value(records: Sequence[Record], name: str) -> list[tuple[str, list[Reco
     for record in records:
         groups[str(record.config.get(name, "-"))].append(record)
     values = sorted(groups, key=lambda value: natural_order(groups[value][0].config.get(name)))
+    length = math.ceil(len(values) / _MOST_VALUES)
     return [
         (run[0] if len(run) == 1 else f"{run[0]}…{run[-1]}", [record for value in run for record in groups[value]])
-        for run in _runs(values, math.ceil(len(values) / _MOST_VALUES))
+        for run in (values[start : start + length] for start in range(0, len(values), length))
     ]
-
-
-def _runs(values: Sequence[str], length: int) -> Iterator[Sequence[str]]:
-    return (values[start : start + length] for start in range(0, len(values), length))

@@ -73,9 +73,8 @@ class WinnerGrid:
             ]
             marks.append(dots(won, "won"))
         marks += self._column_labels(facts, left, bottom + 13, step)
-        return picture(
-            "winners", "The winner across signatures", (_WIDTH, bottom + _LINE * (len(facts) + 1) + 6), marks
-        )
+        height = bottom + _LINE * (len(facts) + 1) + 6
+        return picture("winners", "The winner across signatures", (_WIDTH, height), marks)
 
     def _cell(self, id: str, column: int, x: float, y: float, width: float) -> str:
         record: Record | None = self._records[column].get(id)

@@ -50,9 +50,8 @@ class InProcessRunner:
         with contextlib.ExitStack() as stack:
             stack.callback(vars(self).clear)  # Tensors and buffers go now, even if a traceback keeps the runner.
             self._pool = stack.enter_context(CompilePool(self._device, self._options.workers))
-            launcher = TrialLauncher(
-                self._request.name, self._device, self._call, self._options, self._observer, self._guard
-            )
+            name, observer = self._request.name, self._observer
+            launcher = TrialLauncher(name, self._device, self._call, self._options, observer, self._guard)
             self._launcher = stack.enter_context(launcher)
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())

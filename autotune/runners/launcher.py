@@ -159,12 +159,9 @@ class TrialLauncher:
         self._margin_bytes = _LATER_MARGIN_BYTES
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.
         writes, reads = loaded.compiled.writes or (), loaded.compiled.reads or ()
+        maybe = [name for name in loaded.saved if loaded.compiled.writes is None or name in writes]
         stored = {name for name in writes if name not in reads}
-        loaded.written = [
-            name
-            for name, memory in loaded.saved.items()
-            if name in stored or ((loaded.compiled.writes is None or name in writes) and self.snapshot.changed(memory))
-        ]
+        loaded.written = [name for name in maybe if name in stored or self.snapshot.changed(loaded.saved[name])]
         return result
 
     def reset(self, loaded: LoadedConfig) -> None:

@@ -15,14 +15,9 @@ class MemoryGuard:
     """Checksums of all the memory that no config may change. `margins` lie around the arguments."""
 
     def __init__(self, arguments: Mapping[str, Any], margins: Mapping[str, Iterable[torch.Tensor]]) -> None:
-        self._margins = [
-            entry for name, tensors in margins.items() for entry in _checksums(list(tensors), f"outside {name}")
-        ]
-        self._inputs = [
-            entry
-            for name, value in arguments.items()
-            for entry in _checksums(value, f"to {name}, which it should only read")
-        ]
+        self._margins = [each for name in margins for each in _checksums(list(margins[name]), f"outside {name}")]
+        where = "to {}, which it should only read".format
+        self._inputs = [each for name in arguments for each in _checksums(arguments[name], where(name))]
         self._protected: list[Any] = []
         self._copies: list[_Checksum] = []
         self._regions, self._on_host = 0, False
@@ -38,17 +33,13 @@ class MemoryGuard:
         if regions := snapshot.regions[self._regions :]:
             self._regions += len(regions)
             self.protect([saved for _, saved in regions])
-            self._inputs = [
-                entry for entry in self._inputs if not any(overlap(entry.tensor, live) for live, _ in regions)
-            ]
+            self._inputs = [each for each in self._inputs if not any(overlap(each.tensor, live) for live, _ in regions)]
 
     def violation(self) -> str | None:
         watched = [*self._margins, *self._copies, *self._inputs]
         sums = [entry.compute() for entry in watched]  # Queue every sum before waiting for the first.
-        return next(
-            (f"wrote {entry.where}" for entry, now in zip(watched, sums, strict=True) if int(now) != entry.expected),
-            None,
-        )
+        changed = (entry for entry, now in zip(watched, sums, strict=True) if int(now) != entry.expected)
+        return next((f"wrote {entry.where}" for entry in changed), None)
 
 
 def _checksums(value: Any, where: str = "outside its arguments") -> list[_Checksum]:

@@ -65,10 +65,8 @@ class Domain:
 
     def point(self, encoded: Encoded) -> Point | None:
         """None if it has a parameter or a value that no config here has."""
-        codes = [
-            known.get(repr(encoded.get(name, ABSENT)), -1)
-            for name, known in zip(self.names, self._positions, strict=True)
-        ]
+        values = (repr(encoded.get(name, ABSENT)) for name in self.names)
+        codes = [known.get(value, -1) for value, known in zip(values, self._positions, strict=True)]
         return tuple(codes) if -1 not in codes and encoded.keys() <= {*self.names} else None
 
     def _code(self, axis: int, values: Iterable[Json]) -> list[int]:

@@ -11,6 +11,7 @@ from autotune.core.fingerprint import Json
 from autotune.search.domain import Points
 
 Floats = NDArray[np.float64]
+Singles = NDArray[np.float32]
 
 # Before any trial, how much each kind of difference is expected to matter. Trials then adjust each.
 _ORDER_WEIGHT, _POWER_WEIGHT, _EQUALITY_WEIGHT, _CHOICE_WEIGHT = 0.35, 0.1, 0.05, 0.2
@@ -45,9 +46,8 @@ def _numeric_columns(values: Sequence[Json]) -> list[Floats]:
     rows = [value if isinstance(value, list) else [value] for value in values]
     columns = []
     for place in range(max(map(len, rows))):
-        column = np.array(
-            [row[place] if place < len(row) and type(row[place]) in (int, float) else np.nan for row in rows], float
-        )
+        cells = (row[place] if place < len(row) else None for row in rows)
+        column = np.array([cell if type(cell) in (int, float) else np.nan for cell in cells], float)
         if not np.isnan(column).all():
             columns.append(np.nan_to_num(column, nan=2 * np.nanmax(np.abs(column)) + 1))
     return columns
@@ -73,8 +73,8 @@ class Surrogate:
 
     def fit(self, points: Points, scores: Floats) -> None:
         self._points = points
-        self._centre, self._spread = scores.mean(), scores.std() + 1e-9
-        standard = (scores - self._centre) / self._spread
+        self._centre, self.spread = scores.mean(), scores.std() + 1e-9
+        standard = (scores - self._centre) / self.spread
         columns = points.T
         distances = np.concatenate([each.distances(at, at) for each, at in zip(self._features, columns, strict=True)])
         distances = distances.reshape(len(distances), -1).astype(np.float32)
@@ -90,52 +90,41 @@ class Surrogate:
     def forecast(self, candidates: Points, failed: Points) -> Forecast:
         """A point that `failed` has no score, but leaves as little to learn near it as one that has."""
         tried = np.concatenate([self._points, failed])
-        to_tried = self.covariance(candidates, tried)
-        inverse = (
-            np.linalg.inv(self.covariance(tried, tried) + self._noise * np.eye(len(tried)))
-            if len(failed)
-            else self._inverse
-        )
+        to_tried, inverse = self.covariance(candidates, tried), self._inverse
+        if len(failed):
+            inverse = np.linalg.inv(self.covariance(tried, tried) + self._noise * np.eye(len(tried)))
         mean = self._mean(to_tried[:, : len(self._points)])
         return Forecast(self, candidates, mean, to_tried, to_tried @ inverse.astype(np.float32))
 
     def mean(self, candidates: Points) -> Floats:
         return self._mean(self.covariance(candidates, self._points))
 
-    def covariance(self, first: Points, second: Points) -> NDArray[np.float32]:
+    def covariance(self, first: Points, second: Points) -> Singles:
         total = np.zeros((len(first), len(second)), dtype=np.float32)
         weights = iter(np.exp(self._logs))
         for each, ours, theirs in zip(self._features, first.T, second.T, strict=True):
-            distinct, which = (
-                (np.arange(each.count), ours) if each.count <= 64 else np.unique(ours, return_inverse=True)
-            )
+            is_small = each.count <= 64
+            distinct, which = (np.arange(each.count), ours) if is_small else np.unique(ours, return_inverse=True)
             table = sum(next(weights) * term for term in each.distances(distinct, theirs))
             total -= np.asarray(table, dtype=np.float32)[which]
         return np.exp(total, out=total)
 
     @property
-    def spread(self) -> float:
-        """The standard deviation of the scores that it was fitted to."""
-        return float(self._spread)
-
-    @property
     def deviation(self) -> float:
         """The standard deviation of the score of a point far from all that were tried."""
-        return float(self._spread * np.sqrt(self._variance))
+        return float(self.spread * np.sqrt(self._variance))
 
     @property
     def _noise(self) -> float:
         return float(np.exp(self._logs[-1])) + 1e-3
 
-    def _mean(self, to_tried: NDArray[np.float32]) -> Floats:
-        mean: Floats = self._centre + self._spread * (self._level + to_tried @ self._alpha.astype(np.float32))
+    def _mean(self, to_tried: Singles) -> Floats:
+        mean: Floats = self._centre + self.spread * (self._level + to_tried @ self._alpha.astype(np.float32))
         return mean
 
-    def _solve(self, distances: NDArray[np.float32], scores: Floats) -> Floats:
-        count = len(scores)
-        covariance: Floats = (
-            np.exp(-np.exp(self._logs[:-1]).astype(np.float32) @ distances).reshape(count, count).astype(float)
-        )
+    def _solve(self, distances: Singles, scores: Floats) -> Floats:
+        count, weights = len(scores), np.exp(self._logs[:-1]).astype(np.float32)
+        covariance: Floats = np.exp(-weights @ distances).reshape(count, count).astype(float)
         self._inverse = np.linalg.inv(covariance + self._noise * np.eye(count))
         # The level and variance that fit best. Trials crowd around the best, so their plain mean is too high.
         shares = self._inverse.sum(axis=1)
@@ -149,12 +138,7 @@ class Forecast:
     """The surrogate's view of some candidates, from which a batch is picked one at a time."""
 
     def __init__(
-        self,
-        surrogate: Surrogate,
-        candidates: Points,
-        mean: Floats,
-        to_tried: NDArray[np.float32],
-        blend: NDArray[np.float32],
+        self, surrogate: Surrogate, candidates: Points, mean: Floats, to_tried: Singles, blend: Singles
     ) -> None:
         self._surrogate, self._candidates, self._mean = surrogate, candidates, mean
         self._to_tried, self._blend = to_tried, blend

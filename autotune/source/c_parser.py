@@ -126,8 +126,8 @@ def find_definitions(text: str) -> list[Definition]:
     for at, token in enumerate(tokens):
         if token.text in _CONSTANT and _is_in_a_statement(code, at):
             for name, first, last in _initialisers(code, at):
-                no_majority = any(part.text == "#" for part in tokens[first:last])
-                obstacle = "has a preprocessor directive inside its value" if no_majority else ""
+                is_split = any(part.text == "#" for part in tokens[first:last])
+                obstacle = "has a preprocessor directive inside its value" if is_split else ""
                 add(tokens[name], tokens[first:last], obstacle, empty_at=tokens[first - 1].end)
     return [found[start] for start in sorted(found)]
 

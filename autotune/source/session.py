@@ -116,7 +116,9 @@ def _measure(
         journal.ended(Record.of(trial))
         log.info(f"[{next(places)}/{min(size, budget)}] {describe(trial)}")
 
-    search = _every_other(allowed, earlier) if size <= budget else _modelled(allowed, earlier)
+    tried = {trial.config.id for trial in earlier}
+    untried = Exhaustive(allowed, lambda config: config.id not in tried, eager=False)
+    search = untried if size <= budget else _modelled(allowed, earlier)
     return tune(Limited(search, budget - len(earlier), lambda: False), runner, record, earlier).trials
 
 
@@ -149,11 +151,6 @@ def _conclude(
     if problems:
         raise TuningError("\n".join([*problems, f"{guard.path} is as it was before tuning."]), report)
     return report
-
-
-def _every_other(allowed: ConfigView, earlier: Sequence[Trial]) -> Search:
-    tried = {trial.config.id for trial in earlier}
-    return Exhaustive(allowed, lambda config: config.id not in tried, eager=False)
 
 
 def _modelled(allowed: ConfigView, earlier: Sequence[Trial]) -> Search:

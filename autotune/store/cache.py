@@ -9,15 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from autotune.base import log, settings
 from autotune.base.files import LockHeld, atomic_write, file_lock
 from autotune.core.entry import DamagedEntry, Entry, Key, NewerFormat, dumps, loads
 from autotune.store.journal import Journal
-
-if TYPE_CHECKING:
-    from autotune.store.journal import Journal
 
 
 class Store(Protocol):

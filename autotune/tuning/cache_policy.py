@@ -76,11 +76,8 @@ class CacheLookup:
         entry, settings = self.entry, self.settings
         if entry is None or self.best is None:
             return ()
-        return (
-            self.records
-            if entry.declared == settings.declared or entry.declared_count > settings.declared_count
-            else ()
-        )
+        has_grown = entry.declared != settings.declared and entry.declared_count <= settings.declared_count
+        return () if has_grown else self.records
 
     @property
     def seconds_spent(self) -> float:

@@ -81,10 +81,8 @@ def watching(
         journal.close()
 
     timeout = request.spec.settings.timeout or DEFAULT_TIMEOUT
-    with (
-        restartable() if journal.is_kept else contextlib.nullcontext(),
-        Watchdog(observer, timeout, on_timeout) as watchdog,
-    ):
+    resumable = restartable() if journal.is_kept else contextlib.nullcontext()
+    with resumable, Watchdog(observer, timeout, on_timeout) as watchdog:
         try:
             yield watchdog
         except ContextCorrupted as fault:

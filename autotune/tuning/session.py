@@ -15,16 +15,9 @@ from autotune.core.protocols import Observer, RunResult, Stage, progress_listene
 from autotune.core.results import Trial
 from autotune.search.basic import Exhaustive
 from autotune.store.journal import Journal
+from autotune.tuning import recovery
 from autotune.tuning.cache_policy import ResumePlan
 from autotune.tuning.loop import tune
-from autotune.tuning.recovery import (
-    examine_suspects,
-    explaining_corruption,
-    explaining_workers,
-    open_runner,
-    run_request,
-    watching,
-)
 from autotune.tuning.request import Request
 from autotune.tuning.search_plan import hints_for, search_for, strategy_for
 
@@ -40,20 +33,21 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
     """Make the trials that neither the entry nor the journal has."""
     spec, allowed, key, options = request.spec, request.allowed, request.key, request.spec.options
     started, strategy = time.perf_counter(), strategy_for(options, allowed, spec.settings.budget)
-    run = run_request(spec, request.call, request.policy, vote_weights=plan.vote_weights, screens=strategy == "model")
+    extras = {"vote_weights": plan.vote_weights, "screens": strategy == "model"}
+    run = recovery.run_request(spec, request.call, request.policy, **extras)
     recorder = _JournalObserver(request, plan, journal, bar := ProgressBar(delay=1.0))
     with (
         bar,
-        explaining_workers(spec),
-        explaining_corruption(spec, journal),
-        watching(request, journal, recorder, recorder.ended) as observer,
+        recovery.explaining_workers(spec),
+        recovery.explaining_corruption(spec, journal),
+        recovery.watching(request, journal, recorder, recorder.ended) as observer,
     ):
-        examined, timeout = examine_suspects(request, run, plan, journal.recovered, observer)
+        examined, timeout = recovery.examine_suspects(request, run, plan, journal.recovered, observer)
         for trial in examined:
             recorder.ended(trial)
         earlier = plan.resume([*journal.recovered.records.values(), *map(plan.record, examined)])
         search = search_for(strategy, options, allowed, plan, lambda: hints_for(key, request.store.neighbours(key)))
-        with open_runner(run, timeout, observer) as runner:
+        with recovery.open_runner(run, timeout, observer) as runner:
             result = tune(search, runner, recorder.ended, earlier)
             statuses = {trial.config.id: trial.status for trial in result.trials}
             if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):
@@ -61,9 +55,8 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
                 rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
                 result = tune(rest, runner, recorder.ended, result.trials)
     seconds = time.perf_counter() - started
-    return Outcome(
-        result, plan.new_entry(key, result.trials, seconds=seconds, is_complete=search.is_exhausted), seconds
-    )
+    entry = plan.new_entry(key, result.trials, seconds=seconds, is_complete=search.is_exhausted)
+    return Outcome(result, entry, seconds)
 
 
 class _JournalObserver(Observer):
@@ -90,12 +83,10 @@ class _JournalObserver(Observer):
 
     def ended(self, trial: Trial) -> None:
         self._journal.ended(self._plan.record(trial))
-        spec, config = self._request.spec, trial.config
-        log.logger.debug("%s: %s: %s %s", spec.name, config, trial.status, trial.us or trial.message)
-        if trial.status == "timeout" and spec.settings.timeout is None:  # A limit that the user never set.
-            log.warn(
-                f"{spec.name}: leaving out the config {config}: {trial.message}. A larger timeout= tries it again."
-            )
+        name, config = self._request.spec.name, trial.config
+        log.logger.debug("%s: %s: %s %s", name, config, trial.status, trial.us or trial.message)
+        if trial.status == "timeout" and self._request.spec.settings.timeout is None:  # The user set no limit.
+            log.warn(f"{name}: leaving out the config {config}: {trial.message}. A larger timeout= tries it again.")
 
     @functools.cached_property
     def _total(self) -> int:

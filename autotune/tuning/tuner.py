@@ -152,19 +152,16 @@ class Tuner:
         return request.select(cached)
 
     def _suggest_buckets(self, request: Request) -> None:
-        if (
-            len(self._tuned) < _MANY_TUNINGS
-            and request.signature not in self._tuned
-            and not request.policy.is_supervised
-        ):
-            self._tuned.append(request.signature)
-            if len(self._tuned) == _MANY_TUNINGS:
-                variety = {path: len({repr(seen.get(path)) for seen in self._tuned}) for path in request.signature}
-                path = max(variety, key=lambda path: (variety[path], "." not in path))
-                log.warn(
-                    f"{request.spec.name} has been tuned for {_MANY_TUNINGS} signatures, mostly because {path} varies. "
-                    f'With buckets={{"{path.partition(".")[0]}": "pow2"}}, similar values would share a winner.'
-                )
+        if len(self._tuned) >= _MANY_TUNINGS or request.signature in self._tuned or request.policy.is_supervised:
+            return
+        self._tuned.append(request.signature)
+        if len(self._tuned) == _MANY_TUNINGS:
+            variety = {path: len({repr(seen.get(path)) for seen in self._tuned}) for path in request.signature}
+            path = max(variety, key=lambda path: (variety[path], "." not in path))
+            log.warn(
+                f"{request.spec.name} has been tuned for {_MANY_TUNINGS} signatures, mostly because {path} varies. "
+                f'With buckets={{"{path.partition(".")[0]}": "pow2"}}, similar values would share a winner.'
+            )
 
 
 def _report_outcome(request: Request, report: Report) -> None:

@@ -124,6 +124,5 @@ class Winners:
 
     def _is_current(self, selection: Selection) -> bool:
         known = self._entries.get(selection.key_id or "")
-        return selection.cacheable and (
-            selection.entry is None or (known is not None and known.entry is selection.entry)
-        )
+        is_latest = selection.entry is None or (known is not None and known.entry is selection.entry)
+        return selection.cacheable and is_latest

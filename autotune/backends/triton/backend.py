@@ -192,9 +192,8 @@ def _rehearse_hook(config: Config, call: Call) -> Call | None:
             real.append((value, value.base))
             value.base = absent(value.base)
         elif isinstance(value, torch.Tensor):
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta").as_subclass(
-                _Absent
-            )
+            meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            return meta.as_subclass(_Absent)
         return value
 
     if config.pre_hook is None:

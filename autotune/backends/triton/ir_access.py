@@ -136,12 +136,8 @@ class _Flow:
             links = [(source, target) for source in (operands[3:], yielded) for target in (parameters[1:], results)]
         else:
             (test_parameters, passed), (body_parameters, yielded) = regions
-            links = [
-                (operands, test_parameters),
-                (yielded, test_parameters),
-                (passed, body_parameters),
-                (passed, results),
-            ]
+            links = [(operands, test_parameters), (yielded, test_parameters)]
+            links += [(passed, body_parameters), (passed, results)]
         for sources, targets in links:
             self._link(sources, targets)
 

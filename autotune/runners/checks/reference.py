@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import profiler
-from autotune.base.errors import require_known
+from autotune.base.errors import first_line, require_known
 from autotune.core.faults import describe, release_frames
 from autotune.core.options import Options
 from autotune.core.results import Checked, ran_out_of_memory
@@ -107,7 +107,7 @@ class ExplicitCheck(Check):
         except profiler.Mismatch:
             raise
         except Exception as error:
-            raise _NoRoom(describe(error).partition("\n")[0]) from None
+            raise _NoRoom(first_line(describe(error))) from None
 
     def _give_up(self, error: _NoRoom) -> None:
         self._is_given_up, self._can_fail = True, False

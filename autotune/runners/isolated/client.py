@@ -20,24 +20,8 @@ from autotune.core.config import Config
 from autotune.core.faults import WorkerError
 from autotune.core.protocols import HEARTBEAT_SECONDS, Observer
 from autotune.core.results import Trial
-from autotune.runners.isolated import tensor_transfer, worker_pool
+from autotune.runners.isolated import messages, tensor_transfer, worker_pool
 from autotune.runners.isolated.environment import WorkerEnv
-from autotune.runners.isolated.messages import (
-    Channel,
-    Close,
-    Corrupted,
-    Done,
-    Ended,
-    HasRoom,
-    Logged,
-    Open,
-    Paused,
-    Payload,
-    Raised,
-    Started,
-    TuningAnother,
-    Wanted,
-)
 from autotune.runners.isolated.pickling import WorkerPickler
 from autotune.runners.isolated.steps import Steps, WorkerCrash
 
@@ -57,12 +41,12 @@ class WorkerClient:
         self, process: worker_pool.Process, pickler: WorkerPickler, timeout: float, observer: Observer
     ) -> None:
         self._process, self._steps = process, Steps(timeout)
-        self._channel, self._pickler, self._observer = Channel(process.socket), pickler, observer
+        self._channel, self._pickler, self._observer = messages.Channel(process.socket), pickler, observer
         self._configs: dict[str, Config] = {}
         self._is_alive = True
 
     def open(self, environment: WorkerEnv) -> None:
-        _finish(self._exchange(Open(environment, self._pickler.proxied_modules), {}))
+        _finish(self._exchange(messages.Open(environment, self._pickler.proxied_modules), {}))
 
     def call(self, method: str, *arguments: Any, about: Iterable[Config] = ()) -> Any:
         return _finish(self.stream(method, *arguments, about=about))
@@ -75,7 +59,7 @@ class WorkerClient:
     def close(self) -> None:
         """Leave the worker for the next tuning, once it has let go of this one's memory."""
         try:
-            _finish(self._exchange(Close(worker_pool.WORKER_IDLE_SECONDS), {}))
+            _finish(self._exchange(messages.Close(worker_pool.WORKER_IDLE_SECONDS), {}))
         except WorkerCrash:
             return
         self._is_alive = False
@@ -86,12 +70,12 @@ class WorkerClient:
             self._is_alive = False
             self._process.kill()
 
-    def _payload(self, value: object) -> tuple[Payload, Mapping[tensor_transfer.Span, Any]]:
+    def _payload(self, value: object) -> tuple[messages.Payload, Mapping[tensor_transfer.Span, Any]]:
         try:
             pickled, owners = self._pickler.pack(value)
         except Exception as error:
             raise CannotPack(f"{type(error).__name__}: {error}") from error
-        return Payload(pickled, tensor_transfer.blocks_of(owners)), owners
+        return messages.Payload(pickled, tensor_transfer.blocks_of(owners)), owners
 
     def _send(self, request: object) -> None:
         with contextlib.suppress(OSError):  # The worker's last words, or its exit status, will say more.
@@ -101,37 +85,36 @@ class WorkerClient:
         self._send(request)
         for message in self._messages():
             match message:
-                case Started(id, stage, thread):
+                case messages.Started(id, stage, thread):
                     self._steps.start(self._configs[id], stage, thread)
                     self._observer.started(self._configs[id], stage)
-                case Paused(id):
+                case messages.Paused(id):
                     self._steps.end(self._configs[id])
                     self._observer.paused(self._configs[id])
-                case TuningAnother():
+                case messages.TuningAnother():
                     self._steps.restart_clocks()
                     self._observer.heartbeat()
-                case Ended(id, record):
+                case messages.Ended(id, record):
                     _require_operators(record.message)
                     yield record.trial(self._configs[id])
-                case Wanted(module, member):
-                    request, owners = self._payload(
-                        vars(sys.modules[module])[member] if member else sys.modules[module]
-                    )
+                case messages.Wanted(module, member):
+                    wanted = vars(sys.modules[module])[member] if member else sys.modules[module]
+                    request, owners = self._payload(wanted)
                     self._send(request)
-                case Logged(level, text) if level >= logging.WARNING:
+                case messages.Logged(level, text) if level >= logging.WARNING:
                     log.warn(text, once=text)  # The next worker would repeat it.
-                case Logged(level, text):
+                case messages.Logged(level, text):
                     log.logger.log(level, "%s", text)
-                case HasRoom(None):
+                case messages.HasRoom(None):
                     with contextlib.suppress(OSError):
                         tensor_transfer.send(self._channel.socket, dict(owners))
-                case HasRoom(tensor_transfer.Span() as block):
+                case messages.HasRoom(tensor_transfer.Span() as block):
                     raise tensor_transfer.NoRoom(block)
-                case Corrupted(id, text):
+                case messages.Corrupted(id, text):
                     self._raise_crash(self._steps.corruption(self._configs[id], text))
-                case Raised():
+                case messages.Raised():
                     raise _raised_here(message) from WorkerTraceback(f"\n{message.traceback}")
-                case Done(value):
+                case messages.Done(value):
                     return value
 
     def _messages(self) -> Iterator[Any]:
@@ -185,7 +168,7 @@ def _require_operators(message: str) -> None:
         )
 
 
-def _raised_here(raised: Raised) -> Exception:
+def _raised_here(raised: messages.Raised) -> Exception:
     if raised.while_unpacking:
         return CannotPack(f"{raised.name}: {raised.message}")
     with contextlib.suppress(Exception):  # A class that has no name here, or that takes more than a message.

@@ -18,24 +18,23 @@ from autotune.core import toolchains
 from autotune.core.faults import WorkerError
 from profiler.device import Device, Gpu, current_device, device_at
 
+_Switch = tuple[Callable[[], Any], Callable[[Any], object]]  # The getter and the setter of a torch setting.
 
-def _attribute(path: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+
+def _attribute(path: str) -> _Switch:
     owner, _, name = path.rpartition(".")
-    return lambda: operator.attrgetter(path)(torch), lambda value: setattr(
-        operator.attrgetter(owner)(torch), name, value
-    )
+    read_owner = functools.partial(operator.attrgetter(owner), torch)
+    return lambda: getattr(read_owner(), name), lambda value: setattr(read_owner(), name, value)
 
 
-def _autocast(kind: str) -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
-    pairs = (
-        (torch.is_autocast_enabled, torch.set_autocast_enabled),
-        (torch.get_autocast_dtype, torch.set_autocast_dtype),
-    )
-    return [(functools.partial(read, kind), functools.partial(write, kind)) for read, write in pairs]
+def _autocast(kind: str) -> list[_Switch]:
+    enabled = torch.is_autocast_enabled, torch.set_autocast_enabled
+    dtype = torch.get_autocast_dtype, torch.set_autocast_dtype
+    return [(functools.partial(read, kind), functools.partial(write, kind)) for read, write in (enabled, dtype)]
 
 
 # The older switches for tf32 come first: once the newer ones have been set, reading the older is an error.
-_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+_SWITCHES: list[_Switch] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
     (torch.is_grad_enabled, torch.set_grad_enabled),

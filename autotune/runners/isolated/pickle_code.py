@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from autotune.core.bytecode import global_names, nested
-from autotune.core.fingerprint import is_installed
+from autotune.core.fingerprint import closure_of, is_installed
 from autotune.core.toolchains import Reduction
 
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
@@ -77,7 +77,7 @@ class Functions:
             return []
         found = [Variable(own, name, fn.__globals__[name]) for name in names if name in fn.__globals__]
         mentioned = {name for code in nested(fn.__code__) for name in code.co_names}
-        values = [variable.value for variable in found] + _cell_contents(fn.__closure__ or ())
+        values = [variable.value for variable in found] + list(closure_of(fn).values())
         visited = set()
         while values:
             if isinstance(module := values.pop(), types.ModuleType) and module not in visited:
@@ -112,16 +112,10 @@ class Variable:
 
 
 def reduce_cell(cell: types.CellType) -> Reduction:
-    """Unlike cloudpickle's, this lets two closures go on sharing a variable."""
-    return _make_cell, (), _cell_contents([cell]), None, None, _fill_cell
-
-
-def _cell_contents(cells: Iterable[types.CellType]) -> list[Any]:
-    contents = []
-    for cell in cells:
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            contents.append(cell.cell_contents)
-    return contents
+    """Pickle a closure's cell. Unlike cloudpickle's reducer, this lets two closures go on sharing a variable."""
+    with contextlib.suppress(ValueError):  # Not assigned yet.
+        return _make_cell, (), [cell.cell_contents], None, None, _fill_cell
+    return _make_cell, ()
 
 
 def _make_function(
@@ -151,8 +145,7 @@ def _make_cell() -> types.CellType:
 
 
 def _fill_cell(cell: types.CellType, contents: list[Any]) -> None:
-    for value in contents:
-        cell.cell_contents = value
+    [cell.cell_contents] = contents
 
 
 def _same(value: Any) -> Any:

@@ -93,9 +93,7 @@ class Steps:
         thread = re.search(r"Current thread (0x[0-9a-f]+).*\n(  File .*)?", dump)
         crashed = thread and int(thread[1], 16)
         steps = sorted(self.open.values(), key=lambda step: (step.thread != crashed, step.stage == "compiling"))
-        is_in_compiler = (
-            bool(steps) and steps[0].stage == "compiling" and steps[0].thread == (crashed or steps[0].thread)
-        )
+        is_in_compiler = any(step.stage == "compiling" and crashed in (None, step.thread) for step in steps[:1])
         lines = [_how(status.status) + " while compiling" * is_in_compiler]
         lines += [thread[2].strip()] if thread and thread[2] else []
         lines.append("\n".join(output.strip().splitlines()[-_LINES_SHOWN:])[-LONGEST_MESSAGE:])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from autotune.core.config import Config
 from autotune.core.faults import CRASH_LIMIT, UnexplainedCrashes
-from autotune.core.results import Trial
+from autotune.core.results import Status, Trial
 from autotune.runners.isolated.steps import WorkerCrash
 from autotune.runners.isolated.worker_factory import WorkerFactory
 
@@ -36,9 +36,7 @@ class CrashTriage:
         if not crash.is_hang and (culprit := self._what_harms(failing, [c for c in crash.ran if c is not failing])):
             message = f"after it had run, {failing} could not: {crash.message}"
             self.faulty[culprit.id] = Trial(config=culprit, status="fault", message=message)
-        elif not (
-            crash.was_concurrent and self._workers.halve_compile_threads()
-        ):  # They may have lacked memory, or the GIL.
+        elif not (crash.was_concurrent and self._workers.halve_compile_threads()):  # Memory or the GIL may be short.
             self._crashes.update(suspect.id for suspect in crash.suspects)
             for suspect in crash.suspects:  # The first time may have been a kill from outside.
                 if self._crashes[suspect.id] >= CRASH_LIMIT:
@@ -66,9 +64,8 @@ class CrashTriage:
         return None
 
     def _mark_faulty(self, config: Config, crash: WorkerCrash) -> None:
-        self.faulty[config.id] = Trial(
-            config=config, status="timeout" if crash.is_hang else "fault", message=crash.message
-        )
+        status: Status = "timeout" if crash.is_hang else "fault"
+        self.faulty[config.id] = Trial(config=config, status=status, message=crash.message)
 
     def _count_unexplained(self, crash: WorkerCrash) -> None:
         self._unexplained += 1

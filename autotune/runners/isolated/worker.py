@@ -24,22 +24,7 @@ from autotune.core.faults import ContextCorrupted
 from autotune.core.protocols import Observer, Stage, step
 from autotune.core.results import Trial
 from autotune.runners.in_process import InProcessRunner
-from autotune.runners.isolated.messages import (
-    Channel,
-    Close,
-    Corrupted,
-    Done,
-    Ended,
-    HasRoom,
-    Logged,
-    Open,
-    Paused,
-    Payload,
-    Raised,
-    Started,
-    TuningAnother,
-    Wanted,
-)
+from autotune.runners.isolated import messages
 from autotune.runners.isolated.pickle_code import RemoteImporter
 from autotune.runners.isolated.pickling import WorkerUnpickler
 from autotune.runners.isolated.tensor_transfer import NoRoom
@@ -51,42 +36,42 @@ from profiler.tensors import memory_of
 
 def serve(connection: socket.socket) -> None:
     """One tuning after another, until none has come for a while."""
-    channel, idle_seconds = Channel(connection), None
+    channel, idle_seconds = messages.Channel(connection), None
     log.logger.handlers, log.logger.propagate = [_Forwarder(channel)], False
-    protocols.progress_listeners.append(lambda: channel.send(TuningAnother()))
+    protocols.progress_listeners.append(lambda: channel.send(messages.TuningAnother()))
     with contextlib.suppress(EOFError, ConnectionError):
         while select.select([connection], [], [], idle_seconds)[0]:
             idle_seconds = Session(channel).serve()
             gc.collect()
             current_device().release_cached_memory()
-            channel.send(Done())
+            channel.send(messages.Done())
 
 
 class Session(Observer):
     """One tuning. A parcel calls one of the public methods below `serve`."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: messages.Channel) -> None:
         self._channel, self._unpickler, self._stack = channel, WorkerUnpickler(), contextlib.ExitStack()
         self._receiving = threading.Lock()
 
     def serve(self) -> float:
         while True:
             with self._receiving:
-                if isinstance(request := self._channel.receive(), Close):
+                if isinstance(request := self._channel.receive(), messages.Close):
                     break
-                method, *arguments = ("open", request) if isinstance(request, Open) else self._unpack(request)
+                method, *arguments = ("open", request) if isinstance(request, messages.Open) else self._unpack(request)
             try:
                 value = getattr(self, method)(*arguments)
             except ContextCorrupted as fault:
-                self._end_with(Corrupted(fault.config.id, str(fault)))
+                self._end_with(messages.Corrupted(fault.config.id, str(fault)))
             except Exception as error:
                 self._end_with(_described(error, while_unpacking=False))
             _flush_output()
-            self._channel.send(Done(value))
+            self._channel.send(messages.Done(value))
         self._stack.close()
         return request.idle_seconds
 
-    def open(self, request: Open) -> None:
+    def open(self, request: messages.Open) -> None:
         request.environment.apply()
         self._stack.enter_context(RemoteImporter(request.proxied_modules, self._fetch))
         if request.environment.inference:
@@ -103,7 +88,7 @@ class Session(Observer):
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> None:
         for trial in self._runner.evaluate(configs, cutoff):
-            self._channel.send(Ended(trial.config.id, Record.of(trial)))
+            self._channel.send(messages.Ended(trial.config.id, Record.of(trial)))
 
     def finalize(self, trials: Sequence[Trial]) -> tuple[list[Record], bool]:
         result = self._runner.finalize(trials)
@@ -119,25 +104,25 @@ class Session(Observer):
         return built.parameter_names
 
     def started(self, config: Config, stage: Stage) -> None:
-        self._channel.send(Started(config.id, stage, threading.get_ident()))
+        self._channel.send(messages.Started(config.id, stage, threading.get_ident()))
 
     def paused(self, config: Config) -> None:
-        self._channel.send(Paused(config.id))
+        self._channel.send(messages.Paused(config.id))
 
     def _fetch(self, module: str, member: str | None) -> Any:
         with self._receiving:
-            self._channel.send(Wanted(module, member))
+            self._channel.send(messages.Wanted(module, member))
             return self._unpack(self._channel.receive())
 
-    def _unpack(self, request: Payload) -> Any:
+    def _unpack(self, request: messages.Payload) -> Any:
         try:
             if request.blocks:
                 self._unpickler.copies.make_room(request.blocks)
-                self._channel.send(HasRoom(None))
+                self._channel.send(messages.HasRoom(None))
                 self._unpickler.copies.receive(self._channel.socket, request.blocks)
             return self._unpickler.unpack(request.pickled)
         except NoRoom as lack:
-            self._end_with(HasRoom(lack.block))
+            self._end_with(messages.HasRoom(lack.block))
         except Exception as error:
             self._end_with(_described(error, while_unpacking=True))
 
@@ -148,18 +133,18 @@ class Session(Observer):
 
 
 class _Forwarder(logging.Handler):
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: messages.Channel) -> None:
         super().__init__()
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._channel.send(Logged(record.levelno, record.getMessage()))
+        self._channel.send(messages.Logged(record.levelno, record.getMessage()))
 
 
-def _described(error: Exception, *, while_unpacking: bool) -> Raised:
+def _described(error: Exception, *, while_unpacking: bool) -> messages.Raised:
     kind, text = type(error), "".join(traceback.format_exception(error))
     message = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
-    return Raised(kind.__module__, kind.__qualname__, message, text, while_unpacking)
+    return messages.Raised(kind.__module__, kind.__qualname__, message, text, while_unpacking)
 
 
 def _flush_output() -> None:

@@ -103,9 +103,8 @@ class WorkerFactory:
             process = worker_pool.take(purpose=(self._device, self._environment.gpu, self._trusts_imports))
         except OSError as error:
             raise _SpawnFailed(str(error)) from error
-        client = WorkerClient(
-            process, WorkerPickler(trusts_imports=self._trusts_imports), self._timeout, self._observer
-        )
+        pickler = WorkerPickler(trusts_imports=self._trusts_imports)
+        client = WorkerClient(process, pickler, self._timeout, self._observer)
         try:
             client.open(self._environment)
             return client
@@ -118,11 +117,8 @@ class WorkerFactory:
         return self._open()  # It had left, having been idle.
 
     def _lack_of_room(self, block: Span) -> str:
-        names = [
-            name
-            for name, value in self._request.call.named.items()
-            if any(block.holds(str(tensor.device), tensor.data_ptr()) for tensor in memory_of(value))
-        ]
+        memory = ((name, tensor) for name, value in self._request.call.named.items() for tensor in memory_of(value))
+        names = [name for name, tensor in memory if block.holds(str(tensor.device), tensor.data_ptr())]
         what = f"the argument {names[0]}" if names else "a tensor that the code refers to"
         size = f"{(block.stop - block.start) / 2**20:.0f} MiB"
         return f"{what} does not fit twice in {block.device} memory: a worker needs a copy of its storage, {size}"
@@ -131,8 +127,8 @@ class WorkerFactory:
         call, options = self._request.call, self._request.options
         yield from ((f"the argument {name}", value) for name, value in call.named.items())
         yield "the grid", call.grid
-        yield from ((name, getattr(options, name)) for name in ("reference", "manual_check", "do_bench"))
-        yield from (("pre_hook", options.pre_hook), ("post_hook", options.post_hook))
+        for name in "reference", "manual_check", "do_bench", "pre_hook", "post_hook":
+            yield name, getattr(options, name)
         yield "a config's pre_hook", self._request.hooks
         yield "the kernel", self._request.backend
 

@@ -67,7 +67,8 @@ class _ForkServer:
         self.control, theirs = socket.socketpair()
         _sockets.add(self.control)
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, _close, self.control, self._stderr)
+        weakref.finalize(self, self.control.close)
+        weakref.finalize(self, self._stderr.close)
         arguments = theirs.fileno(), os.getpid(), FORKSERVER_IDLE_SECONDS, _preloads()
         with theirs:
             module = "autotune.runners.isolated.forkserver"
@@ -130,11 +131,6 @@ def stop_all() -> None:
 def _preloads() -> list[str]:
     """The compiler libraries that the fork server imports. Importing any other might touch a GPU."""
     return [each.library for each in toolchains.loaded() if type(each).preload is not Toolchain.preload]
-
-
-def _close(*resources: contextlib.AbstractContextManager[object]) -> None:
-    for resource in resources:
-        resource.__exit__(None, None, None)
 
 
 def _forget_inherited() -> None:

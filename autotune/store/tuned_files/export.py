@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -16,16 +15,13 @@ from autotune.store.tuned_files.rows import BUILD, Row, row_for, slot, texts, va
 
 
 def winners(kernel: str | None) -> list[Entry]:
-    """The entries that have a winner, oldest first."""
-    dated = []
-    for path, entry in query.entries(settings.cache_dir()):
-        if entry.winner is not None:
-            with contextlib.suppress(OSError):  # Cleared meanwhile.
-                dated.append((path.stat().st_mtime_ns, entry))
-    names = sorted({entry.key.kernel for _, entry in dated})
+    """The cache's entries that have a winner, oldest first."""
+    found = sorted(query.survey(settings.cache_dir()), key=lambda each: (each.written, each.path))
+    entries = [each.entry for each in found if each.winner is not None]
+    names = sorted({entry.key.kernel for entry in entries})
     if kernel is not None and kernel not in names:
         raise BadInput(f"the cache in {settings.cache_dir()} has no winner for {kernel!r}. {suggestion(kernel, names)}")
-    return [entry for _, entry in sorted(dated, key=lambda pair: pair[0]) if kernel in (None, entry.key.kernel)]
+    return [entry for entry in entries if kernel in (None, entry.key.kernel)]
 
 
 def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
@@ -50,9 +46,8 @@ def _row(entry: Entry) -> Row:
 def _shape(signature: Mapping[str, Json]) -> dict[str, Json]:
     """The cache knows no op. The nearest thing to a shape is the signature's plain arguments, and its first dtype."""
     dtypes = [value for path, value in signature.items() if path.endswith(".dtype")]
-    return {path: value for path, value in signature.items() if "." not in path} | (
-        {"dtype": dtypes[0]} if dtypes and "dtype" not in signature else {}
-    )
+    plain = {path: value for path, value in signature.items() if "." not in path}
+    return plain | {"dtype": dtypes[0]} if dtypes and "dtype" not in signature else plain
 
 
 def _identity(row: Row) -> tuple[str, ...]:
@@ -72,18 +67,11 @@ def _merged(present: Iterable[Row], fresh: Mapping[tuple[str, ...], Row]) -> lis
 
 
 def _is_same_measurement(old: Row, new: Row) -> bool:
-    return texts(old, "us", "check") == texts(new, "us", "check") and all(
-        value_of(old, name, "config") == value_of(new, name, "config") for name in new["parameters"]
-    )
+    is_same_config = all(value_of(old, name, "config") == value_of(new, name, "config") for name in new["parameters"])
+    return is_same_config and texts(old, "us", "check") == texts(new, "us", "check")
 
 
 def _order(row: Row) -> tuple[object, ...]:
     if row.get("op") is not None:  # The sort is stable, so these stay in their op's order.
         return (str(row["op"]),)
-    return "", *texts(row, "kernel", "device"), _sortable(list(row["signature"].values()))
-
-
-def _sortable(value: Json) -> tuple[object, ...]:
-    if isinstance(value, list):
-        return 0, [_sortable(item) for item in value]
-    return (1, value) if isinstance(value, (int, float)) else (2, str(value))
+    return "", *texts(row, "kernel", "device"), query.natural_order(list(row["signature"].values()))
