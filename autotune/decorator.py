@@ -1,7 +1,5 @@
 """`@autotune`."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence

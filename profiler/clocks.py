@@ -1,7 +1,5 @@
 """Three ways to time single runs: the host's clock, device events, and graph replay."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import time

@@ -1,7 +1,5 @@
 """`assert_close` and `manual_check`, which compare an output with its reference."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The vote that compares configs with each other when there is no reference. It must not reject a correct kernel."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """All access to devices: through Triton's driver for Triton kernels, and otherwise through `torch.cuda`."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """`inspect`, which returns a compiled kernel's IR and its use of registers and shared memory."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator, Mapping

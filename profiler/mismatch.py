@@ -1,7 +1,5 @@
 """The message that says how and where two tensors differ."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Offloading: moving the copies that tuning keeps from a full GPU to host memory."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

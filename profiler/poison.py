@@ -1,7 +1,5 @@
 """Poisoning: overwriting outputs before a checked run, so that an old answer cannot pass for the kernel's own."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -4,8 +4,6 @@ Configs run in rounds, and are compared only within a round, where all meet the 
 competition for the device. A config drops out as soon as a rule below says that it has lost.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Callable, Sequence

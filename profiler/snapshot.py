@@ -1,7 +1,5 @@
 """Snapshots of the arguments' memory and of torch's random number generators."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Helpers that find the tensors inside an argument, and walk large tensors in bounded memory."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """`bench`, which times one function."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import numbers

@@ -1,7 +1,5 @@
 """Tolerances for rounding error, and the comparison that finds the elements outside them."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import math

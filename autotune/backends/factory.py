@@ -1,7 +1,5 @@
 """The backend for factories: calling the factory with a config is the compile step, and gives the callable to run."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Hashable
 from typing import Any, ClassVar

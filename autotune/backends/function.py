@@ -1,7 +1,5 @@
 """The backend for plain functions: a config is keyword arguments, and there is nothing to compile."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass

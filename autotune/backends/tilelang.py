@@ -1,7 +1,5 @@
 """The backends for `@tilelang.jit`: a factory in its lazy style, and a function of tensors in its eager style."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Tables that a long-running program cannot grow without limit."""
 
-from __future__ import annotations
-
 import threading
 from typing import TypeVar
 

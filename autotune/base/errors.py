@@ -1,7 +1,5 @@
 """Errors in what the user gave: a file or an option that cannot be used, or a name that does not exist."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection, Iterable
 

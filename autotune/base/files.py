@@ -1,7 +1,5 @@
 """Files that other processes may be using: replacing one in a single step, and locking one."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import fcntl

@@ -1,7 +1,5 @@
 """Act on a module without being the one to import it."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import sys

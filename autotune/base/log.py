@@ -1,7 +1,5 @@
 """The `autotune` logger. Warnings go through it too, so that no filter can turn one into a failed call."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Hashable
 

@@ -1,7 +1,5 @@
 """Changes to process-wide state that last only while some thread needs them."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Starting a child process, and making sure that it ends."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

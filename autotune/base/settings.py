@@ -1,7 +1,5 @@
 """What the environment decides. Variables are read when they are needed, not at import."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """Renders the package's HTML templates, in which every value is escaped unless it is `Markup`."""
 
-from __future__ import annotations
-
 import functools
 
 import jinja2

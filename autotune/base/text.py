@@ -1,7 +1,5 @@
 """Text: decoding a file, and showing values as people read them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

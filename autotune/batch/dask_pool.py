@@ -1,7 +1,5 @@
 """The workers of a Dask cluster. Each Dask worker is a machine, which runs the same processes as a local run."""
 
-from __future__ import annotations
-
 import contextlib
 import queue
 import time

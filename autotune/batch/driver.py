@@ -1,7 +1,5 @@
 """Hands out shapes, and takes in what comes of them. Every shape is tuned once on each model of device."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import time

@@ -1,7 +1,5 @@
 """From `OP` on the command line to an op, here or on another machine."""
 
-from __future__ import annotations
-
 import atexit
 import importlib
 import importlib.metadata

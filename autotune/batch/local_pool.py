@@ -1,7 +1,5 @@
 """The workers of one machine: processes that each see one GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """What passes between the driver and the processes that tune."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol

@@ -1,7 +1,5 @@
 """The tuned file of a run: what it already covers, and saving into it."""
 
-from __future__ import annotations
-
 import bisect
 import operator
 import os

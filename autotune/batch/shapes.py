@@ -1,7 +1,5 @@
 """Reading a file of shapes. A cell that could be read in two ways is an error, never a guess."""
 
-from __future__ import annotations
-
 import functools
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """Tuning one shape after another, in a process that has one device."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

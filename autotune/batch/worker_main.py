@@ -1,7 +1,5 @@
 """The main function of a process that tunes shapes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from multiprocessing.connection import Connection

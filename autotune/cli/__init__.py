@@ -4,8 +4,6 @@ Each module here is one command, and has `add_to(commands)`. All are imported fo
 what is slow only when it runs.
 """
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import pkgutil

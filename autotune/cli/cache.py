@@ -1,7 +1,5 @@
 """`autotune cache list|show|clear`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

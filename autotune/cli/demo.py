@@ -1,7 +1,5 @@
 """`autotune demo`: tune a GEMM, on the GPU if there is one."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib.metadata

@@ -1,7 +1,5 @@
 """`autotune exec`: run a script as Python would, after `patch_triton()`."""
 
-from __future__ import annotations
-
 import argparse
 import builtins
 import os

@@ -1,7 +1,5 @@
 """`autotune export`: write the cache's winners as a file to deploy."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path

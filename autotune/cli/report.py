@@ -1,7 +1,5 @@
 """`autotune report OUT.html`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path

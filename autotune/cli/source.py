@@ -1,7 +1,5 @@
 """`autotune source`: tune the constants in a header."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import logging

@@ -1,7 +1,5 @@
 """Read from a function's bytecode which outside names it reads and changes, and what it imports."""
 
-from __future__ import annotations
-
 import ast
 import dis
 import functools

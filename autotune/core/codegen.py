@@ -1,7 +1,5 @@
 """Builds the generated functions of the warm path."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The ways in which a config or a worker can fail, and how to describe a failure."""
 
-from __future__ import annotations
-
 import re
 import traceback
 

@@ -5,8 +5,6 @@ path. It leaves out state, meaning whatever the code itself changes (a memo tabl
 installed libraries by name and version.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import functools

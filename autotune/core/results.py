@@ -1,7 +1,5 @@
 """What tuning tells its caller."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which calls share a winner."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import numbers

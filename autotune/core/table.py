@@ -1,7 +1,5 @@
 """The table of trials, which reports, notebooks, the terminal and the HTML page all show."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 

@@ -3,8 +3,6 @@
 Hooks are chosen by which libraries are loaded, and not by a kernel's backend, since a plain function may call Triton.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 import types

@@ -14,8 +14,6 @@ function is generated that has no loop and no branch on types. For `add[grid](x,
         return hit(grid, args, kwargs)
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the three kinds of decorated kernel have in common."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What `@autotune` makes of a Triton kernel."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence, Sized

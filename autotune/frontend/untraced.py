@@ -1,7 +1,5 @@
 """Keep torch.compile out of the tuner, whose lookups and trials must really run."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar

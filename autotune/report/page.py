@@ -1,7 +1,5 @@
 """The report: one HTML page, which has no script and loads nothing. This module supplies its template's values."""
 
-from __future__ import annotations
-
 import importlib.resources
 import re
 import statistics

@@ -1,7 +1,5 @@
 """The three plots of one signature's trials."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import defaultdict

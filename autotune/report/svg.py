@@ -1,7 +1,5 @@
 """The parts that the plots are drawn from. Colours are classes, so the style sheet has both themes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the commands print: cache entries as text and as JSON."""
 
-from __future__ import annotations
-
 import datetime
 import json
 import os

@@ -1,7 +1,5 @@
 """The winner across signatures: how each config that wins somewhere fares everywhere else."""
 
-from __future__ import annotations
-
 import bisect
 import math
 import statistics

@@ -9,8 +9,6 @@ A kernel that is being timed may call another that has to be tuned. That tuning 
 `timing_lock_released`, since it must take 2.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import threading

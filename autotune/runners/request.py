@@ -1,7 +1,5 @@
 """All that a runner needs for one tuning. A worker process is sent a copy."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 

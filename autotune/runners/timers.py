@@ -1,7 +1,5 @@
 """The timers for configs: a race by default, or a fixed schedule or `do_bench` if the decorator asks."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

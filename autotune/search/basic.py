@@ -1,7 +1,5 @@
 """The search that tries every config in order, and the wrapper that holds any search to a budget."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Try next the configs that a model of the trials so far expects the most from."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 

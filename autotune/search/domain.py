@@ -1,7 +1,5 @@
 """The configs to search, as rows of small integers. A product of millions is never written out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Enough of C's and C++'s rules to find the constants that a file defines, and where their values are."""
 
-from __future__ import annotations
-
 import bisect
 import re
 from collections.abc import Iterator, Sequence

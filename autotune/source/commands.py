@@ -1,7 +1,5 @@
 """Run one of the user's commands, and leave none of its processes behind."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

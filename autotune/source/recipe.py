@@ -1,7 +1,5 @@
 """How to build, check and measure whatever the file now holds."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os

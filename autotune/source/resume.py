@@ -3,8 +3,6 @@
 Only finalists are measured again, so one outdated figure could keep the true winner out. In doubt, nothing is taken.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import hashlib

@@ -1,7 +1,5 @@
 """A file's bytes with other values for some of its constants, and all else as it was."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import numbers

@@ -1,7 +1,5 @@
 """The runner for a source file. There is one file, so it takes one candidate at a time."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """One tuning of one file: puts the guard, the search and the runner together, and decides how the file ends."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import numbers

@@ -1,7 +1,5 @@
 """Where winners are kept: a folder with one JSON file for each entry, or this process's memory."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

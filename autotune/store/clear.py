@@ -1,7 +1,5 @@
 """Removing entries from a folder that may hold the user's own files, while other processes tune and launch."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import stat

@@ -1,7 +1,5 @@
 """Listing and filtering the entries of a cache folder, which may hold the user's files and be changing meanwhile."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

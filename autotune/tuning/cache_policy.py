@@ -1,7 +1,5 @@
 """The rules for reusing a cache entry: whether its winner may be launched, and what a tuning still has to try."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass

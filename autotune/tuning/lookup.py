@@ -1,7 +1,5 @@
 """Finds a call's config without measuring anything, and without waiting for a tuning. `SOURCES` has the order."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """The tuning loop."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

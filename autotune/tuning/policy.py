@@ -1,7 +1,5 @@
 """What a call is allowed to do to get its config. Each request carries a `Policy`, and `mode()` sets the default."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

@@ -1,7 +1,5 @@
 """Which search a tuning gets, and what that starts from."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import math

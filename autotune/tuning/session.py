@@ -1,7 +1,5 @@
 """One tuning of one signature: puts a search, a runner and the journal together, and runs the loop."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import time

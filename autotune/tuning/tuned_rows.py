@@ -1,7 +1,5 @@
 """Decides which rows of the tuned files a call may use."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping

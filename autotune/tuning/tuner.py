@@ -1,7 +1,5 @@
 """Takes a call to its compiled config: looks the config up, and tunes if the lookup finds none."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Mapping

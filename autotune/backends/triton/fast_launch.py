@@ -3,8 +3,6 @@
 This file knows the launcher's calling convention in Triton 3.6 to 3.9. Other releases take the public path.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 A pointer is read-only only if every use of it is a known load. Any operation not known here counts as both.
 """
 
-from __future__ import annotations
-
 import itertools
 import threading
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The `Toolchain` for Triton and Gluon: how their objects are fingerprinted, and how their state reaches a worker."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections import defaultdict

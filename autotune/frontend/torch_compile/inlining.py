@@ -1,7 +1,5 @@
 """When torch may compile the winner into its own code, and launch it itself."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Collection, Mapping

@@ -1,7 +1,5 @@
 """The places where torch is changed. Each wrapper acts only on our kernels, and on graphs that hold one."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import weakref

@@ -1,7 +1,5 @@
 """One face for torch's two ways of tracing a launch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn

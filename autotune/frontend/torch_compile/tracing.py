@@ -1,7 +1,5 @@
 """What a traced launch of a tuned kernel becomes."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import itertools

@@ -1,7 +1,5 @@
 """The interface that every check implements."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

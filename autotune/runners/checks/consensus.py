@@ -1,7 +1,5 @@
 """The default check, which compares configs with each other."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Collection, Mapping, Sequence

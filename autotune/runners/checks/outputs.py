@@ -1,7 +1,5 @@
 """A kernel's outputs: which arguments they are, and how they are poisoned."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any

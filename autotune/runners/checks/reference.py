@@ -1,7 +1,5 @@
 """The check that the user wrote: a `reference`, a `manual_check`, or both."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

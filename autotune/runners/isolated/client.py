@@ -1,7 +1,5 @@
 """One tuning in one worker, as the caller sees it."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import pickle

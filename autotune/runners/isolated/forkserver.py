@@ -1,8 +1,6 @@
 """A process that has imported torch and has never touched a GPU. Workers are forked from it, which takes
 milliseconds where a new interpreter takes seconds."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import faulthandler

@@ -4,8 +4,6 @@ Requests are `Open`, then any number of `Payload`s, each holding a call of the w
 Each gets any number of notices, and then one `Done` or `Raised`, or else the worker ends.
 """
 
-from __future__ import annotations
-
 import pickle
 import socket
 import threading

@@ -1,7 +1,5 @@
 """What cloudpickle needs to be taught, to carry kernels and their arguments to a worker."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import importlib

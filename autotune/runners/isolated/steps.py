@@ -1,7 +1,5 @@
 """Tracks what a worker is doing, in order to know which configs to suspect when it crashes or hangs."""
 
-from __future__ import annotations
-
 import re
 import signal
 import time

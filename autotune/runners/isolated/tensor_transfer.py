@@ -3,8 +3,6 @@
 It goes through the socket. CUDA IPC would be faster, and would expose the caller's whole allocator segment.
 """
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import ctypes

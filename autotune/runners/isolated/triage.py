@@ -1,7 +1,5 @@
 """Finds the config that caused a worker's crash, by running the suspects in new workers."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

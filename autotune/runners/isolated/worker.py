@@ -1,7 +1,5 @@
 """The worker: the in-process runner, on copies of the arguments, saying what it is about to do."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import logging

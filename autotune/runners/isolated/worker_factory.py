@@ -1,7 +1,5 @@
 """Starts a worker, and sends it the kernel and its arguments. No failure here is blamed on a config."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Tables of text as people keep them: any usual encoding and separator, with titles, comments and blank lines."""
 
-from __future__ import annotations
-
 import csv
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """The cache's winners as a tuned file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A tuned file as CSV, TSV or JSON. It is read by its content, and written as its name says."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import functools

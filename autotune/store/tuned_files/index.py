@@ -1,7 +1,5 @@
 """Reads the tuned files that `AUTOTUNE_CONFIGS` names, and indexes their rows. A bad file or row costs a warning."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping

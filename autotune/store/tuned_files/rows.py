@@ -1,7 +1,5 @@
 """What a row of a tuned file says."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """Changing a file that others may be reading or changing: under a lock, and by rename, so that it is always whole."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os
