@@ -13,15 +13,15 @@ Action = Callable[[ModuleType], None]
 
 def when_imported(name: str, act: Action) -> Callable[[], None]:
     """Call `act` now if the module is loaded, and else as soon as it is. Returns a function that calls that off."""
-    observer = _Watcher(name, act)
+    finder = _Finder(name, act)
     if module := sys.modules.get(name):
         act(module)
     else:
-        sys.meta_path.insert(0, observer)
-    return observer.leave
+        sys.meta_path.insert(0, finder)
+    return finder.remove
 
 
-class _Watcher:
+class _Finder:
     """An entry of `sys.meta_path` that lets the others find the module, and wraps their loader."""
 
     def __init__(self, name: str, act: Action) -> None:
@@ -40,13 +40,13 @@ class _Watcher:
             spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
         return spec
 
-    def leave(self) -> None:
+    def remove(self) -> None:
         with contextlib.suppress(ValueError):
             sys.meta_path.remove(self)
 
     def _loaded(self, module: ModuleType) -> None:
         if self in sys.meta_path:
-            self.leave()
+            self.remove()
             self._act(module)
 
 

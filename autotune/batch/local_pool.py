@@ -49,7 +49,7 @@ class Worker:
             reply, is_last = self.connection.recv()
         except (EOFError, OSError):
             self.close()
-            reply, is_last = Lost(f"the process {_ending(self._process.returncode)}"), True
+            reply, is_last = Lost(f"the process {_describe_exit(self._process.returncode)}"), True
         if isinstance(reply, Lost) and self._request is not None:
             reply = Outcome(failure=reply.reason)
         if is_last:
@@ -58,7 +58,7 @@ class Worker:
                 return Outcome(failure=reply.failure or "the GPU's context was lost", can_resume=True)
         return reply
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self.connection is not None:
             self.connection.close()
 
@@ -120,7 +120,7 @@ class LocalPool:
 
     def close(self) -> None:
         for worker in self._workers:
-            worker.hang_up()
+            worker.disconnect()
         for worker in self._workers:
             worker.close(0 if worker in self._busy else _EXIT_SECONDS)
 
@@ -183,5 +183,5 @@ def _end(process: subprocess.Popen[bytes], parent_pipe: int) -> None:
     process.wait()
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     return f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"

@@ -17,7 +17,7 @@ from autotune.store.tuned_files import formats, updating
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
 
 # A save rewrites the file. So that saving stays a small part of any run, the next waits for this many times as long.
-_REST = 9
+_SAVE_INTERVAL_FACTOR = 9
 _order = operator.attrgetter("order")
 
 
@@ -41,7 +41,7 @@ class Output:
         self._path, self._op = path, op
         self._shape_columns, self._names, self._sort_key = columns_of(op), names_of(op), sort_key(op)
         self._unsaved: list[tuple[DeviceGroup, Shape, Sequence[KernelResult]]] = []
-        self._content, self._rested_at = b"", 0.0
+        self._content, self._next_save = b"", 0.0
         formats.require_suffix(path)
         updating.require_writable(path)
         self._load(updating.present_bytes(path))
@@ -65,7 +65,7 @@ class Output:
         self._unsaved.append((group, shape, results))
 
     def save_if_due(self) -> None:
-        if self._unsaved and time.monotonic() >= self._rested_at:
+        if self._unsaved and time.monotonic() >= self._next_save:
             self.save()
 
     def save(self) -> None:
@@ -83,7 +83,7 @@ class Output:
             if (content := self._render()) != self._content:
                 updating.replace(self._path, content)
             self._content, self._unsaved = content, []
-        self._rested_at = time.monotonic() + _REST * (time.monotonic() - started)
+        self._next_save = time.monotonic() + _SAVE_INTERVAL_FACTOR * (time.monotonic() - started)
 
     def _load(self, content: bytes) -> None:
         contents = updating.to_update(self._path, content)

@@ -71,7 +71,7 @@ class _Kernel:
         self._spec, config_set = spec, spec.config_set
         identity = spec.backend.identity(Call((), {}, {"": torch.empty(0, device=device)}))
         self.key = Key(kernel=spec.name, code=spec.code.digest, signature={}, **vars(identity))
-        key, buckets = spec.options.key, list(map(_opened, spec.options.buckets.values()))
+        key, buckets = spec.options.key, list(map(_bucket_values, spec.options.buckets.values()))
         rules = *(where.fn for where in config_set.filters), *config_set.pruning.values(), *buckets
         digests = [fingerprint(rule).digest for rule in rules]
         self.terms = digest(f"({_as_released(spec.settings)}, {key!r}, {digests}, {_calls(op)})")
@@ -168,11 +168,11 @@ def _as_released(settings: TuningSettings) -> str:
     return f"Terms({', '.join(f'{name}={getattr(settings, name)!r}' for name in fields)})"
 
 
-def _opened(bucket: Any) -> object:
+def _bucket_values(bucket: Any) -> object:
     """A fingerprint takes our own functions by name, so it would miss the edges that they close over."""
     if getattr(bucket, "__module__", None) != bucket_from.__module__:
         return bucket
-    return [_opened(value) for value in inspect.getclosurevars(bucket).nonlocals.values() if value is not bucket]
+    return [_bucket_values(value) for value in inspect.getclosurevars(bucket).nonlocals.values() if value is not bucket]
 
 
 def _calls(op: Op) -> tuple[list[str], str]:

@@ -84,8 +84,8 @@ def _clear(arguments: argparse.Namespace) -> int:
         left = {name: {str(path): why for path, why in getattr(cleared, name).items()} for name in ("kept", "failed")}
         terminal.show([json.dumps({"dry_run": arguments.dry_run, **removed, **left}, indent=1)])
     else:
-        if arguments.dry_run and (doomed := set(cleared.entries)):
-            terminal.show(terminal.listing([each for each in found if each.path in doomed]))
+        if arguments.dry_run and (removable := set(cleared.entries)):
+            terminal.show(terminal.listing([each for each in found if each.path in removable]))
         terminal.show(printable(f"Leftover {path}") for path in cleared.leftovers if arguments.dry_run)
         terminal.show(printable(f"Kept {path}: {why}.") for path, why in cleared.kept.items())
         amount = count(len(cleared.entries), "entry", "entries")

@@ -45,15 +45,15 @@ class Fingerprint:
 
 def fingerprint(value: object, *, beside: Iterable[object] = ()) -> Fingerprint:
     """`beside` is other code that runs with this one, and may change what this one reads."""
-    walk = _Walk(value, frozenset())
-    text = walk.describe(value)
-    if walk.values_read:
-        others = _Walk(value, frozenset())
+    describer = _Describer(value, frozenset())
+    text = describer.describe(value)
+    if describer.values_read:
+        others = _Describer(value, frozenset())
         others.describe(tuple(beside))
-        if state := walk.values_read & _state_of({*walk.functions, *others.functions}):
-            walk = _Walk(value, frozenset(state))
-            text = walk.describe(value)
-    return Fingerprint(digest(text), frozenset(walk.names))
+        if state := describer.values_read & _state_of({*describer.functions, *others.functions}):
+            describer = _Describer(value, frozenset(state))
+            text = describer.describe(value)
+    return Fingerprint(digest(text), frozenset(describer.names))
 
 
 def digest(text: str) -> str:
@@ -87,11 +87,11 @@ def _state_of(functions: Iterable[types.FunctionType]) -> set[str]:
 _changed_names = functools.lru_cache(maxsize=1024)(changed_names)
 
 
-class _Walk:
+class _Describer:
     """Describes a value, and all it refers to, as text."""
 
     def __init__(self, root: object, state: frozenset[str]) -> None:
-        self._home = _home_of(root)
+        self._own_package = _own_package_of(root)
         self._state = state
         self._seen: dict[int, tuple[int, object]] = {}
         self._depth = 0
@@ -114,7 +114,7 @@ class _Walk:
 
     def _collection(self, items: Iterable[object]) -> str:
         if isinstance(items, (set, frozenset)):
-            items = sorted(items, key=lambda item: _Walk(None, self._state).describe(item))
+            items = sorted(items, key=lambda item: _Describer(None, self._state).describe(item))
         return f"({','.join(map(self.describe, items))})"
 
     def _object(self, value: Any) -> str:
@@ -172,7 +172,7 @@ class _Walk:
         try:
             name = importlib.util.resolve_name(name, package)
             top = importlib.util.find_spec(_package(name))
-            if _package(name) != self._home and (top is None or _is_installed_at(name, top.origin or "")):
+            if _package(name) != self._own_package and (top is None or _is_installed_at(name, top.origin or "")):
                 return ""
             spec = importlib.util.find_spec(name)
             with open(spec.origin if spec and spec.origin else "", encoding="utf-8", errors="replace") as file:
@@ -223,10 +223,10 @@ class _Walk:
         return text if text and " at 0x" not in text else kind.__qualname__
 
     def _is_library(self, module: str | None) -> bool:
-        return bool(module) and _package(module or "") != self._home and is_installed(module or "")
+        return bool(module) and _package(module or "") != self._own_package and is_installed(module or "")
 
 
-def _home_of(root: Any) -> str:
+def _own_package_of(root: Any) -> str:
     """The package that a kernel comes from. Its helpers count as the kernel's code even when it is installed."""
     for _ in range(_DEEPEST):
         inner = next((getattr(root, name) for name in ("__wrapped__", "fn", "func") if hasattr(root, name)), None)

@@ -80,9 +80,9 @@ class Plots:
                 bests.append(min(times))
                 won = any(record is self._winner for record in records)
                 marks.append(_range(frame, x, times, f"{name}={value}", won=won))
-        stake = max(bests) / min(bests)
-        x_name = clipped(name, 20) + (f" ({factor(stake)})" if len(bests) > 1 else "")
-        return stake, frame.draw("effect", f"Effect of {name}", x_name, marks)
+        ratio = max(bests) / min(bests)
+        x_name = clipped(name, 20) + (f" ({factor(ratio)})" if len(bests) > 1 else "")
+        return ratio, frame.draw("effect", f"Effect of {name}", x_name, marks)
 
     def _marks(self, frame: Frame, records: Sequence[Record], *, tooltips: bool, tone: str = "ok") -> list[str]:
         if tooltips:

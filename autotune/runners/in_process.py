@@ -29,7 +29,7 @@ from autotune.runners.timers import Job, Time, Timer, timer_for
 # A crash loses the configs that were not yet timed, so timing comes this often. It has to stop the compilers.
 _CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS_WHILE_COMPILING = 1.0, 30.0
 _SLOWEST_HEALTHY_BUILD_SECONDS = 120.0
-_MOST_FINALISTS_RECALLED = 8
+_MOST_EARLIER_FINALISTS = 8
 
 
 class InProcessRunner:
@@ -43,8 +43,8 @@ class InProcessRunner:
         self._running: dict[str, LoadedConfig] = {}  # Those that have not failed.
         self._jobs: dict[str, Job] = {}
         self._first_with: dict[Hashable, LoadedConfig] = {}
-        self._twin_of: dict[str, Config] = {}
-        self._unraced: set[str] = set()  # Their times are from another process.
+        self._duplicate_of: dict[str, Config] = {}
+        self._timed_elsewhere: set[str] = set()  # Their times are from another process.
 
     def __enter__(self) -> InProcessRunner:
         with contextlib.ExitStack() as stack:
@@ -67,47 +67,47 @@ class InProcessRunner:
         return self._pool.width
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
-        entered: list[Config] = []
+        untimed: list[Config] = []
         since, last = time.monotonic(), configs[-1] if configs else None
-        for config, is_compiling in self._enter_each(configs):
+        for config, is_compiling in self._load_each(configs):
             if config.id in self._trials:
                 yield self._trial(config)
             else:
-                entered.append(config)
+                untimed.append(config)
             timeout = _CHECKPOINT_SECONDS_WHILE_COMPILING if is_compiling else _CHECKPOINT_SECONDS
-            if entered and (config is last or time.monotonic() - since > timeout):
+            if untimed and (config is last or time.monotonic() - since > timeout):
                 leader = fastest(self._trials.values())
-                yield from self._measure(entered, min(cutoff, leader.us if leader and leader.us else math.inf))
-                entered, since = [], time.monotonic()
+                yield from self._measure(untimed, min(cutoff, leader.us if leader and leader.us else math.inf))
+                untimed, since = [], time.monotonic()
 
     def finalize(self, trials: Sequence[Trial]) -> RunResult:
         for trial in trials:
-            if trial.config.id not in self._trials and trial.config.id not in self._twin_of:
+            if trial.config.id not in self._trials and trial.config.id not in self._duplicate_of:
                 self._trials[trial.config.id] = trial
-                self._unraced.add(trial.config.id)
+                self._timed_elsewhere.add(trial.config.id)
         reviewed: set[LoadedConfig] = set()
         while fastest(self._trials.values()):
-            with self._costing_one_config():
-                self._recall()
+            with self._recording_failure():
+                self._load_earlier_trials()
                 if unreviewed := [loaded for loaded in self._running.values() if loaded not in reviewed]:
                     self._reject(lambda: self._check.review(unreviewed))
                     reviewed.update(unreviewed)
-                finalists = [self._jobs[id] for id in self._running if id not in self._unraced]
+                finalists = [self._jobs[id] for id in self._running if id not in self._timed_elsewhere]
                 deque(self._time(finalists, self._timer.finalize), maxlen=0)
                 if self._confirm_leader():
                     break
         final = [self._trial(trial.config) for trial in trials]
         best = fastest(final)
-        winner = self._running[self._twin_of.get(best.config.id, best.config).id].compiled if best else None
+        winner = self._running[self._duplicate_of.get(best.config.id, best.config).id].compiled if best else None
         return RunResult(final, self._check.no_majority, winner)
 
-    def _enter_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
-        """Yields each config once it has been entered or has failed, and whether others are still compiling."""
+    def _load_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
+        """Yields each config once it has been untimed or has failed, and whether others are still compiling."""
         builds = deque(self._pool.submit(self._build, config) for config in configs)
         for config in configs:
             self._wait_for(builds[0])
-            with device_lock(self._options.device_lock_file, alone=False), self._costing_one_config():
-                self._launcher.making_room(functools.partial(self._enter, config, builds.popleft()))
+            with device_lock(self._options.device_lock_file, alone=False), self._recording_failure():
+                self._launcher.making_room(functools.partial(self._load_and_check, config, builds.popleft()))
             if (failure := self._trials.get(config.id)) and ran_out_of_memory(failure.message):
                 self._release(config)
             yield config, not all(build.done() for build in reversed(builds))
@@ -122,7 +122,7 @@ class InProcessRunner:
             if time.monotonic() < deadline:
                 self._observer.heartbeat()
 
-    def _enter(self, config: Config, build: concurrent.futures.Future[Compiled]) -> None:
+    def _load_and_check(self, config: Config, build: concurrent.futures.Future[Compiled]) -> None:
         """Load one config, and check its first run."""
         with self._launcher.blaming(config, "loading"):
             if self._launcher.offloader.on_host and isinstance(build.exception(), torch.OutOfMemoryError):
@@ -132,7 +132,7 @@ class InProcessRunner:
             if (first := self._first_with.get(launch_key)) is None:
                 compiled.load()
         if first is not None and first.config is not config:
-            self._twin_of[config.id] = first.config
+            self._duplicate_of[config.id] = first.config
             self._trials.pop(config.id, None)
             return
         loaded = self._first_with[launch_key] = self._launcher.admit(config, compiled, self._call)
@@ -148,7 +148,7 @@ class InProcessRunner:
 
     def _measure(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         if self._request.screens and (fresh := [self._running[c.id] for c in configs if c.id in self._running]):
-            with self._costing_one_config():
+            with self._recording_failure():
                 self._reject(lambda: self._check.screen(list(self._running.values()), fresh))
         waiting = {config.id: config for config in configs}
         jobs = [self._jobs[id] for id in waiting if id in self._running]
@@ -156,14 +156,14 @@ class InProcessRunner:
             yield self._trial(waiting.pop(id))
         yield from map(self._trial, waiting.values())
 
-    def _recall(self) -> None:
+    def _load_earlier_trials(self) -> None:
         """Enter those that passed in another process, if they have a vote or a chance to win."""
         passed = sorted((trial for trial in self._trials.values() if trial.status == "ok"), key=lambda t: t.us or 0)
         close = [trial.config for trial in passed if (trial.us or 0) <= (passed[0].us or 0) * self._timer.margin]
-        finalists = close[:_MOST_FINALISTS_RECALLED]
+        finalists = close[:_MOST_EARLIER_FINALISTS]
         needed = [trial.config for trial in passed] if self._check.needs_all else finalists
-        deque(self._enter_each([config for config in needed if config.id not in self._running]), maxlen=0)
-        self._unraced.difference_update(config.id for config in finalists)
+        deque(self._load_each([config for config in needed if config.id not in self._running]), maxlen=0)
+        self._timed_elsewhere.difference_update(config.id for config in finalists)
 
     def _reject(self, find_problems: Callable[[], Any]) -> None:
         with device_lock(self._options.device_lock_file, alone=False):
@@ -173,7 +173,7 @@ class InProcessRunner:
 
     def _confirm_leader(self) -> bool:
         best = fastest(self._trials.values())
-        if best is None or best.config.id in self._unraced:
+        if best is None or best.config.id in self._timed_elsewhere:
             return False
         leader = self._running[best.config.id]
         with device_lock(self._options.device_lock_file, alone=False):
@@ -200,12 +200,12 @@ class InProcessRunner:
         return timer_for(self._options, self._device)
 
     def _attempt(self, config: Config, work: Callable[[], Any]) -> Any:
-        with self._costing_one_config():
+        with self._recording_failure():
             return self._launcher.making_room(lambda: self._launcher.attempt(config, work, "timing"), self._timer)
         return None
 
     @contextlib.contextmanager
-    def _costing_one_config(self) -> Iterator[None]:
+    def _recording_failure(self) -> Iterator[None]:
         try:
             yield
         except ConfigFailed as failure:
@@ -217,7 +217,7 @@ class InProcessRunner:
         self._trials[config.id] = Trial(config=config, status=status, message=message)
 
     def _trial(self, config: Config) -> Trial:
-        measured = self._twin_of.get(config.id, config)
+        measured = self._duplicate_of.get(config.id, config)
         trial = dataclasses.replace(self._trials[measured.id], config=config)
         if (loaded := self._running.get(measured.id)) is None:
             return trial

@@ -80,7 +80,7 @@ _own: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("claims", 
 @contextlib.contextmanager
 def storage_lock(call: Call) -> Iterator[None]:
     """Hold this around a call's tuning and its first real launch."""
-    wanted = {_storage(array) for array in arrays_in(call.named) if _is_part(array)} - _own.get()
+    wanted = {_storage(array) for array in arrays_in(call.named) if _is_partial_view(array)} - _own.get()
     with _storages_changed:
         _storages_changed.wait_for(lambda: _claimed.isdisjoint(wanted), _STORAGE_TIMEOUT_SECONDS)
         _claimed.update(wanted)
@@ -94,7 +94,7 @@ def storage_lock(call: Call) -> Iterator[None]:
             _storages_changed.notify_all()
 
 
-def _is_part(array: object) -> bool:
+def _is_partial_view(array: object) -> bool:
     if not isinstance(array, torch.Tensor):
         return getattr(array, "base", None) is not None
     is_plain = has_data(array) and array.layout == torch.strided and not hasattr(array, "__tensor_flatten__")

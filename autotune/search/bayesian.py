@@ -157,12 +157,12 @@ def _ranked(scores: Mapping[Point, float]) -> list[Point]:
 
 def _observations(own: Mapping[Point, float], hints: Sequence[Mapping[Point, float]]) -> tuple[Points, Floats]:
     """Points, each with one more parameter for where it was tried (0 here, 1 the nearest...), and their scores."""
-    rows = [((*point, 0), own[point]) for point in _most_telling(own, _MOST_MODELLED)]
-    hinted = [((*p, rank), each[p]) for rank, each in enumerate(hints, 1) for p in _most_telling(each, _MOST_HINTS)]
+    rows = [((*point, 0), own[point]) for point in _most_informative(own, _MOST_MODELLED)]
+    hinted = [((*p, rank), each[p]) for rank, each in enumerate(hints, 1) for p in _most_informative(each, _MOST_HINTS)]
     points, scores = zip(*rows, *hinted[:_MOST_HINTS], strict=True)
     return np.array(points), np.array(scores)
 
 
-def _most_telling(scores: Mapping[Point, float], limit: int) -> list[Point]:
+def _most_informative(scores: Mapping[Point, float], limit: int) -> list[Point]:
     """Fitting is cubic, so past a limit it takes the best and the latest."""
     return list(dict.fromkeys([*_ranked(scores)[: limit // 4], *reversed(list(scores))]))[:limit]

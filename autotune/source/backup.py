@@ -30,7 +30,7 @@ class FileConflict(OSError):
     """The file is another run's, or holds an edit. It has been left as it is."""
 
 
-class Guard:
+class FileGuard:
     """Entering takes the file from other runs, and undoes what a killed run left. Leaving restores it."""
 
     original: bytes
@@ -43,7 +43,7 @@ class Guard:
         self._is_written = False
         self._open_files = contextlib.ExitStack()
 
-    def __enter__(self) -> Guard:
+    def __enter__(self) -> FileGuard:
         _require_source_file(self._given)
         with contextlib.ExitStack() as self._open_files:
             # This lock covers hard links. The ledger's covers NFS, and an editor that saves by renaming.

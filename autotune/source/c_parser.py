@@ -102,7 +102,7 @@ class Definition:
     line: int
     start: int
     end: int
-    obstacle: str = ""  # Why it cannot be rewritten, if it cannot.
+    problem: str = ""  # Why it cannot be rewritten, if it cannot.
 
 
 def find_definitions(text: str) -> list[Definition]:
@@ -110,23 +110,23 @@ def find_definitions(text: str) -> list[Definition]:
     line_starts = [0, *(match.end() for match in LINE_END.finditer(text))]
     found: dict[int, Definition] = {}
 
-    def add(name: Token, value: Sequence[Token], obstacle: str, empty_at: int = 0) -> None:
+    def add(name: Token, value: Sequence[Token], problem: str, empty_at: int = 0) -> None:
         start, end = (value[0].start, value[-1].end) if value else (empty_at, empty_at)
-        found[name.start] = Definition(name.text, bisect.bisect_right(line_starts, name.start), start, end, obstacle)
+        found[name.start] = Definition(name.text, bisect.bisect_right(line_starts, name.start), start, end, problem)
 
     tokens: list[Token] = []
     for line in _live_lines(text):
         # A directive leaves its "#" among the code, to show where it interrupts a declaration.
         tokens += line[:1] if line[0].text == "#" else line
         if [token.text for token in line[:2]] == ["#", "define"] and len(line) > 2:
-            add(line[2], line[3:], _macro_obstacle(line[2], line[3:], text))
+            add(line[2], line[3:], _macro_problem(line[2], line[3:], text))
     code = Code(tokens)
     for at, token in enumerate(tokens):
         if token.text in _CONSTANT and _is_in_a_statement(code, at):
             for name, first, last in _initialisers(code, at):
                 is_split = any(part.text == "#" for part in tokens[first:last])
-                obstacle = "has a preprocessor directive inside its value" if is_split else ""
-                add(tokens[name], tokens[first:last], obstacle, empty_at=tokens[first - 1].end)
+                problem = "has a preprocessor directive inside its value" if is_split else ""
+                add(tokens[name], tokens[first:last], problem, empty_at=tokens[first - 1].end)
     return [found[start] for start in sorted(found)]
 
 
@@ -148,7 +148,7 @@ def _live_lines(text: str) -> Iterator[list[Token]]:
             line = []
 
 
-def _macro_obstacle(name: Token, value: Sequence[Token], text: str) -> str:
+def _macro_problem(name: Token, value: Sequence[Token], text: str) -> str:
     if not value:
         return "is defined with no value to replace"
     is_adjacent = text[name.end : value[0].start].strip("\\\r\n") == ""

@@ -26,7 +26,7 @@ _WATCHDOG = 'read group || exit; read _; kill -s TERM -- "-$group"; sleep 1; kil
 
 
 @dataclass(frozen=True)
-class Ending:
+class CommandResult:
     code: int | None  # None: it ran out of time.
     seconds: float
     output: str  # The end of stdout and stderr together.
@@ -43,7 +43,7 @@ class Ending:
         return [line[:_LONGEST_LINE] for line in self.output.rstrip().splitlines()[-_LINES_SHOWN:]]
 
 
-def execute(command: Command, folder: str, timeout: float, check_signals: Callable[[], None]) -> Ending:
+def execute(command: Command, folder: str, timeout: float, check_signals: Callable[[], None]) -> CommandResult:
     """It gets a session of its own: so it has no terminal to prompt on, and its group can be killed as one."""
     check_signals()
     with _watchdog() as watch:
@@ -52,7 +52,7 @@ def execute(command: Command, folder: str, timeout: float, check_signals: Callab
             merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             process = spawn(command, shell=isinstance(command, str), cwd=folder, **merged)
         except (FileNotFoundError, PermissionError) as problem:
-            return Ending(127, 0.0, str(problem))
+            return CommandResult(127, 0.0, str(problem))
         assert process.stdout is not None
         with process, contextlib.closing(_Tail(process.stdout)) as tail:
             try:
@@ -63,7 +63,7 @@ def execute(command: Command, folder: str, timeout: float, check_signals: Callab
                 code, seconds = process.returncode, time.perf_counter() - started
             finally:
                 _end_group(process, tail)
-    return Ending(code, seconds, tail.text())
+    return CommandResult(code, seconds, tail.text())
 
 
 class _Tail:

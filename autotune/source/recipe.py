@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.core.results import Status
-from autotune.source.commands import Command, Ending, execute
+from autotune.source.commands import Command, CommandResult, execute
 
 _IDLE_BUILD = r"(?:g?make{level}|ninja): (?:.* is up to date|Nothing to be done for .*|no work to do)\."
-_CHATTER = re.compile(r"\S+: (?:(?:Entering|Leaving) directory|warning: jobserver unavailable).*")
+_MAKE_NOTICE = re.compile(r"\S+: (?:(?:Entering|Leaving) directory|warning: jobserver unavailable).*")
 _NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 
 
 class StepFailed(Exception):
-    def __init__(self, status: Status, headline: str, ending: Ending) -> None:
-        super().__init__("\n".join([headline, *ending.last_lines]))
+    def __init__(self, status: Status, headline: str, result: CommandResult) -> None:
+        super().__init__("\n".join([headline, *result.last_lines]))
         self.status = status
 
 
@@ -50,7 +50,7 @@ class Recipe:
 
     def build(self) -> None:
         output = self._execute("build", self.build_command).output
-        lines = [line for line in output.splitlines() if not _CHATTER.fullmatch(line)]
+        lines = [line for line in output.splitlines() if not _MAKE_NOTICE.fullmatch(line)]
         if lines and all(map(_is_idle, lines)):
             raise ValueError(
                 f'the file changed, but the build said "{lines[-1]}" So every candidate would run the same program, '
@@ -64,29 +64,29 @@ class Recipe:
 
     def run(self) -> float:
         """The metric, or else the wall time in microseconds."""
-        ending = self._execute("run", self.run_command)
+        result = self._execute("run", self.run_command)
         if self.metric is None:
-            return ending.seconds * 1e6
-        if not (matches := list(self.metric.finditer(ending.output))):
-            raise StepFailed("error", "the run printed nothing that matches the metric", ending)
+            return result.seconds * 1e6
+        if not (matches := list(self.metric.finditer(result.output))):
+            raise StepFailed("error", "the run printed nothing that matches the metric", result)
         captured = _whole_number(matches[-1], min(self.metric.groups, 1))
         try:
             if math.isfinite(number := float(captured)):
                 return number
         except ValueError:
             pass
-        raise StepFailed("error", f"the metric captured {captured[:40]!r}, which is not a finite number", ending)
+        raise StepFailed("error", f"the metric captured {captured[:40]!r}, which is not a finite number", result)
 
-    def _execute(self, step: str, command: Command, failure: Status | None = None) -> Ending:
-        ending = execute(command, self.folder, self.timeout, self.check_signals)
-        if ending.code == 0:
-            return ending
+    def _execute(self, step: str, command: Command, failure: Status | None = None) -> CommandResult:
+        result = execute(command, self.folder, self.timeout, self.check_signals)
+        if result.code == 0:
+            return result
         self.check_signals()  # A scheduler signals every process of a job, which is no fault of this candidate.
-        if ending.code is None:
-            raise StepFailed("timeout", f"the {step} was stopped after {self.timeout:g} s", ending)
-        if ending.killed_by:
-            raise StepFailed(failure or "fault", f"the {step} crashed: {ending.killed_by}", ending)
-        raise StepFailed(failure or "error", f"the {step} exited with status {ending.code}", ending)
+        if result.code is None:
+            raise StepFailed("timeout", f"the {step} was stopped after {self.timeout:g} s", result)
+        if result.killed_by:
+            raise StepFailed(failure or "fault", f"the {step} crashed: {result.killed_by}", result)
+        raise StepFailed(failure or "error", f"the {step} exited with status {result.code}", result)
 
 
 def compile_metric(pattern: str | None) -> re.Pattern[str] | None:

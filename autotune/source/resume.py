@@ -16,7 +16,7 @@ from autotune.core.config_set import ConfigView
 from autotune.core.faults import CRASH_LIMIT
 from autotune.core.fingerprint import digest
 from autotune.core.results import Trial
-from autotune.source.backup import Guard
+from autotune.source.backup import FileGuard
 from autotune.source.recipe import Recipe
 from autotune.store.journal import Journal
 
@@ -32,12 +32,12 @@ _INCIDENTAL = re.compile(
 )
 
 
-def journal_path(guard: Guard, recipe: Recipe) -> Path:
+def journal_path(guard: FileGuard, recipe: Recipe) -> Path:
     task = digest(repr([guard.path, hashlib.sha256(guard.original).hexdigest(), recipe.terms, platform.node()]))
     return settings.cache_dir() / "source" / f"{task}.journal"
 
 
-def surroundings(guard: Guard, recipe: Recipe) -> str:
+def environment_id(guard: FileGuard, recipe: Recipe) -> str:
     """Changes with the environment, and with the sources around the file and the working folder."""
     variables = sorted(item for item in os.environ.items() if not _INCIDENTAL.fullmatch(item[0]))
     sources = [_sources(root, guard.path) for root in _roots(Path(recipe.folder), guard.path.parent)]

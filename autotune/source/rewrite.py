@@ -58,7 +58,7 @@ class Header:
             raise ValueError(f"{parameter!r} is not the name of a constant; write NAME or NAME@LINE")
         name, line = parsed.groups()
         if not (named := [each for each in definitions if each.name == name]):
-            usable = list(dict.fromkeys(each.name for each in definitions if not each.obstacle))
+            usable = list(dict.fromkeys(each.name for each in definitions if not each.problem))
             hint = suggestion(name, usable)
             raise ValueError(
                 f"{self._name} has no #define, constexpr or const that gives {name} a value, outside comments and "
@@ -72,8 +72,8 @@ class Header:
             is_one_line = chosen[0].line == chosen[-1].line
             advice = "give each a line of its own" if is_one_line else f"pick one, as in {name}@{chosen[0].line}=..."
             raise ValueError(f"{self._name} defines {name} {len(named)} times, at lines {lines}; {advice}")
-        if chosen[0].obstacle:
-            raise ValueError(f"{name}, at line {chosen[0].line} of {self._name}, {chosen[0].obstacle}")
+        if chosen[0].problem:
+            raise ValueError(f"{name}, at line {chosen[0].line} of {self._name}, {chosen[0].problem}")
         return chosen[0]
 
     def _require_writable(self, parameter: str, value: object) -> None:

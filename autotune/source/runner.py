@@ -8,18 +8,18 @@ from autotune.core.config import Config
 from autotune.core.faults import CRASH_LIMIT
 from autotune.core.protocols import RunResult
 from autotune.core.results import Checked, Trial, fastest
-from autotune.source.backup import Guard
+from autotune.source.backup import FileGuard
 from autotune.source.recipe import Recipe, StepFailed
 from autotune.source.rewrite import Header
 from autotune.store.journal import Journal
 
-_FINALISTS, _RUNS_A_TURN = 3, 2
+_FINALISTS, _RUNS_PER_ROUND = 3, 2
 
 
 class SourceRunner:
     width = 1
 
-    def __init__(self, header: Header, guard: Guard, recipe: Recipe, journal: Journal) -> None:
+    def __init__(self, header: Header, guard: FileGuard, recipe: Recipe, journal: Journal) -> None:
         self._header, self._guard, self._recipe, self._journal = header, guard, recipe, journal
         self._built: Config | None = None
 
@@ -28,7 +28,7 @@ class SourceRunner:
             if self._journal.recovered.crashes[config.id] >= CRASH_LIMIT:
                 yield Trial(config=config, status="fault", message="earlier runs died while they were trying this")
             else:
-                yield self._take_turn(config, [], runs=1)
+                yield self._try(config, [], runs=1)
 
     def finalize(self, trials: Sequence[Trial]) -> RunResult:
         """Run the best again, until the leader is one that has been. A lucky first run then wins nothing."""
@@ -42,14 +42,14 @@ class SourceRunner:
             # There and back, so that a machine that is warming up or slowing down treats all alike.
             for config in (each.config for each in [*finalists, *reversed(finalists)]):
                 if standing[config.id].status == "ok":
-                    standing[config.id] = trial = self._take_turn(config, figures[config.id], _RUNS_A_TURN)
+                    standing[config.id] = trial = self._try(config, figures[config.id], _RUNS_PER_ROUND)
                     self._journal.paused(config)
                     if trial.status != "ok":
                         log.info(describe(trial))
             confirmed |= figures.keys()
         return RunResult(list(standing.values()))
 
-    def _take_turn(self, config: Config, figures: list[float], runs: int) -> Trial:
+    def _try(self, config: Config, figures: list[float], runs: int) -> Trial:
         """Adds to `figures`, and gives the trial that they all make."""
         self._journal.started(config)
         try:

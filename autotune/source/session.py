@@ -19,10 +19,10 @@ from autotune.core.protocols import Search
 from autotune.core.results import Report, Trial, TuningError, fastest, reasons
 from autotune.core.space import Space
 from autotune.search.basic import Exhaustive, Limited
-from autotune.source.backup import Guard
+from autotune.source.backup import FileGuard
 from autotune.source.commands import Command
 from autotune.source.recipe import Recipe, StepFailed, compile_metric
-from autotune.source.resume import journal_path, resumed, surroundings
+from autotune.source.resume import environment_id, journal_path, resumed
 from autotune.source.rewrite import Header
 from autotune.source.runner import SourceRunner, describe
 from autotune.source.signals import HeldSignals, Interrupted
@@ -86,11 +86,11 @@ def tune_source(
     if size == 0:
         raise ValueError("where allows none of the candidates")
 
-    with signals, Guard(Path(file)) as guard:
+    with signals, FileGuard(Path(file)) as guard:
         axes = [axis for product in space.products for axis in product.axes.items()]
         header = Header(os.fspath(file), guard.original, axes)
         try:
-            with Journal(path := journal_path(guard, recipe), surroundings(guard, recipe)) as journal:
+            with Journal(path := journal_path(guard, recipe), environment_id(guard, recipe)) as journal:
                 if earlier := resumed(journal, allowed, maximize):
                     log.warn(f"resuming with {len(earlier)} measured by an earlier run; to start afresh, delete {path}")
                 runner = SourceRunner(header, guard, recipe, journal)
@@ -121,7 +121,7 @@ def _measure(
 
 
 def _conclude(
-    trials: Sequence[Trial], header: Header, guard: Guard, recipe: Recipe, journal: Journal, apply: bool
+    trials: Sequence[Trial], header: Header, guard: FileGuard, recipe: Recipe, journal: Journal, apply: bool
 ) -> SourceReport:
     report = SourceReport(best={}, trials=tuple(trials), source="tuned", checked="none")
     problems = []

@@ -40,13 +40,15 @@ def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, d
         is_touched = False
         for path, files in _by_entry(folder).items():
             if stored := known.get(path):
-                doomed = files if wanted.admits(stored.entry.key) and (stored.stale or not stale) else []
+                removable = files if wanted.admits(stored.entry.key) and (stored.stale or not stale) else []
             else:  # A journal with no entry is not stale: whoever was tuning may come back to it.
-                doomed = [file for file in files if _may_be_wanted(path, wanted) and not (stale and _is_journal(file))]
-            if not doomed:
+                removable = [
+                    file for file in files if _may_be_wanted(path, wanted) and not (stale and _is_journal(file))
+                ]
+            if not removable:
                 continue
             try:
-                _remove(path, doomed, stored, dry_run=dry_run)
+                _remove(path, removable, stored, dry_run=dry_run)
             except LockHeld:
                 cleared.kept[path] = "it is being tuned"
             except _Keep as reason:
@@ -55,7 +57,7 @@ def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, d
                 cleared.failed[path] = error.strerror or str(error)
             else:
                 is_touched = True
-                (cleared.entries if stored else cleared.leftovers).extend([path] if stored else doomed)
+                (cleared.entries if stored else cleared.leftovers).extend([path] if stored else removable)
         if is_touched and not dry_run:
             _remove_unused_commit_lock(folder)
     if wanted == Filter() and not stale:

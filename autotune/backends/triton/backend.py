@@ -77,11 +77,11 @@ class TritonBackend:
         return target, backend
 
     def build(self, config: Config, call: Call) -> CompiledTriton:
-        rehearsed = _rehearse_hook(config, call) if isinstance(self.target, JITFunction) else None
-        if rehearsed is None:
+        hooked = _dry_run_hook(config, call) if isinstance(self.target, JITFunction) else None
+        if hooked is None:
             return CompiledTriton(self, config, None)
-        keywords = self.complete(call.grid, rehearsed.args, {**rehearsed.kwargs, **config})
-        return CompiledTriton(self, config, self.compile(call.grid, rehearsed.args, keywords))
+        keywords = self.complete(call.grid, hooked.args, {**hooked.kwargs, **config})
+        return CompiledTriton(self, config, self.compile(call.grid, hooked.args, keywords))
 
     def compile(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         kernel = self.target.run(*args, grid=grid, warmup=True, **keywords)
@@ -172,14 +172,14 @@ def _triton_revision() -> str:
     return digest(triton_key())
 
 
-class _Absent(torch.Tensor):
+class _MetaTensor(torch.Tensor):
     """A tensor's shape and dtype, with no memory for a hook to write to."""
 
     def data_ptr(self) -> NoReturn:
         raise RuntimeError("this tensor has no memory")
 
 
-def _rehearse_hook(config: Config, call: Call) -> Call | None:
+def _dry_run_hook(config: Config, call: Call) -> Call | None:
     """The call as the config's hook will leave it: the block shape that it gives a descriptor is compiled in.
 
     The hook gets copies of the descriptors and no real memory. If it cannot do without, the answer is None,
@@ -187,22 +187,22 @@ def _rehearse_hook(config: Config, call: Call) -> Call | None:
     """
     real: list[tuple[Any, Any]] = []
 
-    def absent(value: Any) -> Any:
+    def to_meta(value: Any) -> Any:
         if is_descriptor(value):
             real.append((value, value.base))
-            value.base = absent(value.base)
+            value.base = to_meta(value.base)
         elif isinstance(value, torch.Tensor):
             meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-            return meta.as_subclass(_Absent)
+            return meta.as_subclass(_MetaTensor)
         return value
 
     if config.pre_hook is None:
         return call
     own = call.with_own_descriptors()
     try:
-        rehearsal = own.map(absent)
+        on_meta = own.map(to_meta)
         if real:
-            config.pre_hook(rehearsal.hook_arguments(config))
+            config.pre_hook(on_meta.hook_arguments(config))
     except Exception:
         return None
     for descriptor, base in real:

@@ -27,7 +27,7 @@ WRITTEN, READ, SIZES = range(3)
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class LaunchSite:
     """One launch in a graph. Each argument and grid dimension is a constant or an `Operand`."""
 
     kernel: Any
@@ -35,7 +35,7 @@ class Site:
     kwargs: Mapping[str, Any]
     grids: GridTable
     read_only: frozenset[str]  # What the graph counts on being left as it was.
-    _vetted: set[Any] = field(default_factory=set)
+    _checked: set[Any] = field(default_factory=set)
 
     def launch(self, *operands: Sequence[Any]) -> None:
         def grid(meta: Mapping[str, Any]) -> tuple[int, ...]:
@@ -45,22 +45,22 @@ class Site:
 
         args = [_fill(value, operands) for value in self.args]
         binary = self.kernel[grid](*args, **{name: _fill(value, operands) for name, value in self.kwargs.items()})
-        if binary not in self._vetted:
-            self._vet(binary)
+        if binary not in self._checked:
+            self._check_writes(binary)
 
-    def _vet(self, binary: Any) -> None:
+    def _check_writes(self, binary: Any) -> None:
         if binary is not None and (surprises := sorted(self.read_only.intersection(access_of(binary).writes or ()))):
             raise RuntimeError(
                 f"{self.kernel.base_fn.__name__} wrote to {', '.join(surprises)}, which it only read when "
                 f"torch.compile traced it. Name it in the decorator's restore_value."
             )
-        self._vetted.add(binary)
+        self._checked.add(binary)
 
 
-_sites: dict[str, Site] = {}
+_sites: dict[str, LaunchSite] = {}
 
 
-def register(site: Site) -> str:
+def register(site: LaunchSite) -> str:
     """The name that the graph holds. It is the same in every process, so that Inductor's cache can hit."""
     content = encode([site.args, list(site.kwargs.items())]), site.grids, sorted(site.read_only)
     name = f"{site.kernel.base_fn.__name__}#{digest(repr(content))}"

@@ -18,7 +18,7 @@ _USUAL = {"num_ctas": 1}  # And None for any other option.
 
 def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     """A `triton.Config`, if one is known for every call of this graph and torch would launch it as we do."""
-    if not all(_is_settled(kernel, name, value) for name, value in traced.named.items()):
+    if not all(_is_static(kernel, name, value) for name, value in traced.named.items()):
         return None
     try:
         selection, built = kernel.tuner.resolve(sample, policy := default_policy(), may_measure=False)
@@ -32,7 +32,7 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     return None
 
 
-def _is_settled(kernel: Any, name: str, value: Any) -> bool:
+def _is_static(kernel: Any, name: str, value: Any) -> bool:
     """Whether all that the choice needs of this argument is the same in every call of the graph."""
     key_builder, is_tensor = kernel.tuner.key_builder, isinstance(value, torch.Tensor)
     if is_descriptor(value) or (is_tensor and key_builder.watches(name)):  # No guard holds its alignment.

@@ -13,7 +13,7 @@ from triton.runtime.autotuner import autotune as tritons_autotune
 from autotune.core.call import Call, is_descriptor
 from autotune.core.config import Config
 from autotune.frontend.torch_compile import custom_op
-from autotune.frontend.torch_compile.custom_op import READ, SIZES, WRITTEN, Operand, Site, tabulate
+from autotune.frontend.torch_compile.custom_op import READ, SIZES, WRITTEN, LaunchSite, Operand, tabulate
 from autotune.frontend.torch_compile.inlining import aliases_of, sample_of, winner_to_inline
 from autotune.frontend.torch_compile.tracers import DynamoTracer, Tracer
 from autotune.runners.compile_pool import CompilePool
@@ -71,7 +71,7 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
     positional = dict(zip(kernel.arg_names, args, strict=False))
     arguments = {**kernel._parameters.defaults, **positional, **kwargs}
     configs = itertools.chain(kernel.tuner.config_set, allowed if kernel.tuner.config_set.pruning else ())
-    site = Site(
+    site = LaunchSite(
         kernel,
         [record(traced, name) for name, traced in positional.items()],
         {name: record(traced, name) for name, traced in kwargs.items()},

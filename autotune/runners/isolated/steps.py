@@ -92,7 +92,7 @@ class Steps:
         crashed = thread and int(thread[1], 16)
         steps = sorted(self.open.values(), key=lambda step: (step.thread != crashed, step.stage == "compiling"))
         is_in_compiler = any(step.stage == "compiling" and crashed in (None, step.thread) for step in steps[:1])
-        lines = [_how(status.status) + " while compiling" * is_in_compiler]
+        lines = [_describe_exit(status.status) + " while compiling" * is_in_compiler]
         lines += [thread[2].strip()] if thread and thread[2] else []
         lines.append("\n".join(output.strip().splitlines()[-_LINES_SHOWN:])[-LONGEST_MESSAGE:])
         crash = self._crash("\n".join(lines).strip(), steps)
@@ -106,7 +106,7 @@ class Steps:
         return WorkerCrash(message, [step.config for step in steps] or ran[-1:], ran, was_concurrent=len(self.open) > 1)
 
 
-def _how(status: int | None) -> str:
+def _describe_exit(status: int | None) -> str:
     if status is None:
         return "the worker vanished"
     if status >= 0:

@@ -31,7 +31,7 @@ class CrashTriage:
             if again := self._crash_of(suspect):
                 return self._mark_faulty(suspect, again) if again.suspects else self._count_unexplained(again)
         failing = crash.suspects[0]
-        if not crash.is_hang and (culprit := self._what_harms(failing, [c for c in crash.ran if c is not failing])):
+        if not crash.is_hang and (culprit := self._find_culprit(failing, [c for c in crash.ran if c is not failing])):
             message = f"after it had run, {failing} could not: {crash.message}"
             self.faulty[culprit.id] = Trial(config=culprit, status="fault", message=message)
         elif not (crash.was_concurrent and self._workers.halve_compile_threads()):  # Memory or the GIL may be short.
@@ -40,7 +40,7 @@ class CrashTriage:
                 if self._crashes[suspect.id] >= CRASH_LIMIT:
                     self._mark_faulty(suspect, crash)
 
-    def _what_harms(self, failing: Config, earlier: Sequence[Config]) -> Config | None:
+    def _find_culprit(self, failing: Config, earlier: Sequence[Config]) -> Config | None:
         """By bisection, the config that leaves a worker unable to run the victim."""
         while earlier and self._crash_of(failing, after=earlier):
             if len(earlier) == 1:

@@ -49,7 +49,7 @@ class Table:
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """The number of each row's first line, and its cells. Empty cells at its end are left out."""
-        below = ("\n" if _is_aside(line) else f"{line}\n" for line in self.lines[self.header_line :])
+        below = ("\n" if _is_not_data(line) else f"{line}\n" for line in self.lines[self.header_line :])
         reader = _reader(itertools.chain(below, [_END]), self.separator)
         line = self.header_line + 1
         try:
@@ -153,5 +153,5 @@ def _is_comment(line: str) -> bool:
     return _COMMENT.match(line) is not None
 
 
-def _is_aside(line: str) -> bool:
+def _is_not_data(line: str) -> bool:
     return _is_comment(line) or _RULE.fullmatch(line) is not None

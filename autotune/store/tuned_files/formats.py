@@ -34,8 +34,8 @@ class Contents:
         for column in _NUMERIC:  # As text, perhaps with a decimal comma.
             if isinstance(text := row.get(column), str) and is_number(number := from_cell(text.replace(",", "."))):
                 row[column] = number
-        if flaw := _flaw(row):
-            self.unreadable.append((line, flaw))
+        if problem := _problem_with(row):
+            self.unreadable.append((line, problem))
         else:
             self.rows.append((line, row))
 
@@ -94,7 +94,7 @@ def widened(columns: Sequence[str], rows: Iterable[Row]) -> list[str]:
     return merged
 
 
-def _flaw(row: Row) -> str | None:
+def _problem_with(row: Row) -> str | None:
     version, parameters = row.get("format"), row.get("parameters") or []
     if is_number(version) and version > FORMAT:
         return f"it has format {version}, and this release reads up to {FORMAT}"

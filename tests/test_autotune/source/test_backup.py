@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotune.source import FileConflict
-from autotune.source.backup import LARGEST_FILE_BYTES, Guard
+from autotune.source.backup import LARGEST_FILE_BYTES, FileGuard
 from autotune.source.rewrite import Header
 
 ORIGINAL, CANDIDATE = b"#define X 1024\n", b"#define X 8\n"
@@ -74,7 +74,7 @@ def test_rewriting_then_restoring_is_the_identity(lines, line_end, encoding, mod
         file = Path(folder, "a.h")
         file.write_bytes(saved(old))
         file.chmod(mode)
-        with Guard(file) as guard:
+        with FileGuard(file) as guard:
             guard.write(Header("a.h", guard.original, [(name, []) for name in new]).content(new))
             assert file.read_bytes() == saved(new)
             assert Header("a.h", file.read_bytes(), [(name, []) for name in old]).content(old) == saved(old)
@@ -84,7 +84,7 @@ def test_rewriting_then_restoring_is_the_identity(lines, line_end, encoding, mod
 def test_links_stay_links(file, tmp_path):
     (tmp_path / "soft.h").symlink_to("a.h")
     os.link(file, tmp_path / "hard.h")
-    with Guard(tmp_path / "soft.h") as guard:
+    with FileGuard(tmp_path / "soft.h") as guard:
         guard.write(CANDIDATE)
         guard.keep()
     assert os.readlink(tmp_path / "soft.h") == "a.h"
@@ -93,7 +93,7 @@ def test_links_stay_links(file, tmp_path):
 
 def test_a_link_that_an_editor_replaces_is_left_and_its_target_restored(file, tmp_path):
     (link := tmp_path / "soft.h").symlink_to("a.h")
-    with pytest.raises(FileConflict, match="no longer leads to"), Guard(link) as guard:
+    with pytest.raises(FileConflict, match="no longer leads to"), FileGuard(link) as guard:
         guard.write(CANDIDATE)
         link.unlink()
         link.write_bytes(b"mine")
@@ -108,11 +108,11 @@ def test_a_read_only_file_is_tuned_by_its_owner_and_stays_read_only():
             os.seteuid(65534)
         file.write_bytes(ORIGINAL)
         file.chmod(0o400)
-        with Guard(file) as guard:
+        with FileGuard(file) as guard:
             guard.write(CANDIDATE)
             assert file.read_bytes() == CANDIDATE and guard.backup.stat().st_mode & 0o777 == 0o400
         os.chmod(folder, 0o500)
-        with pytest.raises(OSError, match="cannot keep a backup"), Guard(file) as guard:
+        with pytest.raises(OSError, match="cannot keep a backup"), FileGuard(file) as guard:
             guard.write(CANDIDATE)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -126,7 +126,7 @@ def test_a_file_that_cannot_be_written_gets_no_backup_left_beside_it(file, monke
         raise PermissionError(errno.EACCES, "Permission denied", str(path))
 
     monkeypatch.setattr("autotune.source.backup._open_to_write", as_if_it_were_anothers)
-    with pytest.raises(PermissionError) as caught, Guard(file) as guard:
+    with pytest.raises(PermissionError) as caught, FileGuard(file) as guard:
         guard.write(CANDIDATE)
     assert contents(file.parent) == {"a.h": ORIGINAL} and "restore" not in str(caught.value)
 
@@ -136,7 +136,7 @@ def test_make_sees_every_write_and_the_restore_however_soon_they_follow_a_build(
         return subprocess.run(["make", "-q"], cwd=tmp_path).returncode == 0
 
     (tmp_path / "Makefile").write_text("out: a.h\n\ttouch out\n")
-    with Guard(file) as guard:
+    with FileGuard(file) as guard:
         for number in range(10):
             (tmp_path / "out").touch()
             guard.write(b"%d" % number)
@@ -148,7 +148,7 @@ def test_make_sees_every_write_and_the_restore_however_soon_they_follow_a_build(
 
 def test_a_write_waits_for_the_next_tick_of_a_coarse_clock(file, monkeypatch):
     tick, fstat = 300_000_000, os.fstat
-    with Guard(file) as guard, monkeypatch.context() as patch:
+    with FileGuard(file) as guard, monkeypatch.context() as patch:
         patch.setattr(os, "fstat", lambda fd: types.SimpleNamespace(st_mtime_ns=fstat(fd).st_mtime_ns // tick * tick))
         for _ in range(2):
             file.touch()
@@ -166,7 +166,7 @@ def test_death_before_any_step_is_recovered_from(file):
 
         steps = itertools.count()
         sys.setprofile(die_in_time)
-        with Guard(file) as guard:
+        with FileGuard(file) as guard:
             guard.write(CANDIDATE)
             guard.write(b"#define X 1000000\n")
 
@@ -174,7 +174,7 @@ def test_death_before_any_step_is_recovered_from(file):
     for step in itertools.count():
         status = in_child(lambda step=step: tune_until(step))
         left.add(file.read_bytes())
-        with Guard(file) as guard:
+        with FileGuard(file) as guard:
             assert guard.original == ORIGINAL and contents(file.parent) == {"a.h": ORIGINAL}
         if status != -signal.SIGKILL:
             break
@@ -183,7 +183,7 @@ def test_death_before_any_step_is_recovered_from(file):
 
 def test_a_ledger_of_format_1_is_read(tmp_path, logged):
     shutil.copytree(Path(__file__).with_name("samples"), tmp_path / "tree")
-    with Guard(tmp_path / "tree" / "a.h"):
+    with FileGuard(tmp_path / "tree" / "a.h"):
         assert contents(tmp_path / "tree") == {"a.h": ORIGINAL}
     assert logged()[0].startswith("recovered")
 
@@ -201,7 +201,7 @@ def test_recovery_in_doubt_touches_neither_file(tmp_path, name, old, new, error)
     tree = shutil.copytree(Path(__file__).with_name("samples"), tmp_path / "tree")
     (tree / name).write_bytes((tree / name).read_bytes().replace(old, new))
     before = contents(tree)
-    with pytest.raises(FileConflict, match=error), Guard(tree / "a.h"):
+    with pytest.raises(FileConflict, match=error), FileGuard(tree / "a.h"):
         pass
     assert all((tree / name).read_bytes() == before[name] for name in ("a.h", "a.h.autotune-backup"))
 
@@ -209,12 +209,12 @@ def test_recovery_in_doubt_touches_neither_file(tmp_path, name, old, new, error)
 def test_a_backup_that_is_gone_is_told_of(tmp_path, logged):
     tree = shutil.copytree(Path(__file__).with_name("samples"), tmp_path / "tree")
     (tree / "a.h.autotune-backup").unlink()
-    with Guard(tree / "a.h"):
+    with FileGuard(tree / "a.h"):
         assert contents(tree) == {"a.h": CANDIDATE} and "its backup is gone" in logged()[0]
 
 
 def test_a_checkout_during_a_run_leaves_nothing(file):
-    with pytest.raises(FileConflict, match="was changed"), Guard(file) as guard:
+    with pytest.raises(FileConflict, match="was changed"), FileGuard(file) as guard:
         guard.write(CANDIDATE)
         file.write_bytes(ORIGINAL)
         guard.write(b"next")
@@ -222,7 +222,7 @@ def test_a_checkout_during_a_run_leaves_nothing(file):
 
 
 def test_a_deleted_file_stays_deleted_and_its_backup_is_kept(file):
-    with pytest.raises(FileConflict, match="autotune-backup"), Guard(file) as guard:
+    with pytest.raises(FileConflict, match="autotune-backup"), FileGuard(file) as guard:
         guard.write(CANDIDATE)
         file.unlink()
     assert contents(file.parent) == {"a.h.autotune-backup": ORIGINAL}
@@ -230,22 +230,22 @@ def test_a_deleted_file_stays_deleted_and_its_backup_is_kept(file):
 
 def test_a_backup_and_ledger_that_the_build_cleans_away_are_made_again(file):
     def clean_then_die():
-        guard = Guard(file).__enter__()
+        guard = FileGuard(file).__enter__()
         guard.write(CANDIDATE)
         for stray in file.parent.glob("*.autotune-*"):
             stray.unlink()
         guard.write(b"next")
 
     assert in_child(clean_then_die) == 0
-    with Guard(file):
+    with FileGuard(file):
         assert contents(file.parent) == {"a.h": ORIGINAL}
 
 
 def test_a_file_saved_again_by_renaming_is_still_locked(file, tmp_path):
-    with Guard(file) as guard:
+    with FileGuard(file) as guard:
         guard.write(CANDIDATE)
         Path(shutil.copy(file, tmp_path / "draft")).replace(file)
-        with pytest.raises(FileConflict, match="another run"), Guard(file):
+        with pytest.raises(FileConflict, match="another run"), FileGuard(file):
             pass
     assert contents(tmp_path) == {"a.h": ORIGINAL}
 
@@ -254,7 +254,7 @@ def test_a_file_saved_again_by_renaming_is_still_locked(file, tmp_path):
 def test_a_disk_that_fills_leaves_the_original(file, room):
     def write_too_much():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
-        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)), Guard(file) as guard:
+        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)), FileGuard(file) as guard:
             guard.write(CANDIDATE * 200)
 
     assert in_child(write_too_much) == 0
@@ -265,5 +265,5 @@ def test_a_huge_file_or_a_pipe_is_refused_at_once(file, tmp_path):
     os.truncate(file, LARGEST_FILE_BYTES + 1)
     os.mkfifo(tmp_path / "pipe")
     for name, error in ("a.h", "larger than 8 MiB"), ("pipe", "not a regular file"), ("gone", "does not exist"):
-        with pytest.raises(ValueError, match=error), Guard(tmp_path / name):
+        with pytest.raises(ValueError, match=error), FileGuard(tmp_path / name):
             pass
