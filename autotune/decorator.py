@@ -1,4 +1,4 @@
-"""`@autotune`."""
+"""The `@autotune` decorator, which picks a backend and a wrapper for what it decorates."""
 
 import importlib.util
 import os
@@ -56,11 +56,11 @@ def autotune(
             shape, and every int, bool or str. Dtypes and the device always count.
         prune_configs_by: `early_config_prune`, `perf_model` and `top_k`, as in Triton.
         reset_to_zero: Arguments to zero before each trial. The real launch gets the caller's values.
-        restore_value: Arguments to put back before each trial. Seldom needed: that is done for all.
+        restore_value: Arguments to put back before each trial. Seldom needed: written arguments always are.
         pre_hook: `f(arguments, reset_only=False)`, called before each trial run.
         post_hook: `f(arguments, exception)`, called after each trial run.
-        warmup: Milliseconds of warm-up for each config, in place of the race.
-        rep: Milliseconds of timed runs for each config, in place of the race.
+        warmup: Milliseconds of warm-up for each config, instead of adaptive timing.
+        rep: Milliseconds of timed runs for each config, instead of adaptive timing.
         use_cuda_graph: Time replays of a captured graph.
         do_bench: `f(call, quantiles=...)` giving milliseconds. It is then the only judge of speed.
         cache_results: Keep winners on disk.
@@ -70,7 +70,7 @@ def autotune(
         reference: Gives the right answer. It names the kernel arguments that it wants.
         rtol: Replaces the relative part of the default tolerance.
         atol: Makes the bound `atol + rtol * |ref|`.
-        max_mismatch: The fraction of elements let off.
+        max_mismatch: The fraction of elements that may exceed the tolerance.
         manual_check: `f(out, ref, ...)` in place of the tolerance. Rejects with false or `AssertionError`.
         check: False turns all checking off.
         budget: The most distinct configs to try, failed ones included.
@@ -78,10 +78,10 @@ def autotune(
         strategy: "exhaustive", "random" or "model". "auto" tries all of a list, or of a `Space` of up to 100, unless
             `budget` is smaller; otherwise it searches with the model, 100 configs by default.
         seed: The same seed and the same timings give the same trials.
-        warmup_iters: A fixed number of warm-up runs, in place of the race.
-        iters: A fixed number of timed runs, in place of the race.
-        isolate: Try candidates in a worker process, so that a crash costs one config. Default: `AUTOTUNE_ISOLATE`.
-        timeout: Seconds that a candidate gets to compile, and for each run; 60 by default. Implies `isolate`.
+        warmup_iters: A fixed number of warm-up runs, instead of adaptive timing.
+        iters: A fixed number of timed runs, instead of adaptive timing.
+        isolate: Try configs in a worker process, so that a crash costs one config. Default: `AUTOTUNE_ISOLATE`.
+        timeout: Seconds that a config gets to compile, and for each run; 60 by default. Implies `isolate`.
         workers: Compile threads. Default: this process's share of the cores.
     """
     given, declared = dict(locals()), parse_configs(configs)
@@ -103,7 +103,7 @@ def autotune(
 
 
 def _wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
-    """Pick the backend and the wrapper. They are imported here because they import torch, and some import Triton."""
+    """Pick the backend and the wrapper. Both are imported here because they import torch, and some import Triton."""
     require_own_profiler()
     from autotune.backends.factory import FactoryBackend
     from autotune.backends.function import FunctionBackend

@@ -1,4 +1,4 @@
-"""Make `triton.autotune` ours, for kernels that cannot be edited."""
+"""Replaces `triton.autotune` with our decorator, for kernels that cannot be edited."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from autotune.decorator import autotune
 
 
 class Patch:
-    """In force until `undo()`, or the end of its `with` block."""
+    """The replacement of `triton.autotune`, which lasts until `undo()` or the end of the `with` block."""
 
     def __init__(self) -> None:
         self._undoing = contextlib.ExitStack()
         self._undoing.callback(when_imported("triton", self._apply))
 
     def undo(self) -> None:
-        """Put back what was there. Kernels that were decorated meanwhile stay ours."""
+        """Put Triton's decorator back. Kernels that were decorated meanwhile keep our autotuner."""
         self._undoing.close()
 
     def __enter__(self) -> Patch:
@@ -48,7 +48,7 @@ def patch_triton() -> Patch:
 
 @functools.wraps(autotune)  # Libraries look in the signature for the parameters that they may pass.
 def _autotune_or_tritons(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-    """We refuse some slips that Triton lets pass, and a library's user cannot correct them."""
+    """Our decorator, or Triton's if ours refuses a mistake that Triton accepts. A library's user cannot fix that."""
 
     def decorate(fn: Any) -> Any:
         try:

@@ -11,7 +11,7 @@ _lock = threading.Lock()
 
 
 def remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:
-    """Add to a plain dict, which is the fastest to read, and drop its oldest item when it is full."""
+    """Add an item to a plain dict, which is the fastest to read. A full dict first drops its oldest item."""
     with _lock:
         if key not in table and len(table) >= LIMIT:
             del table[next(iter(table))]

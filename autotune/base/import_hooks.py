@@ -1,4 +1,4 @@
-"""Act on a module without being the one to import it."""
+"""Runs a function when some other code imports a module, and finds a module's attributes by name."""
 
 import contextlib
 import importlib.util
@@ -12,7 +12,7 @@ Action = Callable[[ModuleType], None]
 
 
 def when_imported(name: str, act: Action) -> Callable[[], None]:
-    """Call `act` now if the module is loaded, and else as soon as it is. Returns a function that calls that off."""
+    """Call `act` now if the module is loaded, or else when it is. Returns a function that cancels the call."""
     finder = _Finder(name, act)
     if module := sys.modules.get(name):
         act(module)
@@ -22,7 +22,7 @@ def when_imported(name: str, act: Action) -> Callable[[], None]:
 
 
 class _Finder:
-    """An entry of `sys.meta_path` that lets the others find the module, and wraps their loader."""
+    """An entry of `sys.meta_path` that lets the other finders locate the module, and wraps their loader."""
 
     def __init__(self, name: str, act: Action) -> None:
         self._name, self._act = name, act

@@ -1,4 +1,4 @@
-"""The `autotune` logger. Warnings go through it too, so that no filter can turn one into a failed call."""
+"""The `autotune` logger. Warnings are logged too, so that no warnings filter can turn one into an exception."""
 
 import logging
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""What the environment decides. Variables are read when they are needed, not at import."""
+"""The settings that come from environment variables. Each is read when it is needed, not at import."""
 
 import contextlib
 import math

@@ -13,7 +13,7 @@ def decode_text(content: bytes, *, wide: bool = False) -> tuple[str, str]:
     """A file's text and its encoding. `wide` is for UTF-16 or UTF-32 that may lack a byte order mark."""
     import charset_normalizer  # Slow to import, and most programs read no such file.
 
-    # Code and tables look like noise to it, so no reading is refused for that, and only wide text is sampled.
+    # The library takes code and tables for noise, so its noise threshold is off, and only wide text is sampled.
     encodings, sample = (_WIDE_ENCODINGS, 512) if wide else (_ENCODINGS, 1)
     options: dict[str, Any] = {"threshold": math.inf, "steps": 1, "chunk_size": sample, "preemptive_behaviour": False}
     match = charset_normalizer.from_bytes(content, cp_isolation=encodings, **options).best()
@@ -21,7 +21,7 @@ def decode_text(content: bytes, *, wide: bool = False) -> tuple[str, str]:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Control characters are spelled out: a terminal would obey them, and a page would hide them."""
+    """The text with control characters escaped, since a terminal would obey them and a page would hide them."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() or letter in keep else repr(letter)[1:-1] for letter in text)
@@ -40,7 +40,7 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 
 def bounded(us: float | None) -> float:
-    """A time that can be divided by, and has a logarithm: a user's timer may give anything from 0 up."""
+    """The time clamped to a range that is safe for division and logarithms. A user's timer may return 0."""
     return min(us, 1e15) if us is not None and us > 1e-3 else 1e-3
 
 
@@ -73,7 +73,7 @@ def varying(mappings: Sequence[Mapping[str, object]]) -> list[str]:
 
 
 def telling_apart(signatures: Sequence[Mapping[str, object]]) -> list[str]:
-    """The names that label each of these signatures. A shape or dtype that follows from the rest is left out."""
+    """The names that tell these signatures apart. A shape or dtype that follows from the other names is left out."""
     if not (names := varying(signatures)):
         return names_in(signatures)
     chosen = [name for name in names if "." not in name]

@@ -1,4 +1,4 @@
-"""The workers of a Dask cluster. Each Dask worker is a machine, which runs the same processes as a local run."""
+"""The pool for a Dask cluster. Each Dask worker is a machine, which runs the same processes as a local run."""
 
 import contextlib
 import queue
@@ -27,7 +27,7 @@ class _WorkerId(NamedTuple):
 
 @dataclass
 class _Machine:
-    # The future of its list of workers. Dask drops that when this client goes, however it goes, which ends them.
+    # A future of the machine's workers. Dask drops it when this client disconnects or dies, which ends the workers.
     workers: Any
     slots: int = 1
     starting: set[int] = field(default_factory=lambda: {0})
@@ -62,7 +62,7 @@ class DaskPool:
         except queue.Empty:
             return []
         machine = self._machines.get(slot.address)
-        if machine is None or machine.tasks.get(slot.number) is not task:  # It has been given up for lost.
+        if machine is None or machine.tasks.get(slot.number) is not task:  # The machine was already reported lost.
             return []
         try:
             slots, reply = machine.tasks.pop(slot.number).result(timeout=_TIMEOUT_SECONDS)

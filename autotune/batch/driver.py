@@ -1,4 +1,4 @@
-"""Hands out shapes, and takes in what comes of them. Every shape is tuned once on each model of device."""
+"""The driver, which hands shapes to workers and collects their results. Each shape is tuned once on each GPU model."""
 
 import contextlib
 import datetime
@@ -17,14 +17,14 @@ from autotune.store.cache import FileStore
 from autotune.store.tuned_files.rows import slot
 
 _POLL_SECONDS = 0.1
-_MOST_LOSSES = 3  # Of one shape, which may be what brings the nodes down.
+_MOST_LOSSES = 3  # Workers lost on one shape, which may itself be crashing the nodes.
 _MOST_RESTARTS = 64  # For one shape, on a GPU in exclusive-process mode, where each faulty config costs one or two.
-_TIMEOUT_SECONDS = 300  # With nothing being tuned, for a worker to start or for a lost one to be replaced.
+_TIMEOUT_SECONDS = 300  # How long an idle run waits for a worker to start, or for a lost worker's replacement.
 
 
 @dataclass
 class Summary:
-    """A shape counts once for each model of device."""
+    """The totals of a run. A shape counts once for each model of device."""
 
     tuned: int = 0
     already_done: int = 0

@@ -1,4 +1,4 @@
-"""From `OP` on the command line to an op, here or on another machine."""
+"""Loads the op that the command line names, on this machine or on another."""
 
 import atexit
 import importlib
@@ -27,7 +27,7 @@ _NO_HELP = ("<", os.path.dirname(__file__) + os.sep)  # Places that say nothing 
 
 @dataclass(frozen=True)
 class OpSource:
-    """`where` is a module, or the path of a file. Then `text` is its content, for machines that do not have it."""
+    """Where an op is defined: a module, or a file's path with its `text` for machines that lack the file."""
 
     where: str
     class_name: str
@@ -75,7 +75,7 @@ def bundled() -> dict[str, OpSource]:
 
 
 def find(name: str) -> OpSource:
-    """`name` is a bundled op, `module:Class` or `file.py:Class`."""
+    """The source of a bundled op, of `module:Class` or of `file.py:Class`."""
     where, _, class_name = name.rpartition(":")
     if where.endswith(".py"):
         return OpSource(os.path.abspath(where), class_name, read_bytes(Path(where)))
@@ -88,7 +88,7 @@ def find(name: str) -> OpSource:
 
 
 def layout(name: str) -> Callable[..., Any]:
-    """What writes another program's layout, from the op that offers it."""
+    """The function that exports to another program's format, from the bundled op that offers the format."""
     offered: dict[str, Callable[..., Any]] = {}
     for source in bundled().values():
         offered |= source.load().layouts

@@ -1,4 +1,4 @@
-"""The workers of one machine: processes that each see one GPU."""
+"""The pool for one machine, whose worker processes each see one GPU."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _EXIT_SECONDS = 5.0
 
 
 class Worker:
-    """A process is started at the first request, and again after a crash. It ends when this is closed or dropped."""
+    """A process that starts at the first request, and again after a crash. Closing or dropping this object ends it."""
 
     def __init__(self, plan: Plan, gpu: int | None, threads: int) -> None:
         self._plan, self._gpu, self._threads = plan, gpu, threads
@@ -39,7 +39,7 @@ class Worker:
         if self.connection is not None and self._process.poll() is not None:  # It died idle; no shape is to blame.
             self.close()
         self._request = request
-        with contextlib.suppress(ConnectionError):  # `receive` tells of it.
+        with contextlib.suppress(ConnectionError):  # `receive` reports the failure.
             (self.connection or self._start()).send(request)
 
     def receive(self) -> Reply:

@@ -1,4 +1,4 @@
-"""What passes between the driver and the processes that tune."""
+"""The messages between the driver and its workers."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ RowVersion = tuple[str, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """All of a run but its shapes. `changes` are to the options of every kernel."""
+    """Everything about a run except its shapes. `changes` override the options of every kernel."""
 
     source: OpSource
     devices: Sequence[str]
@@ -28,7 +28,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class DeviceGroup:
-    """A model of device, and the stamps that its rows get: one for each of the op's kernels."""
+    """A model of device, with the version that its rows get for each of the op's kernels."""
 
     name: str
     places: frozenset[RowVersion]
@@ -37,7 +37,7 @@ class DeviceGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelResult:
-    """What came of one kernel and signature. It is not `measured` if it was in the cache."""
+    """The result for one kernel and signature. `measured` is false if it came from the cache."""
 
     row: Row | None  # None if no config worked.
     measured: bool
@@ -47,7 +47,7 @@ class KernelResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What came of one shape."""
+    """The result for one shape."""
 
     results: Sequence[KernelResult] = ()
     failure: str | None = None
@@ -67,7 +67,7 @@ Reply = DeviceGroup | Outcome | Lost
 
 
 class Pool(Protocol):
-    """Workers. Each replies first with its `DeviceGroup`, then with an `Outcome` for each shape, until it is `Lost`."""
+    """A set of workers. Each replies with its `DeviceGroup`, then with an `Outcome` for each shape, or is `Lost`."""
 
     can_grow: bool
 
@@ -83,5 +83,5 @@ class Pool(Protocol):
 
 
 def version_of(row: Row) -> RowVersion:
-    """A row needs no more work while its stamp is current."""
+    """The cells that say how a row was tuned. A row needs no more work while they are current."""
     return texts(row, "kernel", *PLACE, *BUILD, "terms")

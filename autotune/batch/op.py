@@ -1,4 +1,4 @@
-"""An op: all that batch tuning needs to know of one operation."""
+"""`Op`, which tells batch tuning how to run one operation on a shape."""
 
 from __future__ import annotations
 
@@ -58,11 +58,11 @@ class Op:
         """Raise ValueError if the values do not go together."""
 
     def flops(self, shape: Any, launch: Any) -> float | None:
-        """Of one launch. `launch.kernel` and `launch.signature` say which, if `run` makes several."""
+        """The floating-point operations of one launch. `launch.kernel` and `launch.signature` identify the launch."""
         return None
 
     def bytes(self, shape: Any, launch: Any) -> float | None:
-        """The least that one launch must read and write."""
+        """The fewest bytes that one launch must read and write."""
         return None
 
 
@@ -76,7 +76,7 @@ def names_of(op: Op) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def plain(heading: str) -> str:
-    """The same for `top_k`, `TopK` and `top k`."""
+    """A heading without case, spaces or punctuation, so that `top_k`, `TopK` and `top k` match."""
     return re.sub(r"[\s_'-]", "", unicodedata.normalize("NFKC", heading).lower())
 
 
@@ -99,7 +99,7 @@ def sort_key(op: Op) -> Callable[[Shape], Shape]:
 
 
 def kernels_of(op: Op) -> list[TunedKernel]:
-    """The decorated kernels themselves, from under any `@triton.heuristics`."""
+    """An op's decorated kernels, unwrapped from any `@triton.heuristics`."""
     from autotune.frontend.kernel import TunedKernel  # It imports torch.
 
     found = []

@@ -1,4 +1,4 @@
-"""The tuned file of a run: what it already covers, and saving into it."""
+"""The files that a run writes: the tuned file, and the profile file of all trials."""
 
 import bisect
 import operator
@@ -16,17 +16,17 @@ from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key
 from autotune.store.tuned_files import formats, updating
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
 
-# A save rewrites the file. So that saving stays a small part of any run, the next waits for this many times as long.
+# A save rewrites the file. The next save waits this many times as long as the last took, which bounds the overhead.
 _SAVE_INTERVAL_FACTOR = 9
 _order = operator.attrgetter("order")
 
 
 @dataclass(eq=False)
 class _Item:
-    """A row, and what is slow to work out again for every save."""
+    """A row, with values that would be slow to recompute for every save."""
 
     row: Row
-    shapes: dict[Shape, None]  # The one that it was measured on is first. Empty if the row is not this op's.
+    shapes: dict[Shape, None]  # The measured shape comes first. Empty if the row is another op's.
     slot: RowVersion
     version: RowVersion
     order: tuple[Any, ...]
@@ -77,7 +77,7 @@ class Output:
                 for result in results:
                     if result.row is not None:
                         self._put(group, shape, result.row, result.measured)
-                for item in self._as_loaded.get(shape, ()):  # Of a kernel or signature that it no longer has.
+                for item in self._as_loaded.get(shape, ()):  # Rows of kernels that the op no longer calls.
                     if item.version not in group.versions and item.is_at(group):
                         self._remove(item)
             if (content := self._render()) != self._content:
@@ -170,7 +170,7 @@ class ProfileFile:
                 file.write("".join(f"{formats.render_row(self._path, self._columns, row)}\n" for row in rows))
 
     def _can_append(self, rows: Sequence[Row]) -> bool:
-        """Not if there are new columns, or another run has changed the header or was killed in mid-line."""
+        """Whether the rows need no new column, and no other run has changed the header or left a partial line."""
         if formats.widened(self._columns, rows) != self._columns or not self._path.exists():
             return False
         with self._path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Reading a file of shapes. A cell that could be read in two ways is an error, never a guess."""
+"""Reads a file of shapes. An ambiguous cell is an error, never a guess."""
 
 import functools
 import re
@@ -36,7 +36,7 @@ Cells = tuple[int, Sequence[tuple[str, str]]]  # A line, and for each of the op'
 
 
 class _Header:
-    """Where a table keeps the op's columns."""
+    """The positions of the op's columns in a table."""
 
     def __init__(self, path: Path, line: int, cells: Sequence[str], columns: Sequence[Column]) -> None:
         self._path, self._names = path, _headings(cells)
@@ -147,7 +147,7 @@ def _headings(cells: Sequence[str]) -> list[str]:
 
 
 def _without_remark(cells: Sequence[str], exempt: Collection[int]) -> list[str]:
-    """`64, 64, 64  # the first layer, twice`. In the places that are `exempt`, a # is only text."""
+    """The cells without a trailing comment, as in `64, 64  # layer 1`. In `exempt` positions, a # is only text."""
     for place, cell in enumerate(cells):
         if "#" in cell and place not in exempt and (remark := _REMARK.search(cell)):
             before = cell[: remark.start()].strip()

@@ -1,4 +1,4 @@
-"""Tuning one shape after another, in a process that has one device."""
+"""The batch worker, which tunes one shape after another in a process that has one device."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _MOST_NUMBERED = 100_000  # Numbering a space means walking it.
 
 
 def serve(connection: Connection, marker: int) -> None:
-    """Answer each shape, and None with the `DeviceGroup`. Each reply comes with whether it is this process's last.
+    """Answer each shape with its `Outcome`, and None with the `DeviceGroup`. Each reply says whether it is the last.
 
     The file `marker` is not empty while a tuning is under way that a new process could finish.
     """
@@ -85,7 +85,7 @@ class _Kernel:
 
 
 class ShapeTuner:
-    """`tune` must be called under `supervising(**changes)`."""
+    """Tunes an op's shapes in this process. `tune` must be called under `supervising(**changes)`."""
 
     def __init__(self, plan: Plan, device: str, threads: int) -> None:
         self._plan, self._op, self._device = plan, plan.source.load(), device
@@ -106,7 +106,7 @@ class ShapeTuner:
         shape, failure = named(self._op, values), None
         resolutions.clear()
         for kernel in kernels_of(self._op):
-            kernel.cache.clear()  # A warm call would tell the supervisor nothing.
+            kernel.cache.clear()  # A warm call would not report its resolution.
         torch.manual_seed(0)
         try:
             self._op.run(shape, self._device)
@@ -169,14 +169,14 @@ def _as_released(settings: TuningSettings) -> str:
 
 
 def _bucket_values(bucket: Any) -> object:
-    """A fingerprint takes our own functions by name, so it would miss the edges that they close over."""
+    """A bucket function, or for a built-in bucket its edges, which its fingerprint (only its name) would miss."""
     if getattr(bucket, "__module__", None) != bucket_from.__module__:
         return bucket
     return [_bucket_values(value) for value in inspect.getclosurevars(bucket).nonlocals.values() if value is not bucket]
 
 
 def _calls(op: Op) -> tuple[list[str], str]:
-    """What decides the calls that a shape makes. Not a fingerprint, which random tensors in a global would change."""
+    """The kernel names and source that decide a shape's calls. A fingerprint would change with random globals."""
     names = [kernel.tuner.spec.name for kernel in kernels_of(op)]
     try:
         return names, inspect.getsource(op.run)
@@ -201,7 +201,7 @@ def _sizes(value: Json) -> set[int]:
 
 
 def _device_lock_file(kind: str) -> str:
-    """Named for the device itself, so that other runs on this machine take turns with this one too."""
+    """The lock file for a device. It is named after the device, so that other runs on this machine share it."""
     device = device_at(kind)
     name = f"jit-autotune-{os.getuid()}-{device.uuid if isinstance(device, Gpu) else 'cpu'}.turn"
     return os.path.join(tempfile.gettempdir(), name)

@@ -1,7 +1,7 @@
 """The `autotune` command. Exit status 0: done. 1: something could not be tuned. 2: bad usage or input.
 
-Each module here is one command, and has `add_to(commands)`. All are imported for every command, so each imports
-what is slow only when it runs.
+Each module here is one command, and has `add_to(commands)`. All are imported for every command, so slow imports
+are inside the functions.
 """
 
 import argparse

@@ -41,7 +41,7 @@ def filter_from(arguments: argparse.Namespace) -> Filter:
 
 
 def select(arguments: argparse.Namespace) -> list[Stored]:
-    """The entries asked for. If there are none, says why."""
+    """The entries that the arguments select. If there are none, the reason is printed."""
     root, wanted = settings.cache_dir(), filter_from(arguments)
     found = survey(root)
     chosen = [each for each in found if wanted.admits(each.entry.key)]

@@ -19,7 +19,7 @@ _LARGEST_SIZE = 32768  # Its operands and their float32 reference take 18 GiB.
 
 @dataclass(frozen=True, kw_only=True)
 class Demo:
-    """What an entry point in the group `jit_autotune.demos` gives, as a context manager. It may be passed a size."""
+    """A kernel to demonstrate. An entry point in `jit_autotune.demos` is a context manager that yields a `Demo`."""
 
     title: str
     device: str

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     sys.modules["__main__"], source = main, loader.get_data(path)
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(main))
-    except (Exception, KeyboardInterrupt) as error:  # It is the script's, so it gets a traceback, less this frame.
+    except (Exception, KeyboardInterrupt) as error:  # Print the script's traceback, without this frame.
         frames = error.__traceback__ and error.__traceback__.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _patch_with_children() -> None:
-    """A process that `multiprocessing` spawns unpickles its preparation data before it imports the script again."""
+    """Patch Triton here and in spawned children, which unpickle their preparation data before the script runs."""
     from multiprocessing import spawn
 
     patch_triton()

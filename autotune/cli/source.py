@@ -71,7 +71,7 @@ def parse_params(params: Sequence[str]) -> dict[str, list[object]]:
 
 
 def _split(values: str) -> Iterator[str]:
-    """At the commas outside brackets, quotes and template arguments."""
+    """Split a list of values at the commas outside brackets, quotes and template arguments."""
     from autotune.source.c_parser import Code, tokenize
 
     code, start, at = Code(list(tokenize(values))), 0, 0
@@ -84,7 +84,7 @@ def _split(values: str) -> Iterator[str]:
 
 
 def _number_or_text(value: str) -> object:
-    """The search can tell which numbers are close. One that Python would spell otherwise, as 010, stays text."""
+    """The value as a number, so that the search can order it, unless Python would spell it differently, as 010."""
     for kind in int, float:
         with contextlib.suppress(ValueError, OverflowError):
             if str(number := kind(value)) == value and math.isfinite(number):

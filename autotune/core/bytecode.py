@@ -1,4 +1,4 @@
-"""Read from a function's bytecode which outside names it reads and changes, and what it imports."""
+"""Reads from a function's bytecode which outside names the function reads, changes and imports."""
 
 import ast
 import dis
@@ -17,7 +17,7 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
-    """A code object, and those of the functions and comprehensions inside it."""
+    """A code object, and the code objects of the functions and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -26,13 +26,13 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=1024)
 def global_names(code: CodeType) -> tuple[str, ...]:
-    """Those that it reads. `co_names` has the names of attributes too."""
+    """The globals that the code reads. `co_names` would include the names of attributes too."""
     steps = (step for inner in nested(code) for step in dis.get_instructions(inner))
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
 
 
 def changed_names(code: CodeType) -> set[str]:
-    """The globals, closure variables and attributes (as ".name") that it assigns, or changes in place."""
+    """The globals, closure variables and attributes (as ".name") that the code assigns, or changes in place."""
     changed: set[str | None] = set()
     for inner in nested(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
@@ -49,7 +49,7 @@ def changed_names(code: CodeType) -> set[str]:
 
 
 def imports(code: CodeType) -> Iterator[str]:
-    """The modules that it may import as it runs. Relative ones keep their dots."""
+    """The modules that the code may import as it runs. Relative names keep their dots."""
     for inner in nested(code):
         if dis.opmap["IMPORT_NAME"] in inner.co_code[::2]:
             steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
@@ -87,7 +87,7 @@ def _name_of(steps: Sequence[dis.Instruction], at: int) -> str | None:
 
 
 def names_in_source(fn: types.FunctionType, source: str | None = None) -> set[str]:
-    """The outside names that a compiler sees in the text. Bytecode lacks those of annotations."""
+    """The outside names in a function's source, which a JIT compiler reads. Bytecode lacks the names in annotations."""
     try:
         tree = ast.parse(textwrap.dedent(source or inspect.getsource(fn)))
     except (OSError, SyntaxError):

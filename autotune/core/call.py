@@ -19,7 +19,7 @@ _Kind = inspect.Parameter
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`named` has every argument, defaults included. `factory` is the call that made the callable, if one did."""
+    """A kernel's arguments. `named` includes defaults. `factory` is the call that made the callable, if any."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -43,14 +43,14 @@ class Call:
         return {**self.named, **self.launch, **config}
 
     def with_names(self, names: Sequence[str]) -> Call:
-        """This call of a factory's callable, with these names for its positional arguments. Any other call as it is."""
+        """This call of a factory's callable, with these names for its positional arguments. Other calls stay."""
         return self if self.factory is None else call_of_callable(self.factory, self.args, self.kwargs, names)
 
     def describe(self) -> str:
         return f"({', '.join(f'{name}={_brief(value)}' for name, value in self.named.items())})"
 
     def with_own_descriptors(self) -> Call:
-        """A config's hook sets a descriptor's block shape, so each config gets descriptors of its own."""
+        """This call with copies of its tensor descriptors, since each config's hook may set their block shapes."""
         return self.map(lambda value: copy_descriptor(value) if is_descriptor(value) else value)
 
 
@@ -96,7 +96,7 @@ def copy_descriptor(descriptor: Any) -> Any:
 
 @dataclass(frozen=True)
 class Parameters:
-    """A function's parameters: what it takes to put names to a call."""
+    """A function's parameters, for naming the arguments of its calls."""
 
     owner: str
     positional: tuple[str, ...] = ()
@@ -131,7 +131,7 @@ class Parameters:
     def bind(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], supplied: Collection[str] = (), *, whole: bool = True
     ) -> dict[str, Any]:
-        """Name a call's arguments. Those in `supplied` come from elsewhere; unless `whole`, others may too."""
+        """Name a call's arguments. Names in `supplied` may be missing, and unless `whole` any name may be."""
         named = dict(zip(self.positional, args, strict=False))
         if self.variadic:
             named[self.variadic] = args[len(named) :]
@@ -154,7 +154,7 @@ class Parameters:
 
 
 class Callback:
-    """`where`, `reference` or `manual_check`. The first `leading` parameters are given by position."""
+    """A user's `where`, `reference` or `manual_check`, which gets the `leading` values and then arguments by name."""
 
     def __init__(self, role: str, fn: Callable[..., Any], leading: Sequence[str] = ()) -> None:
         if not callable(fn):

@@ -23,7 +23,7 @@ class CodeBuilder:
     """Generated code under construction. Values enter it as closure variables, and never as text."""
 
     def __init__(self, *, varied: bool = False) -> None:
-        self.varied = varied  # Calls of this form have many values, so terms should be as coarse as they can be.
+        self.varied = varied  # Calls of this form have many values, so guards should be as coarse as they can be.
         self._constants: list[Any] = []
 
     def constant(self, value: object) -> str:

@@ -32,8 +32,11 @@ def parse_configs(configs: object) -> Space | list[Any]:
 
 
 class ConfigSet:
-    """`takes` are the keywords that the kernel accepts: a function gets a `triton.Config`'s `num_warps` only if
-    it asks for it. `show` turns a config into what a pruning function expects."""
+    """The configs that a kernel declares, with the rules for pruning them.
+
+    `takes` lists the `triton.Config` options, such as `num_warps`, that the kernel accepts. `show` converts a config
+    for a pruning function.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class ConfigSet:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether the declared list was changed in place. Pruning functions do that, and do not mean it to last."""
+        """Whether the declared list was changed in place. A change by a pruning function does not count."""
         if self._products or self.pruning:
             return False
         now = [self._read(config) for config in self.declared]
@@ -129,7 +132,7 @@ class ConfigSet:
 class ConfigView:
     """The configs that one call may use."""
 
-    filter = "where"  # What to blame if there are none.
+    filter = "where"  # The option to blame if no config is allowed.
 
     def __iter__(self) -> Iterator[Config]:
         raise NotImplementedError
@@ -138,12 +141,12 @@ class ConfigView:
         raise NotImplementedError
 
     def parts(self) -> list[dict[str, list[Json]]]:
-        """Products of encoded values that together hold every one of them."""
+        """Cartesian products of encoded values that together contain every allowed config."""
         raise NotImplementedError
 
     @property
     def id(self) -> str:
-        """Names this set without walking it, where a walk is slow. Otherwise empty."""
+        """A hash that identifies this set without enumerating it. Empty if the set is a list."""
         return ""
 
 

@@ -27,7 +27,7 @@ class NewerFormat(ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class Key:
-    """All that has to be the same for an entry to apply."""
+    """Everything that must match for a cache entry to apply to a call."""
 
     kernel: str
     code: str
@@ -46,10 +46,7 @@ class Key:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """A trial as stored. `check` identifies the check that was asked for, and `checked` is what came of it.
-
-    `timeout` is the limit that a trial with that status overran.
-    """
+    """A stored trial. `check` identifies the check that was asked for, and `checked` the check that was passed."""
 
     config: Mapping[str, Json]
     status: Status
@@ -60,7 +57,7 @@ class Record:
     check: str
     checked: Checked
     deviation: float | None = None
-    timeout: float | None = None
+    timeout: float | None = None  # The limit that the trial overran, if its status is "timeout".
 
     @classmethod
     def of(cls, trial: Trial, check: str = "", timeout: float | None = None) -> Record:
@@ -76,18 +73,18 @@ class Record:
 
     @property
     def is_dangerous(self) -> bool:
-        """Whether running its config again could take a process down."""
+        """Whether running the config again could crash or hang a process."""
         return self.status in ("fault", "timeout")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """`timer` identifies how the trials were timed, and `space` the `Space` that they cover, if they do."""
+    """A key's trials and winner. `timer` identifies the timer, and `space` the `Space` that was fully tried, if any."""
 
     key: Key
     timer: str
     space: str
-    declared_count: int  # Of all the configs, with their hash: more of them earn a new budget.
+    declared_count: int  # The number of declared configs, and below their hash. More configs renew the budget.
     declared: str
     seconds: float  # Spent on tuning so far.
     winner: str | None  # The id of a record.
@@ -95,7 +92,7 @@ class Entry:
     revision: str | None  # New with every commit.
 
     def following(self, other: Entry) -> Entry:
-        """This entry, marked as the one to replace `other`."""
+        """This entry with the revision of `other`, so that a commit replaces `other`."""
         return dataclasses.replace(self, revision=other.revision)
 
 
@@ -109,7 +106,7 @@ _RECORD_FIELDS: dict[str, Any] = {"config": dict, **_TRIAL_FIELDS, "check": str,
 
 
 def dumps(entry: Entry) -> str:
-    """One trial to a line, for people who read or diff it."""
+    """An entry as JSON, with one trial on each line for people who read or diff the file."""
     head = {
         "format": FORMAT,
         **_fields_of(entry.key, _KEY_FIELDS),
@@ -170,7 +167,7 @@ _UNLIKE = 2.0  # The distance for another device, dtype or flag: as much as a si
 
 
 def distance(ours: Key, theirs: Key) -> float:
-    """How unlike two keys are. Each doubling of a size adds 1."""
+    """How different two keys are. Each doubling of a size adds 1."""
     paths = sorted({*ours.signature, *theirs.signature})
     apart = sum(_apart(ours.signature.get(path), theirs.signature.get(path)) for path in paths)
     return apart + _UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.compiler != theirs.compiler)

@@ -41,7 +41,7 @@ def corrupts_context(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """The root cause first, since Triton wraps it in a source excerpt for each function on the way."""
+    """An error's message, root cause first. Triton wraps the cause in an excerpt for each function on the way."""
     chain = _chain(error)
     root = chain[-1]
     reason = getattr(root, "error_message", None) or str(root)
@@ -54,10 +54,7 @@ def describe(error: BaseException) -> str:
 
 
 def release_frames(error: BaseException) -> None:
-    """Free the frames, and so the tensors, of an error that has been dealt with.
-
-    From Python 3.12, one that was thrown into a context manager's generator is part of a reference cycle.
-    """
+    """Free a handled error's frames and their tensors. From Python 3.12, context managers leave them in a cycle."""
     error.__traceback__ = error.__context__ = None
 
 
@@ -69,8 +66,8 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 class WorkerError(Exception):
-    """Tuning cannot be done in a worker, through no fault of any config."""
+    """Tuning in a worker is impossible, and no config is to blame."""
 
 
 class UnexplainedCrashes(WorkerError):
-    """What kills the workers would kill the caller too."""
+    """Workers keep dying with no config running. The same cause would kill the caller too."""

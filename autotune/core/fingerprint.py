@@ -1,8 +1,8 @@
-"""Name code and values by what they are, so that the name is the same in another process or folder.
+"""Hashes code and values by content, so that the hash is the same in another process or folder.
 
-A function's fingerprint covers the helpers it calls and the values it closes over, and not its line number or
-path. It leaves out state, meaning whatever the code itself changes (a memo table, a call counter), and takes
-installed libraries by name and version.
+A function's fingerprint covers the helpers that it calls and the values that it closes over, but not its line number or
+path. State that the code itself changes, such as a call counter, is left out. Installed libraries count by name and
+version.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ class Fingerprint:
 
 
 def fingerprint(value: object, *, beside: Iterable[object] = ()) -> Fingerprint:
-    """`beside` is other code that runs with this one, and may change what this one reads."""
+    """The fingerprint of a value. `beside` is other code that runs with it, and may change the state that it reads."""
     describer = _Describer(value, frozenset())
     text = describer.describe(value)
     if describer.values_read:
@@ -61,7 +61,7 @@ def digest(text: str) -> str:
 
 
 def encode(value: object) -> Json:
-    """A value as JSON. It is only ever compared with the encoding of another, never turned back."""
+    """A value as JSON. Encodings are only compared with each other, and never decoded."""
     if value is None or type(value) in (int, bool, str):
         return value
     if isinstance(value, enum.Enum):
@@ -88,7 +88,7 @@ _changed_names = functools.lru_cache(maxsize=1024)(changed_names)
 
 
 class _Describer:
-    """Describes a value, and all it refers to, as text."""
+    """Describes a value, and everything that it refers to, as text."""
 
     def __init__(self, root: object, state: frozenset[str]) -> None:
         self._own_package = _own_package_of(root)
@@ -102,7 +102,7 @@ class _Describer:
     def describe(self, value: Any) -> str:
         if type(value) in _PLAIN:
             return repr(value)
-        if isinstance(value, (tuple, frozenset)):  # Whether equal ones are shared is an accident.
+        if isinstance(value, (tuple, frozenset)):  # Whether two equal tuples are one object is an accident.
             return self._collection(value)
         if id(value) in self._seen:
             return f"@{self._seen[id(value)][0]}"
@@ -168,7 +168,7 @@ class _Describer:
         return f"def({code},{defaults},{self._scope(dict(self._with_members(scope, names, set())))})"
 
     def _imported(self, name: str, package: str | None) -> str:
-        """A user's module that a function imports as it runs, by its text, since it may not be loaded yet."""
+        """The hash of a user's module that a function imports as it runs. The module may not be loaded yet."""
         try:
             name = importlib.util.resolve_name(name, package)
             top = importlib.util.find_spec(_package(name))
@@ -181,13 +181,13 @@ class _Describer:
             return ""
 
     def _with_members(self, scope: Mapping[str, Any], names: list[str], visited: set[int]) -> Iterator[tuple[str, Any]]:
-        """A scope, and what the code may reach through the user's modules in it, as in `helpers.tile`."""
+        """The items of a scope, and the members of modules that the code may use, as in `helpers.tile`."""
         for name, value in scope.items():
             yield name, value
             if isinstance(value, types.ModuleType) and id(value) not in visited:
                 visited.add(id(value))
                 members = {f"{name}.{member}": vars(value)[member] for member in names if member in vars(value)}
-                if self._is_library(value.__name__):  # Its device functions are compiled into the kernel.
+                if self._is_library(value.__name__):  # Only a library's device functions are kernel code.
                     others = [each for each in toolchains.loaded() if each.library != _package(value.__name__)]
                     members = {key: m for key, m in members.items() if any(t.is_device_function(m) for t in others)}
                 yield from self._with_members(members, names, visited)

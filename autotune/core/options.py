@@ -1,4 +1,4 @@
-"""The decorator's parameters, checked for what can be told without the kernel."""
+"""The decorator's parameters, with the checks that do not need the kernel."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Options:
     isolate: bool | None
     timeout: float | None
     workers: int | None
-    device_lock_file: str | None = None  # A lock file, by which processes on one device take turns to be timed.
+    device_lock_file: str | None = None  # Locked so that processes that share a device time one at a time.
 
     def __post_init__(self) -> None:
         for name in "pre_hook", "post_hook", "do_bench":
@@ -86,7 +86,7 @@ class Options:
 
     @property
     def time_limit(self) -> float | None:
-        """The seconds that a candidate gets in a worker, or None if candidates run in this process."""
+        """The seconds that a config gets for each step in a worker, or None if configs run in this process."""
         if self.timeout is not None:
             return float(self.timeout)
         return DEFAULT_TIMEOUT if (settings.isolates() if self.isolate is None else self.isolate) else None
@@ -147,7 +147,7 @@ Bucket = Callable[[Any], Any]
 
 
 def bucket_from(name: str, rule: object) -> Bucket:
-    """`rule` is "pow2", a list of edges, or a function. The first two take a shape one dimension at a time."""
+    """The bucket function for "pow2", a list of edges, or a function. The first two take shapes by dimension."""
     if callable(rule):
         return rule
     if isinstance(rule, str) and rule == "pow2":

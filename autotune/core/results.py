@@ -1,4 +1,4 @@
-"""What tuning tells its caller."""
+"""The results of a tuning: `Trial`, `Report` and `TuningError`."""
 
 import re
 from collections.abc import Iterable
@@ -21,9 +21,9 @@ _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|ALLOC_FAILED|can(no|')t 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """How one config fared. `us` is its median time, and `spread_us` the width of the middle 60% of its runs.
+    """The result of trying one config. `us` is the median time, and `spread_us` the width of the middle 60% of runs.
 
-    A trial that has a `metric` is ranked by that and not by its time: lower is better, unless `maximize`.
+    A trial with a `metric` is ranked by the metric instead of its time: lower is better, unless `maximize`.
     """
 
     config: Config
@@ -34,11 +34,11 @@ class Trial:
     maximize: bool = False
     message: str = ""
     checked: Checked = "none"
-    deviation: float | None = None  # Of a winner: its largest error, over the reference's largest magnitude.
+    deviation: float | None = None  # A winner's largest error, over the reference's largest magnitude.
 
     @property
     def cost(self) -> float | None:
-        """What tuning makes as low as it can."""
+        """The value that tuning minimises."""
         if self.metric is None:
             return self.us
         return -self.metric if self.maximize else self.metric
@@ -98,7 +98,7 @@ def ran_out_of_memory(message: str) -> bool:
 
 
 def reasons(trials: Iterable[Trial]) -> str:
-    """Why the trials failed, with the same reason told once."""
+    """A summary of why the trials failed, with similar failures grouped."""
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         shape = "".join(character for character in _headline(trial.message) if not character.isdigit())

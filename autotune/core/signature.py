@@ -1,4 +1,4 @@
-"""Which calls share a winner."""
+"""Signatures, which decide which calls share a winner."""
 
 import dataclasses
 import enum
@@ -22,7 +22,7 @@ _SIMPLE = frozenset({*SCALARS, bool, torch.Tensor})
 
 
 class _Counts(enum.IntEnum):
-    """How much of an argument counts. Each level includes those before it."""
+    """How much of an argument counts towards the signature. Each level includes the levels before it."""
 
     DTYPES = enum.auto()
     SHAPES = enum.auto()
@@ -32,8 +32,7 @@ class _Counts(enum.IntEnum):
 
 @dataclass(frozen=True)
 class KeyBuilder:
-    """Reads a call at two grains. Its signature picks the cache entry. Its situation also holds the exact
-    values that `where` and pruning look at, and picks the config within the entry."""
+    """Builds a call's cache signature, and the finer dispatch key that adds what `where` and pruning depend on."""
 
     key: Collection[str] | None
     buckets: Mapping[str, Bucket]
@@ -70,7 +69,7 @@ class KeyBuilder:
         return self.has_choice and (counts or self.watches(name))
 
     def guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:
-        """Expressions that are equal for two calls only if their situations are."""
+        """Expressions that are equal for two calls only if their dispatch keys are equal."""
         for name, variable, value in slots if self.has_choice else ():
             counts = self._counts(name)
             if self.watches(name):
@@ -89,7 +88,7 @@ class KeyBuilder:
                 yield variable
 
     def _shape_guard(self, name: str, variable: str, slots: Sequence[Slot], code: CodeBuilder) -> str:
-        """The exact shape is the quickest, for as long as there are few."""
+        """The guard for a tensor's shape: the exact shape, which is quickest, until many shapes have been seen."""
         if code.varied and not self.prunes:
             if name in self.buckets:
                 return f"{code.constant(self.buckets[name])}({variable}.shape)"
@@ -159,7 +158,7 @@ def _summary(value: Any, counts: _Counts) -> object:
 
 
 def _layout_of(value: Any) -> object:
-    """All that a filter can learn of an argument without reading its data."""
+    """Everything that a filter can learn about an argument without reading its data."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value.dtype, value.shape, value.stride(), value.storage_offset() * value.element_size() % 16
     if isinstance(value, np.ndarray):
@@ -168,7 +167,7 @@ def _layout_of(value: Any) -> object:
 
 
 def hashable(value: Any) -> object:
-    """Containers by content, tensors by identity, and what has no hash by its fingerprint."""
+    """A hashable stand-in for a value: containers by content, tensors by identity, other objects by fingerprint."""
     if isinstance(value, _ARRAYS):
         return "array", id(value)
     if isinstance(value, (tuple, list)):

@@ -33,14 +33,14 @@ class Product:
                 yield point
 
     def accepts(self, point: Mapping[str, Any], call: Call | None) -> bool:
-        """With no call, the filters that need a kernel argument are passed over."""
+        """Whether all filters accept a point. With no call, filters that need a kernel argument are skipped."""
         if call is None:
             return all(f(None, point) for f in self.filters if not f.takes_all and {*f.required} <= {*point})
         values = {**call.named, **point} if self.filters else point
         return all(f(call, values) for f in self.filters)
 
     def decode(self, encoded: Mapping[str, Json]) -> dict[str, Any] | None:
-        """The point that a file holds as `encoded`, if it is one of these. It does not walk the product."""
+        """The point that a file stores as `encoded`, or None if this product lacks it. Nothing is enumerated."""
         if encoded.keys() != self.axes.keys():
             return None
         try:

@@ -7,7 +7,7 @@ from autotune.base.text import bounded, duration, factor, names_in, printable
 
 
 class Tried(Protocol):
-    """A `Trial`, or the `Record` that stores one."""
+    """A `Trial`, or the `Record` that stores a trial."""
 
     @property
     def config(self) -> Mapping[str, object]: ...
@@ -24,7 +24,7 @@ class Tried(Protocol):
 
 
 def ranked(trials: Sequence[Tried], best: Mapping[str, object] | None) -> list[Tried]:
-    """The winner, the others that passed from the best down, then the failures."""
+    """The trials in display order: the winner, the other passing trials from best to worst, then the failures."""
     # Nothing says whether a higher metric is better, but the winner's is the best either way.
     top = next((trial.metric for trial in trials if trial.config == best), None) or 0
 
@@ -61,7 +61,7 @@ def cells(trials: Sequence[Tried], best: Mapping[str, object] | None, *, plain: 
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Columns set to the right, and a last one of free text, whose further lines start under its first."""
+    """The rows as lines, with right-aligned columns. The last column is free text, and may span several lines."""
     columns = [[printable(cell) for cell in row[:-1]] for row in rows]
     widths = [max(map(len, column)) for column in zip(*columns, strict=True)]
     for row, fixed in zip(rows, columns, strict=True):

@@ -24,7 +24,7 @@ from autotune.core.codegen import CodeBuilder, GuardExprs, Handler, unpack
 from autotune.frontend.untraced import untraced
 
 _VARIED_AFTER = 16
-# Is given the guard expressions. A variable among them has one value in all the calls that the handler gets.
+# Makes a handler from the guards. A variable that is itself a guard has the same value in all the handler's calls.
 HandlerFactory = Callable[[Collection[str]], Handler]
 
 
@@ -37,7 +37,7 @@ class _Form:
 
 
 class Dispatcher:
-    """Call `entry`. It goes to the handler remembered for a call whose `guards` were equal, or else to `miss`."""
+    """A table of handlers. `entry` calls the handler of an earlier call with equal guards, or else `miss`."""
 
     def __init__(self, guards: GuardExprs, name_at: Callable[[int], str], miss: Handler) -> None:
         self._guards, self._name_at, self._miss = guards, name_at, miss
@@ -48,7 +48,7 @@ class Dispatcher:
         self.entry: Handler = self._route
 
     def reset(self) -> None:
-        """For when the terms have changed. An `entry` that someone still holds finds nothing, and is routed."""
+        """Forget everything, after the guards have changed. An old `entry` that is still held then misses."""
         self.drop(None)
         self._forms.clear()
         self.entry = self._route
@@ -62,7 +62,7 @@ class Dispatcher:
     def remember(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], handler_for: HandlerFactory, key_id: str | None = None
     ) -> None:
-        """`handler_for` is given the terms. A variable among them has one value in all the calls that it gets."""
+        """Add a handler for the calls whose guards equal this call's."""
         form = self._forms.get(label := _label(args, kwargs))
         if form is None or form.misses == _VARIED_AFTER:
             form = self._generate(args, kwargs, misses=form.misses if form else 0)
@@ -78,12 +78,12 @@ class Dispatcher:
 
     @untraced
     def _route(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a call that is not of the latest form, or that is new."""
+        """Handle a call that is new, or whose form differs from the latest."""
         try:
             form = self._forms[_label(args, kwargs)]
             handler = self.table[form.key_of(args, kwargs)]
             self.entry = form.entry
-        except Exception:  # If the arguments are at fault, `miss` says how.
+        except Exception:  # If the arguments are invalid, `miss` raises a clear error.
             handler = self._miss
         return handler(grid, args, kwargs)
 

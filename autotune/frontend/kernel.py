@@ -1,4 +1,4 @@
-"""What the three kinds of decorated kernel have in common."""
+"""The base class of decorated Triton kernels, functions and factories, and the checks of their options."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
@@ -25,7 +25,7 @@ from profiler.closeness import validate_tolerance
 
 
 class TritonCache(dict[Any, Any]):
-    """Triton's `kernel.cache`: the winner of each signature seen. Clearing it makes the kernel look again."""
+    """Triton's `kernel.cache`: the winner of each signature seen. Clearing it makes the kernel look them up again."""
 
     def __init__(self, forget: Callable[[], None]) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class TritonCache(dict[Any, Any]):
 
 
 class TunedKernel:
-    """Triton's attributes and ours, over a `Tuner`."""
+    """A decorated kernel: a `Tuner`, a dispatch table, and the attributes of Triton's `Autotuner`."""
 
     best_config: Any = None
     kernel: Any = None  # What was compiled for the latest winner, for `profiler.inspect`.
@@ -139,14 +139,14 @@ class TunedKernel:
         return named
 
     def _publish(self, selection: Selection, compiled: Compiled, call: Call) -> Any:
-        """Record a choice in Triton's attributes. Returns the new `best_config`."""
+        """Record a selection in Triton's attributes. Returns the new `best_config`."""
         self.best_config, self.kernel = self._show(selection.config), compiled.kernel
         if selection.cacheable and not self.tuner.config_set.is_single:
             remember(self.cache, self._cache_key(call), self.best_config)
         return self.best_config
 
     def _cache_key(self, call: Call) -> tuple[Any, ...]:
-        """As in Triton: the key's values, then the dtypes."""
+        """A call's key in `kernel.cache`. As in Triton, it has the values of `key`, then the dtypes."""
         signature = self.tuner.key_builder.signature(call)
         order = {name: place for place, name in enumerate(self.keys)}
         paths = sorted(signature, key=lambda path: (path.endswith(".dtype"), order.get(path.partition(".")[0], 0)))
@@ -170,7 +170,7 @@ def validate(
     computed: Collection[str] = (),
     is_factory: bool = False,
 ) -> None:
-    """`computed` are parameters that heuristics fill in below the decorator."""
+    """Check the names in the options against the kernel's. `computed` are the parameters that heuristics fill in."""
     kernel = parameters.owner
     validate_tolerance(options.rtol, options.atol, options.max_mismatch)
     schedule_of(options)

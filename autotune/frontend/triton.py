@@ -1,4 +1,4 @@
-"""What `@autotune` makes of a Triton kernel."""
+"""What `@autotune` returns for a Triton kernel."""
 
 import dataclasses
 import functools
@@ -40,12 +40,14 @@ class TritonTuningError(TuningError, AutotunerError):  # type: ignore[misc]
 
 
 class _DoesNotCompile(Exception):
-    """The winner, for arguments that differ from those it was tuned on."""
+    """The winner does not compile for these arguments, which differ from the arguments that it was tuned on."""
 
 
 class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
-    """A warm launch is one lookup, from the arguments to a binary. Heuristics and a config's hook can change
-    what is compiled, so with those it is two: the config is looked up before they run, and the binary after."""
+    """A tuned Triton kernel. A warm launch is one lookup, from the arguments to a binary.
+
+    Heuristics and config hooks can change the binary, so they need two: the config before they run, the binary after.
+    """
 
     _error = TritonTuningError
     _backend: TritonBackend
@@ -156,10 +158,7 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         return kernel
 
     def _staged(self, config: Config, shown: Any, launch: Handler | None) -> Handler:
-        """A handler that adds a config to the call, runs its hook and the heuristics, and launches.
-
-        With no `launch`, the binary is looked up in the second table.
-        """
+        """A handler that adds a config, runs its hook and the heuristics, and calls `launch` or the binary table."""
         hook, values, complete = config.pre_hook, dict(config), self._backend.complete
         names, defaults, binaries = self.arg_names, self._parameters.defaults, self._binaries
 

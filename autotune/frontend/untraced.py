@@ -1,4 +1,4 @@
-"""Keep torch.compile out of the tuner, whose lookups and trials must really run."""
+"""Keeps `torch.compile` out of the tuner, whose lookups and trials must really run."""
 
 import contextlib
 from collections.abc import Callable

@@ -22,7 +22,7 @@ _FASTEST_SHOWN = 8
 
 
 def page(found: Sequence[Stored]) -> str:
-    """`found` is in the order that `survey` gives."""
+    """The HTML for these entries, which are in the order that `survey` gives."""
     groups = sorted(by_version(found), key=lambda group: (group[0].entry.key.kernel, -max(e.written for e in group)))
     kernels = {each.entry.key.kernel for each in found}
     return render(

@@ -23,7 +23,7 @@ def is_timed(record: Record) -> bool:
 
 
 class Plots:
-    """For an entry with at least one timed trial. All three have the same time axis."""
+    """The plots of an entry that has at least one timed trial. All three share the time axis."""
 
     def __init__(self, stored: Stored, *, tooltips: bool) -> None:
         self._tooltips = tooltips
@@ -59,7 +59,7 @@ class Plots:
         return frame.draw("progress", "Best so far", "trials, in order", marks)
 
     def effects(self) -> list[Markup]:
-        """One panel for each parameter that varies, from the one that matters most."""
+        """One panel for each parameter that varies, the most influential first."""
         panels = [self._effect(name) for name in self._names]
         return [panel for _, panel in sorted(panels, key=lambda each: -each[0])]
 
@@ -131,7 +131,7 @@ def _range(frame: Frame, x: float, times: Sequence[float], title: str, *, won: b
 
 
 def _by_value(records: Sequence[Record], name: str) -> list[tuple[str, list[Record]]]:
-    """In the order of the values. If there are many, neighbours share a group."""
+    """The records grouped by a parameter's value, in order. With many values, adjacent values share a group."""
     groups = defaultdict(list)
     for record in records:
         groups[str(record.config.get(name, "-"))].append(record)

@@ -1,4 +1,4 @@
-"""The parts that the plots are drawn from. Colours are classes, so the style sheet has both themes."""
+"""The SVG elements that plots are drawn from. Colours are CSS classes, so the style sheet has both themes."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ _MARK_GRID = 3  # Of marks that fall in one square this wide, one is drawn.
 
 @dataclass(frozen=True)
 class Frame:
-    """Time upwards on a log scale, under a lane for failures. Sideways, equal slots."""
+    """A plot's axes: time upwards on a log scale, below a lane for failures, and equal slots sideways."""
 
     fastest: float
     slowest: float
@@ -56,7 +56,7 @@ class Frame:
         )
 
     def numbers(self) -> Iterator[Markup]:
-        """Counts the slots from 1."""
+        """The labels that number the slots from 1."""
         every = next(step for power in range(12) for lead in (1, 2, 5) if (step := lead * 10**power) * 8 >= self.slots)
         for number in sorted({1, *range(every, self.slots + 1, every)}):
             yield label(f"{number:,}", self.x(number - 1), self.bottom + 16)

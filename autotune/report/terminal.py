@@ -14,7 +14,7 @@ from autotune.store.query import Stored, by_version
 
 
 def show(lines: Iterable[str]) -> None:
-    """Print, whatever the terminal's encoding, and whether or not anybody still reads."""
+    """Print lines, escaping what the terminal cannot encode, and ignoring a closed pipe."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         for line in lines:

@@ -1,4 +1,4 @@
-"""The winner across signatures: how each config that wins somewhere fares everywhere else."""
+"""The plot of winners across signatures, which shows how each winning config performs on the other signatures."""
 
 import bisect
 import math
@@ -21,7 +21,7 @@ _MOST_ROWS, _MOST_LABEL_LINES, _MOST_LINKS = 12, 6, 100
 
 
 class WinnerGrid:
-    """For entries that differ only in their signatures, which `names` tell apart."""
+    """The grid for entries that differ only in their signatures. `names` are the parts of the signature that vary."""
 
     def __init__(self, group: Sequence[Stored], names: Sequence[str]) -> None:
         self._group, self._names = group, names
@@ -30,7 +30,7 @@ class WinnerGrid:
         self.wins = Counter(each.winner.id for each in group if each.winner)
 
     def compromise(self) -> str:
-        """What it would cost not to tune by signature."""
+        """A sentence on what it would cost to use one config for all signatures."""
         timed = [column for column, each in enumerate(self._group) if each.winner and is_timed(each.winner)]
         if len(timed) < 2:
             return ""

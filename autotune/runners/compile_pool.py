@@ -1,4 +1,4 @@
-"""Compile threads that behave as the caller's thread does."""
+"""The compile threads, which take on the device and the modes of the caller's thread."""
 
 from __future__ import annotations
 
@@ -26,8 +26,7 @@ _MOST_RETRIES = 20
 
 
 class CompilePool:
-    """A new thread starts on device 0, with default modes. These take the device, stream and modes of the
-    thread that made the pool, and its context variables, which is where Triton keeps its allocator."""
+    """A thread pool pinned to its creator's device, stream, modes and context variables, such as Triton's allocator."""
 
     def __init__(self, device: Device, width: int | None) -> None:
         self.width = width or settings.compile_threads()

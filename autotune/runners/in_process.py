@@ -26,25 +26,25 @@ from autotune.runners.memory_guard import MemoryGuard
 from autotune.runners.request import RunRequest
 from autotune.runners.timers import Job, Time, Timer, timer_for
 
-# A crash loses the configs that were not yet timed, so timing comes this often. It has to stop the compilers.
+# A crash loses the configs that were not yet timed, so they are timed this often. Timing pauses the compilers.
 _CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS_WHILE_COMPILING = 1.0, 30.0
 _SLOWEST_HEALTHY_BUILD_SECONDS = 120.0
 _MOST_EARLIER_FINALISTS = 8
 
 
 class InProcessRunner:
-    """Use it in a `with` block: the caller's data is put back on the way out, however that comes."""
+    """A runner that uses the caller's own arguments. Leaving its `with` block always restores their data."""
 
     def __init__(self, request: RunRequest, observer: Observer, guard: MemoryGuard | None = None) -> None:
         self._request, self._observer, self._guard = request, observer, guard
         self._backend, self._call, self._options = request.backend, request.call, request.options
         self._device = self._backend.device(self._call)
         self._trials: dict[str, Trial] = {}
-        self._running: dict[str, LoadedConfig] = {}  # Those that have not failed.
+        self._running: dict[str, LoadedConfig] = {}  # The loaded configs that have not failed.
         self._jobs: dict[str, Job] = {}
         self._first_with: dict[Hashable, LoadedConfig] = {}
         self._duplicate_of: dict[str, Config] = {}
-        self._timed_elsewhere: set[str] = set()  # Their times are from another process.
+        self._timed_elsewhere: set[str] = set()  # Configs whose times are from another process.
 
     def __enter__(self) -> InProcessRunner:
         with contextlib.ExitStack() as stack:
@@ -102,7 +102,7 @@ class InProcessRunner:
         return RunResult(final, self._check.no_majority, winner)
 
     def _load_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
-        """Yields each config once it has been untimed or has failed, and whether others are still compiling."""
+        """Load and check each config. Yields the config, and whether other configs are still compiling."""
         builds = deque(self._pool.submit(self._build, config) for config in configs)
         for config in configs:
             self._wait_for(builds[0])
@@ -126,7 +126,7 @@ class InProcessRunner:
         """Load one config, and check its first run."""
         with self._launcher.blaming(config, "loading"):
             if self._launcher.offloader.on_host and isinstance(build.exception(), torch.OutOfMemoryError):
-                build = self._pool.submit(self._build, config)  # The copies may have been in its way.
+                build = self._pool.submit(self._build, config)  # Our copies may have taken its memory.
             compiled = build.result()
             launch_key = compiled.launch_key(self._call), config.pre_hook
             if (first := self._first_with.get(launch_key)) is None:
@@ -157,7 +157,7 @@ class InProcessRunner:
         yield from map(self._trial, waiting.values())
 
     def _load_earlier_trials(self) -> None:
-        """Enter those that passed in another process, if they have a vote or a chance to win."""
+        """Load the configs that passed in another process, if they have a vote or a chance to win."""
         passed = sorted((trial for trial in self._trials.values() if trial.status == "ok"), key=lambda t: t.us or 0)
         close = [trial.config for trial in passed if (trial.us or 0) <= (passed[0].us or 0) * self._timer.margin]
         finalists = close[:_MOST_EARLIER_FINALISTS]

@@ -88,7 +88,7 @@ class TrialLauncher:
                 self._move_copies(on_host=True)
                 self.device.release_cached_memory()
         except ConfigFailed:
-            self._move_copies(on_host=was_on_host)  # The config fails by itself, so the copies were not in its way.
+            self._move_copies(on_host=was_on_host)  # The config fails by itself, so our copies were not the cause.
             raise
         finally:
             self._can_free_memory = False

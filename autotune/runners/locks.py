@@ -20,7 +20,7 @@ from autotune.base.files import file_lock
 from autotune.core.call import Call
 from profiler.tensors import arrays_in, has_data
 
-# Only accuracy is at stake, so a wait that may be a deadlock through the user's own threads is given up.
+# The user's own threads could make a wait into a deadlock. Only accuracy is at risk, so a long wait is given up.
 _TIMEOUT_SECONDS = 120.0
 _COMPILING, _TIMING, _WAITING = "compiling", "timing", "waiting to time"
 
@@ -37,12 +37,12 @@ def compiling(*, wait: bool = True) -> contextlib.AbstractContextManager[None]:
 
 
 def timing() -> contextlib.AbstractContextManager[None]:
-    """One thread, alone."""
+    """Wait until no other thread is compiling or timing, and keep them from starting."""
     return _as(_TIMING)
 
 
 def timing_lock_released() -> contextlib.AbstractContextManager[None]:
-    """Give up this thread's role for a while: what it compiles or times may itself have a kernel to tune."""
+    """Release this thread's hold on the compile and timing lock, so that a nested kernel can be tuned."""
     return _as(None)
 
 
@@ -79,7 +79,7 @@ _own: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("claims", 
 
 @contextlib.contextmanager
 def storage_lock(call: Call) -> Iterator[None]:
-    """Hold this around a call's tuning and its first real launch."""
+    """Lock the storages of a call's partial views during its tuning and first launch, since tuning restores them."""
     wanted = {_storage(array) for array in arrays_in(call.named) if _is_partial_view(array)} - _own.get()
     with _storages_changed:
         _storages_changed.wait_for(lambda: _claimed.isdisjoint(wanted), _STORAGE_TIMEOUT_SECONDS)
@@ -106,5 +106,5 @@ def _storage(array: object) -> int:
 
 
 def device_lock(path: str | None, *, alone: bool) -> contextlib.AbstractContextManager[None]:
-    """Processes that share a device check side by side, and are timed `alone`. With no lock file, nothing is locked."""
+    """The lock between processes on one device: shared for checking, and exclusive if `alone`. None locks nothing."""
     return contextlib.nullcontext() if path is None else file_lock(path, shared=not alone, mode=0o600)

@@ -1,4 +1,4 @@
-"""All that a runner needs for one tuning. A worker process is sent a copy."""
+"""Everything that a runner needs for one tuning. A worker is sent a copy."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,8 +19,8 @@ class RunRequest:
     call: Call
     options: Options
     mentions: Collection[str] = ()  # The names in the kernel's code.
-    vote_weights: Mapping[str, int] = field(default_factory=dict)  # The votes of configs that have several.
-    hooks: Sequence[object] = ()  # The configs' hooks. They are sent first, so that a hook that cannot be is named.
+    vote_weights: Mapping[str, int] = field(default_factory=dict)  # By config id, where more than 1.
+    hooks: Sequence[object] = ()  # The configs' hooks, sent first so that an unpicklable hook is reported at once.
     worker_variables: Mapping[str, str] = field(default_factory=dict)  # Added to a worker's environment.
     screens: bool = False  # Each batch is checked in full before its trials go out, for a search that learns.
 

@@ -13,7 +13,7 @@ _BATCH = 256
 
 
 class Exhaustive:
-    """Unless `eager`, it proposes no more than it is asked for, so that a deadline can end it."""
+    """Proposes every config in order. Unless `eager`, batches are no larger than asked, so a deadline can stop it."""
 
     def __init__(self, configs: Iterable[Config], allowed: Callable[[Config], bool], *, eager: bool = True) -> None:
         self._least = _BATCH if eager else 0
@@ -27,7 +27,7 @@ class Exhaustive:
 
 
 class Limited:
-    """`first` are configs to try again, which come with the first batch and are not counted."""
+    """A search held to a budget and a deadline. The `first` configs join the first batch, and cost no budget."""
 
     def __init__(
         self, search: Search, budget: float, is_time_up: Callable[[], bool], first: Iterable[Config] = ()
@@ -39,7 +39,7 @@ class Limited:
 
     def ask(self, count: int) -> list[Config]:
         first, self._first = self._first, []
-        # Time does not end a search that has nothing to launch yet.
+        # The deadline does not end a search that has no working config yet.
         if self._left <= 0 or (self._one_works and self._is_time_up()):
             return first
         configs = self._search.ask(int(min(count, self._left)))

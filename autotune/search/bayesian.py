@@ -1,4 +1,4 @@
-"""Try next the configs that a model of the trials so far expects the most from."""
+"""Bayesian search, which proposes the configs with the highest expected improvement under a Gaussian process."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,8 +16,8 @@ _OPENING, _HINTED_OPENING = 8, 3  # Configs in the first batch, before there is 
 # Aim this many standard deviations above the best: small gains nearby are not worth a trial. A search with hints
 # is likely to be short, and to start close.
 _EI_XI, _HINTED_EI_XI = 0.6, 0.3
-_SUCCESS_EXPONENT = 2  # A config's promise is weighed by this power of its chance of working.
-# Until trials say otherwise: how unlike any neighbour is, and how that grows with the square of its rank.
+_SUCCESS_EXPONENT = 2  # Expected improvement is weighted by this power of the chance that a config works.
+# The prior distance to any neighbour, and its growth with the square of the neighbour's rank.
 _NEIGHBOUR_WEIGHT, _DRIFT_WEIGHT = 0.05, 0.02
 # Hints are dropped after this many trials, or when the neighbours' favourites prove this much slower than the best.
 _HINTS_UNTIL, _MISLED_BELOW = 24, 0.6
@@ -27,9 +27,10 @@ _MOST_MODELLED, _MOST_HINTS = 160, 120
 
 
 class BayesianSearch:
-    """`known` are earlier trials of this signature, which are not proposed again. `hints` are those of other
-    signatures and devices, nearest first. A neighbour's rank is modelled as one more parameter, so how far to
-    trust it is learnt like any other weight, and a trend across shapes carries on."""
+    """`known` holds earlier trials of this signature. `hints` holds trials of other signatures, nearest first.
+
+    A neighbour's rank is modelled as one more parameter, so the model learns how far to trust each neighbour.
+    """
 
     def __init__(self, domain: Domain, seed: int, known: History = (), hints: Sequence[History] = ()) -> None:
         self._domain, self._rng = domain, np.random.default_rng(seed)
@@ -61,7 +62,7 @@ class BayesianSearch:
         self._times |= self._placed([(trial.config.encoded, trial.cost if trial.status == "ok" else None)])
 
     def _favourites(self) -> list[Point]:
-        """The nearest neighbour's best two, each other's best, and then the nearest's next."""
+        """The nearest neighbour's two best points, each other neighbour's best, and then the nearest's remaining."""
         nearest, *others = map(_ranked, self._hints or [{}])
         return [*nearest[:2], *(ranking[0] for ranking in others), *nearest[2:]]
 
@@ -137,7 +138,7 @@ class BayesianSearch:
 
 
 def _scores(times: Mapping[Point, float | None]) -> dict[Point, float]:
-    """The best time over each time, and NaN for a failure. Slow configs then differ little, as they should."""
+    """Each point's score: the best time over its time, or NaN for a failure. Slow configs thus differ little."""
     costs = [cost for cost in times.values() if cost is not None]
     best, worst = min(costs, default=0.0), max(costs, default=0.0)
 
@@ -151,7 +152,7 @@ def _scores(times: Mapping[Point, float | None]) -> dict[Point, float]:
 
 
 def _ranked(scores: Mapping[Point, float]) -> list[Point]:
-    """Those that worked, best first."""
+    """The points that worked, best first."""
     return sorted((point for point, score in scores.items() if not math.isnan(score)), key=lambda point: -scores[point])
 
 
@@ -164,5 +165,5 @@ def _observations(own: Mapping[Point, float], hints: Sequence[Mapping[Point, flo
 
 
 def _most_informative(scores: Mapping[Point, float], limit: int) -> list[Point]:
-    """Fitting is cubic, so past a limit it takes the best and the latest."""
+    """At most `limit` points to fit to: the best and the latest. Fitting takes cubic time."""
     return list(dict.fromkeys([*_ranked(scores)[: limit // 4], *reversed(list(scores))]))[:limit]

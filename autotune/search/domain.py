@@ -1,4 +1,4 @@
-"""The configs to search, as rows of small integers. A product of millions is never written out."""
+"""The configs to search, as rows of small integers. A product of millions of configs is never enumerated."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,8 +18,10 @@ ABSENT: Any = ...  # The value of a parameter that a config does not set.
 
 
 class Domain:
-    """`parts` are products of encoded values; a listed config is a product of one. `find` gives the config that
-    is encoded so, if it is allowed. It is asked about a point once at most, and only when it is to be proposed."""
+    """The union of `parts`, which are Cartesian products of encoded values. A listed config is a product of size 1.
+
+    `find` returns an encoded config if it is allowed. It is called at most once for a point, just before proposing it.
+    """
 
     def __init__(self, parts: Sequence[Mapping[str, Sequence[Json]]], find: Callable[[Encoded], Config | None]) -> None:
         self._find = find
@@ -58,11 +60,11 @@ class Domain:
         return self._found[point]
 
     def is_forbidden(self, point: Point) -> bool:
-        """Whether it has been found not to be allowed."""
+        """Whether a point is already known not to be allowed."""
         return point in self._found and self._found[point] is None
 
     def point(self, encoded: Encoded) -> Point | None:
-        """None if it has a parameter or a value that no config here has."""
+        """The point of an encoded config, or None if the config has a parameter or a value outside this domain."""
         values = (repr(encoded.get(name, ABSENT)) for name in self.names)
         codes = [known.get(value, -1) for value, known in zip(values, self._positions, strict=True)]
         return tuple(codes) if -1 not in codes and encoded.keys() <= {*self.names} else None
@@ -78,7 +80,7 @@ class Domain:
 
 
 def in_random_order(domain: Domain, seed: int) -> Iterator[Config]:
-    """For `Exhaustive` to walk. Each allowed config comes once, even if several parts of a space hold it."""
+    """Each allowed config once, in random order, even if several parts of the space contain it."""
     seen = set()
     for point in domain.shuffled(np.random.default_rng(seed)):
         if point not in seen and (config := domain.config(point)) is not None:

@@ -1,4 +1,4 @@
-"""A Gaussian process over configs: the score that each is likely to get, and how certain that is."""
+"""A Gaussian process over configs, which predicts each config's score and the uncertainty of that score."""
 
 from __future__ import annotations
 
@@ -18,8 +18,7 @@ _ORDER_WEIGHT, _POWER_WEIGHT, _EQUALITY_WEIGHT, _CHOICE_WEIGHT = 0.35, 0.1, 0.05
 
 
 class Features:
-    """One parameter's terms: whether two values are equal, and for numbers, alone or in tuples, how far apart they
-    are in order, and whether just one is a power of two."""
+    """One parameter's distance terms: equality, and for numbers also their order and being a power of two."""
 
     def __init__(self, values: Sequence[Json]) -> None:
         self.count = len(values)
@@ -42,7 +41,7 @@ class Features:
 
 
 def _numeric_columns(values: Sequence[Json]) -> list[Floats]:
-    """A value that is not a number, such as None for "no limit", comes after those that are."""
+    """The values as columns of numbers. Any other value, such as None for "no limit", is placed after the numbers."""
     rows = [value if isinstance(value, list) else [value] for value in values]
     columns = []
     for place in range(max(map(len, rows))):
@@ -58,10 +57,9 @@ _STEPS, _STEP_SIZE = 3, 0.15
 
 
 class Surrogate:
-    """The covariance of two points is `exp(-sum(weight * distance))`, over every parameter's terms.
+    """A Gaussian process whose covariance is `exp(-sum(weight * distance))`, over every parameter's terms.
 
-    Each fit moves the weights a few steps up their posterior, from where the last left them. That finds the
-    parameters that matter, at a cost that does not show beside a compile.
+    Each fit takes a few gradient steps on the weights' posterior, which costs far less than a compile.
     """
 
     def __init__(self, features: Sequence[Features]) -> None:
@@ -88,7 +86,7 @@ class Surrogate:
         self._solve(distances, standard)
 
     def forecast(self, candidates: Points, failed: Points) -> Forecast:
-        """A point that `failed` has no score, but leaves as little to learn near it as one that has."""
+        """Predict the candidates' scores. A `failed` point has no score, but still lowers the uncertainty near it."""
         tried = np.concatenate([self._points, failed])
         to_tried, inverse = self.covariance(candidates, tried), self._inverse
         if len(failed):
@@ -111,7 +109,7 @@ class Surrogate:
 
     @property
     def deviation(self) -> float:
-        """The standard deviation of the score of a point far from all that were tried."""
+        """The standard deviation of the score of a point that is far from every tried point."""
         return float(self.spread * np.sqrt(self._variance))
 
     @property
@@ -135,7 +133,7 @@ class Surrogate:
 
 
 class Forecast:
-    """The surrogate's view of some candidates, from which a batch is picked one at a time."""
+    """The surrogate's predictions for some candidates, from which a batch is picked one at a time."""
 
     def __init__(
         self, surrogate: Surrogate, candidates: Points, mean: Floats, to_tried: Singles, blend: Singles
@@ -153,7 +151,7 @@ class Forecast:
         return gain
 
     def assume_tried(self, index: int) -> None:
-        """Its result will leave less to learn near it, so the rest of the batch goes elsewhere."""
+        """Lower the uncertainty near a picked candidate, so that the rest of the batch goes elsewhere."""
         shared = self._surrogate.covariance(self._candidates, self._candidates[index : index + 1])[:, 0]
         shared = shared - self._blend @ self._to_tried[index] - sum(each * each[index] for each in self._pending)
         self._pending.append(shared / np.sqrt(max(self._unexplained[index], 0) + _NOISE))

@@ -1,8 +1,8 @@
-"""Lend a user's file out for rewriting, and give it back whatever happens.
+"""Rewrites a user's file during tuning, and restores it whatever happens.
 
-The file is written in place, which keeps its links, owner, permissions and attributes. While it is lent, two files
-lie beside it. The backup is a plain copy. The ledger has a line before and after each write, with the hashes of all
-that the file can then hold by our doing. Anything else in the file is somebody's edit, and is never written over.
+The file is written in place, which keeps its links, owner and permissions. Meanwhile two files lie beside it: a backup,
+which is a plain copy, and a ledger. The ledger gets a line before and after each write, with the hashes of the contents
+that our writes could leave. Any other content is someone's edit, and is never overwritten.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ _ADVICE = "Compare the two, put the file as you want it, and delete the backup."
 
 
 class FileConflict(OSError):
-    """The file is another run's, or holds an edit. It has been left as it is."""
+    """Another run is tuning the file, or someone has edited it. The file has been left as it is."""
 
 
 class FileGuard:
-    """Entering takes the file from other runs, and undoes what a killed run left. Leaving restores it."""
+    """Entering locks the file against other runs and undoes what a killed run left. Leaving restores the file."""
 
     original: bytes
 
@@ -61,7 +61,7 @@ class FileGuard:
 
     def write(self, content: bytes) -> None:
         self.require_unedited()
-        # Not only the first time: a build may clean either away.
+        # A build may delete the ledger or the backup, so both are checked each time.
         if self._ledger is None or not self._ledger_path.exists():
             self._ledger = self._open_ledger(os.O_EXCL)
         if not self.backup.exists():
@@ -100,7 +100,7 @@ class FileGuard:
         self.keep()
 
     def keep(self) -> None:
-        """Let the file stay as it now is."""
+        """Accept the file's present content as final, and remove the backup and the ledger."""
         self.backup.unlink(missing_ok=True)
         _sync_folder(self.path.parent)  # A backup that outlived its ledger would stop the next run.
         self._ledger_path.unlink(missing_ok=True)
@@ -175,7 +175,7 @@ class FileGuard:
         if not self.path.is_file():
             raise self._edited("during tuning")
         with _open_to_write(self.path) as file:
-            # Compared through the descriptor that writes: a file saved by renaming after this is out of its reach.
+            # Compared through the descriptor that writes, which cannot harm a file that is later saved by renaming.
             if file.read() != self._content:
                 raise self._edited("during tuning")
             self._is_written = True
@@ -235,8 +235,10 @@ def _write_all(file: BinaryIO, content: bytes) -> None:
 
 
 def _make_newest(descriptor: int) -> None:
-    """`make` ignores a change in the same tick of the file system's clock as its last output, so wait for the next.
-    A time set in the future would do too, but would make the next output look stale."""
+    """Give a file the next tick of the file system's clock, since `make` ignores a change in the tick of its output.
+
+    A time in the future would also work, but would make the next output look stale.
+    """
     written, deadline, pause = os.fstat(descriptor).st_mtime_ns, time.monotonic() + _COARSEST_TICK_SECONDS, 0.001
     while os.fstat(descriptor).st_mtime_ns <= written and time.monotonic() < deadline:
         time.sleep(pause)
@@ -246,14 +248,14 @@ def _make_newest(descriptor: int) -> None:
 
 def _last_line(ledger: Path) -> dict[str, object]:
     for line in reversed((_read(ledger) or b"").splitlines()):
-        with contextlib.suppress(ValueError):  # Cut short, so the write that it announced never began.
+        with contextlib.suppress(ValueError):  # A truncated line means that its write never began.
             if isinstance(parsed := json.loads(line), dict):
                 return parsed
     return {}
 
 
 def _overlaid(old: bytes, new: bytes) -> bytes:
-    """The file between the write and the truncation."""
+    """The file's content between the write and the truncation."""
     return new + old[len(new) :]
 
 

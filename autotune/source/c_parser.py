@@ -26,7 +26,7 @@ _CLOSER = {"(": ")", "[": "]", "{": "}"}
 
 
 class Token(NamedTuple):
-    """`text` has its continued lines joined. `start` and `end` are offsets in the text as it was given."""
+    """A token. `text` has continued lines joined. `start` and `end` are offsets in the original text."""
 
     kind: str
     text: str
@@ -79,7 +79,7 @@ class Code:
         return at
 
     def _end_of_template(self, opening: int) -> int:
-        """`opening` itself if it is a comparison, as in `A = m < n, B = m > n`."""
+        """The position of the closing `>`, or `opening` itself for a comparison, as in `A = m < n, B = m > n`."""
         at, depth = opening, 0
         while (text := self.text(at)) not in ("", "=", ";", ")", "]", "}"):
             depth += (text == "<") - (text == ">")
@@ -96,7 +96,7 @@ _IN_A_TYPE = ("::", "*", "&", "#")
 
 @dataclass(frozen=True)
 class Definition:
-    """The value is `text[start:end]`."""
+    """A constant's definition. Its value is `text[start:end]`."""
 
     name: str
     line: int
@@ -106,7 +106,7 @@ class Definition:
 
 
 def find_definitions(text: str) -> list[Definition]:
-    """In the order of their lines. Those in comments and under `#if 0` are left out."""
+    """The definitions in a file, in order. Definitions in comments and under `#if 0` are left out."""
     line_starts = [0, *(match.end() for match in LINE_END.finditer(text))]
     found: dict[int, Definition] = {}
 
@@ -156,14 +156,14 @@ def _macro_problem(name: Token, value: Sequence[Token], text: str) -> str:
 
 
 def _is_in_a_statement(code: Code, at: int) -> bool:
-    """As opposed to a list of parameters, where `const int n = 4` is a default."""
+    """Whether a token is in a statement, and not in a parameter list, where `const int n = 4` is a default."""
     while code.kind(at) == "name" or code.text(at) in ("::", "*", "&"):
         at -= 1
     return code.text(at) not in ("(", "<", ",", "=")
 
 
 def _initialisers(code: Code, at: int) -> list[tuple[int, int, int]]:
-    """For each name in a declaration, its position and the range of its value. Nothing, if this is not one."""
+    """For each name in a declaration, its position and the range of its value. Empty if this is no declaration."""
     found = []
     while True:
         name, at = _declarator(code, at)
@@ -180,7 +180,7 @@ def _initialisers(code: Code, at: int) -> list[tuple[int, int, int]]:
 
 
 def _declarator(code: Code, at: int) -> tuple[int | None, int]:
-    """Pass over a type and a name. Gives the position of the name, and of what follows."""
+    """Skip a type and a name. Returns the positions of the name and of the token after it."""
     name = None
     while code.kind(at) == "name" or code.text(at) in (*_IN_A_TYPE, "<", "["):
         if code.text(at) in _ANNOTATIONS:

@@ -1,4 +1,4 @@
-"""Run one of the user's commands, and leave none of its processes behind."""
+"""Runs one of the user's commands, and leaves none of its processes behind."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _GRACE_SECONDS = 1.0
 _LINES_SHOWN, _LONGEST_LINE = 12, 300
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGKILL)
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# It reads a group's number. Its input ends only when this process dies, by whatever means.
+# A script that reads a process group's id, and kills the group when its input ends, which means that this process died.
 _WATCHDOG = 'read group || exit; read _; kill -s TERM -- "-$group"; sleep 1; kill -s KILL -- "-$group"'
 
 
@@ -44,7 +44,7 @@ class CommandResult:
 
 
 def execute(command: Command, folder: str, timeout: float, check_signals: Callable[[], None]) -> CommandResult:
-    """It gets a session of its own: so it has no terminal to prompt on, and its group can be killed as one."""
+    """Run a command in its own session, so that it cannot prompt on the terminal and can be killed as a group."""
     check_signals()
     with _watchdog() as watch:
         started = time.perf_counter()
@@ -73,9 +73,9 @@ class _Tail:
         self._selector.register(pipe, selectors.EVENT_READ)
 
     def read(self) -> None:
-        """Take what comes in the next moment."""
+        """Read the output that arrives within the next 10 ms."""
         if not self.is_open:
-            time.sleep(0.0002)  # The exit is at hand, and waiting for it counts in the wall time.
+            time.sleep(0.0002)  # The process is about to exit, and this wait adds to its measured time.
         elif self._selector.select(0.01):
             chunk = os.read(self._pipe.fileno(), 1 << 16)
             self.is_open = bool(chunk)
@@ -90,7 +90,7 @@ class _Tail:
 
 
 def _end_group(process: subprocess.Popen[bytes], tail: _Tail) -> None:
-    """SIGTERM comes first, so that `make` can delete a half-written target, which it would later trust."""
+    """Kill a command's group. SIGTERM comes first, so that `make` can delete a half-written target."""
     deadline = time.monotonic() + _GRACE_SECONDS
     try:
         kill_group(process.pid, signal.SIGTERM)
@@ -102,7 +102,7 @@ def _end_group(process: subprocess.Popen[bytes], tail: _Tail) -> None:
 
 @contextlib.contextmanager
 def _watchdog() -> Iterator[Callable[[int], object]]:
-    """Gives a function that names the group to kill if this process dies."""
+    """Yields a function that names a process group to kill if this process dies."""
     quiet = subprocess.DEVNULL
     with spawn(_WATCHDOG, shell=True, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as watchdog:
         pipe = watchdog.stdin

@@ -1,4 +1,4 @@
-"""How to build, check and measure whatever the file now holds."""
+"""The user's commands that build, check and measure the file's present content."""
 
 import math
 import numbers
@@ -44,7 +44,7 @@ class Recipe:
 
     @property
     def terms(self) -> str:
-        """All of it that a measurement depends on."""
+        """The settings that a measurement depends on."""
         commands = self.build_command, self.check_command, self.run_command
         return repr([*commands, self.metric and self.metric.pattern, self.folder])
 
@@ -63,7 +63,7 @@ class Recipe:
             self._execute("check", self.check_command, failure="wrong")
 
     def run(self) -> float:
-        """The metric, or else the wall time in microseconds."""
+        """Run the program, and return the metric, or else the wall time in microseconds."""
         result = self._execute("run", self.run_command)
         if self.metric is None:
             return result.seconds * 1e6
@@ -81,7 +81,7 @@ class Recipe:
         result = execute(command, self.folder, self.timeout, self.check_signals)
         if result.code == 0:
             return result
-        self.check_signals()  # A scheduler signals every process of a job, which is no fault of this candidate.
+        self.check_signals()  # A scheduler signals every process of a job, which is no fault of this config.
         if result.code is None:
             raise StepFailed("timeout", f"the {step} was stopped after {self.timeout:g} s", result)
         if result.killed_by:
@@ -97,13 +97,13 @@ def compile_metric(pattern: str | None) -> re.Pattern[str] | None:
 
 
 def _is_idle(line: str) -> bool:
-    """A `make` further down may rightly have nothing to do, while the one above it compiles in silence."""
+    """Whether the top-level build reports nothing to do. A nested `make` may say so while its parent compiles."""
     level = os.environ.get("MAKELEVEL", "0")
     return re.fullmatch(_IDLE_BUILD.format(level="" if level == "0" else re.escape(f"[{level}]")), line) is not None
 
 
 def _whole_number(match: re.Match[str], group: int) -> str:
-    """A pattern made for `987.6 GFLOP/s` captures only the 03 of `1.2e+03 GFLOP/s`, and so would lose the winner."""
+    """The whole number around a match. A pattern for `987.6 GFLOP/s` would capture only 03 in `1.2e+03 GFLOP/s`."""
     text, (start, end) = match.string, match.span(group)
     around = _NUMBER.finditer(text, text.rfind("\n", 0, start) + 1)
     return next((number[0] for number in around if number.start() <= start < end <= number.end()), text[start:end])

@@ -1,6 +1,6 @@
-"""What a run may take over from one that did not finish.
+"""Decides which measurements a run may reuse from an unfinished run.
 
-Only finalists are measured again, so one outdated figure could keep the true winner out. In doubt, nothing is taken.
+Only finalists are measured again, so one outdated figure could hide the true winner. In doubt, nothing is reused.
 """
 
 import contextlib
@@ -38,14 +38,14 @@ def journal_path(guard: FileGuard, recipe: Recipe) -> Path:
 
 
 def environment_id(guard: FileGuard, recipe: Recipe) -> str:
-    """Changes with the environment, and with the sources around the file and the working folder."""
+    """A hash of the environment variables, and of the sources around the file and the working folder."""
     variables = sorted(item for item in os.environ.items() if not _INCIDENTAL.fullmatch(item[0]))
     sources = [_sources(root, guard.path) for root in _roots(Path(recipe.folder), guard.path.parent)]
     return os.urandom(8).hex() if None in sources else digest(repr([variables, sources]))
 
 
 def resumed(journal: Journal, allowed: ConfigView, maximize: bool) -> list[Trial]:
-    """Failures are tried again: people interrupt a run to mend what makes it fail."""
+    """The successful trials in a journal. Failures are tried again, since people interrupt a run to fix their cause."""
     return [
         dataclasses.replace(record.trial(config), maximize=maximize)
         for record in journal.recovered.records.values()
@@ -55,7 +55,7 @@ def resumed(journal: Journal, allowed: ConfigView, maximize: bool) -> list[Trial
 
 
 def _roots(*folders: Path) -> list[Path]:
-    """What holds both `build/` and `include/` holds `src/` too. But the home folder, or one above it, is no project."""
+    """The folders to watch: their common parent, which may hold `src/`, unless that is the home folder or above."""
     common = Path(os.path.commonpath(folders))
     return sorted(set(folders)) if Path(os.path.expanduser("~")).is_relative_to(common) else [common]
 

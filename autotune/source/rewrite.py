@@ -1,4 +1,4 @@
-"""A file's bytes with other values for some of its constants, and all else as it was."""
+"""Rewrites the values of some constants in a file, and keeps all its other bytes."""
 
 import difflib
 import itertools
@@ -15,7 +15,7 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\n|\r)|[^\r\n]+")
 
 
 class Header:
-    """`parameters` are `NAME` or `NAME@LINE`, each with its values. A `ValueError` says what cannot be written."""
+    """A file to rewrite. `parameters` pair each `NAME` or `NAME@LINE` with its values. Bad ones raise `ValueError`."""
 
     def __init__(self, name: str, content: bytes, parameters: Iterable[tuple[str, Iterable[object]]]) -> None:
         self._name = name
@@ -46,7 +46,7 @@ class Header:
         pieces: list[str] = []
         for parameter, target in self._targets.items():
             if parameter in config:
-                # In `#define A-1`, nothing else would part the new value from the name.
+                # In `#define A-1`, nothing else would separate the new value from the name.
                 space = " " if text.endswith(target.name, 0, target.start) else ""
                 comments = _comments_in(text[target.start : target.end])
                 pieces += text[done : target.start], space, spell(config[parameter]), comments

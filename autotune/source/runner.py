@@ -1,4 +1,4 @@
-"""The runner for a source file. There is one file, so it takes one candidate at a time."""
+"""The runner for a source file. There is only one file, so it tries one config at a time."""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ class SourceRunner:
                 yield self._try(config, [], runs=1)
 
     def finalize(self, trials: Sequence[Trial]) -> RunResult:
-        """Run the best again, until the leader is one that has been. A lucky first run then wins nothing."""
+        """Measure the best configs again until the leader has been remeasured, so that a lucky first run cannot win."""
         standing = {trial.config.id: trial for trial in trials}
         confirmed: set[str] = set()
         while (leader := fastest(standing.values())) and leader.config.id not in confirmed:
@@ -39,7 +39,7 @@ class SourceRunner:
             finalists = [each for each in passed[:_FINALISTS] if each.config.id not in confirmed]
             log.info(f"running again: {'; '.join(str(each.config) for each in finalists)}")
             figures = {each.config.id: [_figure(each)] for each in finalists}
-            # There and back, so that a machine that is warming up or slowing down treats all alike.
+            # Forwards and then backwards, so that a drift in the machine's speed affects all configs alike.
             for config in (each.config for each in [*finalists, *reversed(finalists)]):
                 if standing[config.id].status == "ok":
                     standing[config.id] = trial = self._try(config, figures[config.id], _RUNS_PER_ROUND)
@@ -50,7 +50,7 @@ class SourceRunner:
         return RunResult(list(standing.values()))
 
     def _try(self, config: Config, figures: list[float], runs: int) -> Trial:
-        """Adds to `figures`, and gives the trial that they all make."""
+        """Build, check and run a config. Adds the results to `figures`, and returns the trial for all of `figures`."""
         self._journal.started(config)
         try:
             if config is not self._built:
@@ -71,7 +71,7 @@ class SourceRunner:
         return Trial(config=config, status="ok", us=median, spread_us=spread, checked=checked)
 
     def _unless_edited(self, step: Callable[[], None]) -> None:
-        """What came of a step says nothing about the candidate if the file changed under it."""
+        """Run a step, and raise if the file was edited meanwhile, since the result would not be the config's."""
         try:
             step()
         finally:

@@ -1,4 +1,4 @@
-"""One tuning of one file: puts the guard, the search and the runner together, and decides how the file ends."""
+"""One tuning of one file: puts the guard, the search and the runner together, and restores or keeps the file."""
 
 import dataclasses
 import itertools
@@ -51,7 +51,7 @@ def tune_source(
     """Try values for the `#define`, `constexpr` and `const` definitions in a file, and report the best.
 
     Args:
-        file: A C or C++ source file. It ends as it began, and rebuilt, unless `apply`.
+        file: A C or C++ source file. It is restored and rebuilt at the end, unless `apply`.
         params: The values for each `NAME` or `NAME@LINE`: numbers, or strings of source text.
         build: A line for the shell, or a list of a program and its arguments. So are `run` and `check`.
         run: What is measured.
@@ -105,7 +105,7 @@ def tune_source(
 def _measure(
     runner: SourceRunner, allowed: ConfigView, size: int, budget: int, journal: Journal, earlier: Sequence[Trial]
 ) -> list[Trial]:
-    """`size` counts the candidates, up to one more than the budget."""
+    """Run the search. `size` is the number of configs, counted up to one more than the budget."""
     if size > budget:
         log.info(f"searching for the best in {budget} tries, which is the budget")
     places = itertools.count(len(earlier) + 1)

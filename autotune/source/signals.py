@@ -16,8 +16,10 @@ class Interrupted(KeyboardInterrupt):
 
 
 class HeldSignals:
-    """A handler that raised could do so in the middle of a write, or of the restore. These only take note, and
-    `check` raises where it is safe to. On leaving, the signal goes to whatever would have had it."""
+    """Defers signals, whose handlers could raise in the middle of a write. `check` raises where that is safe.
+
+    On leaving the `with` block, a deferred signal goes to its original handler.
+    """
 
     def __init__(self) -> None:
         self._received: int | None = None

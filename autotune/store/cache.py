@@ -16,7 +16,7 @@ from autotune.store.journal import Journal
 
 
 class Store(Protocol):
-    """No method raises because of the storage: trouble there costs a warning and a miss."""
+    """A place to keep entries. A storage error never raises: it causes a warning and a cache miss."""
 
     def load(self, key: Key) -> Entry | None: ...
 
@@ -27,16 +27,15 @@ class Store(Protocol):
         """The entries of every kernel of this name, whatever its code."""
 
     def lease(self, key: Key) -> AbstractContextManager[bool]:
-        """Wait for the sole right to tune this key, or until its holder stops making progress. Yields which."""
+        """Wait for the sole right to tune this key, or until the holder stalls. Yields whether the right was won."""
 
     def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
-        """It is that of the lease's holder. Those who wait read its growth as a sign of life."""
+        """The journal of this key's tuning. The lease's holder writes it, and waiters see its growth as progress."""
 
     def commit(self, key: Key, entry: Entry) -> Entry:
-        """Store an entry, and return the one that now stands.
+        """Store an entry, and return the entry that the store now has.
 
-        `entry.revision` is that of the entry it was made from. If another has been stored since, that one
-        stays and is returned, so that all processes launch the same winner.
+        If the store has changed since `entry.revision`, its newer entry stays, so all processes launch one winner.
         """
 
     def describe(self, key: Key) -> str:
@@ -138,7 +137,7 @@ def _size(path: Path) -> int | None:
 
 
 class MemoryStore:
-    """No other process can see it, so it needs no lease and no journal."""
+    """The store for `cache_results=False`. No other process can see it, so it needs no lease and no journal."""
 
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}

@@ -1,4 +1,4 @@
-"""Removing entries from a folder that may hold the user's own files, while other processes tune and launch."""
+"""Removes entries from a cache folder, which may hold the user's own files and be in use by other processes."""
 
 import contextlib
 import re
@@ -34,14 +34,14 @@ class _Keep(Exception):
 
 
 def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, dry_run: bool) -> Cleared:
-    """Remove those of the `found` entries that are wanted, each with the files beside it."""
+    """Remove the `found` entries that `wanted` admits, each with its lock, journal and drafts."""
     known, cleared = {each.path: each for each in found}, Cleared()
     for folder in kernel_folders(root):
         is_touched = False
         for path, files in _by_entry(folder).items():
             if stored := known.get(path):
                 removable = files if wanted.admits(stored.entry.key) and (stored.stale or not stale) else []
-            else:  # A journal with no entry is not stale: whoever was tuning may come back to it.
+            else:  # A journal with no entry is not stale, since its tuning may be resumed.
                 removable = [
                     file for file in files if _may_be_wanted(path, wanted) and not (stale and _is_journal(file))
                 ]
@@ -66,7 +66,7 @@ def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, d
 
 
 def _remove_source_journals(folder: Path, cleared: Cleared, *, dry_run: bool) -> None:
-    """They have no locks. A run that loses its journal goes on, and only cannot be resumed."""
+    """Remove the header tuner's journals, which have no locks. A run that loses its journal only cannot be resumed."""
     for path in [] if folder.is_symlink() else children(folder):
         try:
             if _OUR_NAME.fullmatch(path.name) and _is_journal(path) and _is_ours(path):
@@ -86,7 +86,7 @@ def _by_entry(folder: Path) -> dict[Path, list[Path]]:
 
 
 def _may_be_wanted(path: Path, wanted: Filter) -> bool:
-    """With no entry to read, the path is all that is known."""
+    """Whether a filter may admit a file that has no readable entry, judging by its path alone."""
     if wanted.device is not None or wanted.compiler is not None or not path.stem.startswith(wanted.ids or ""):
         return False
     key = Key(kernel=wanted.kernel or "", code=path.parent.name[-16:], device="", compiler="", signature={})
@@ -130,7 +130,7 @@ def _remove_unused_commit_lock(folder: Path) -> None:
 
 
 def _is_ours(path: Path) -> bool:
-    """By its content as well as its name. A crash may have cut it short anywhere."""
+    """Whether a file's content, and not just its name, shows that autotune wrote it. A crash may have truncated it."""
     try:
         if not stat.S_ISREG(path.lstat().st_mode):
             return False

@@ -1,6 +1,6 @@
-"""The trials of one tuning, written down as they start and end, so that the next process can go on from there.
+"""The journal, which records trials as they start and end, so that another process can resume the tuning.
 
-The file is only ever appended to, one JSON object to a line. A line that cannot be read is skipped.
+The file is append-only, with one JSON object on each line. A line that cannot be read is skipped.
 """
 
 from __future__ import annotations
@@ -25,22 +25,19 @@ _LARGEST_BYTES = 256 << 20
 
 @dataclass
 class Recovered:
-    """What earlier processes left, by config id.
-
-    `suspects` were compiling or running when one ended. `crashes` counts the ends that were deaths, not Ctrl-C.
-    """
+    """What earlier processes wrote in a journal, by config id."""
 
     records: dict[str, Record] = field(default_factory=dict)
-    suspects: dict[str, Mapping[str, Json]] = field(default_factory=dict)
-    crashes: Counter[str] = field(default_factory=Counter)
+    suspects: dict[str, Mapping[str, Json]] = field(default_factory=dict)  # Compiling or running when a process ended.
+    crashes: Counter[str] = field(default_factory=Counter)  # How many of those ends were crashes, and not Ctrl-C.
     alone: set[str] = field(default_factory=set)  # The only suspect of the latest crash that it was in.
 
 
 class Journal:
-    """Use it in a `with` block. Trouble with the file never raises, and with no `path` nothing is kept.
+    """One tuning's journal, open inside a `with` block. File errors never raise, and with no `path` nothing is kept.
 
-    `terms` names all that must be the same for a measurement to hold in another run. Unless `is_ours`, its last
-    writer may be alive: the file is only read, and what that one is running counts as no strike.
+    `terms` identifies the settings under which a measurement stays valid. Unless `is_ours`, the last writer may be
+    alive, so the file is only read, and the configs that are running do not count as crashed.
     """
 
     def __init__(self, path: Path | None, terms: str, *, is_ours: bool = True) -> None:
@@ -74,26 +71,26 @@ class Journal:
         return self._file is not None
 
     def started(self, config: Config) -> None:
-        """It is about to be compiled or run."""
+        """Record that this config is about to be compiled or run."""
         self._write({"started": config.encoded})
 
     def paused(self, config: Config) -> None:
-        """That step is over, and there is no verdict yet."""
+        """Record that this config's step has ended without a result."""
         self._write({"paused": config.encoded})
 
     def ended(self, record: Record) -> None:
         self._write({"ended": record_fields(record)})
 
     def mark_faulty(self, config: Config) -> None:
-        """It has done what would otherwise be inferred from a death."""
+        """Record that this config corrupted the CUDA context."""
         self._write({"accused": config.encoded})
 
     def heartbeat(self) -> None:
-        """A sign of life, for those who wait for this tuning."""
+        """Show the processes that wait for this tuning that it is alive."""
         self._write({})
 
     def discard(self) -> None:
-        """For when all that it holds has been stored elsewhere."""
+        """Delete the journal, once its trials are stored elsewhere."""
         if self._path is not None:
             with contextlib.suppress(OSError):
                 self._path.unlink()

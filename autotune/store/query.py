@@ -1,4 +1,4 @@
-"""Listing and filtering the entries of a cache folder, which may hold the user's files and be changing meanwhile."""
+"""Lists and filters the entries of a cache folder, which may hold the user's files and be changing meanwhile."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ def is_named_as_entry(path: Path) -> bool:
 
 
 def read_in_place(path: Path) -> Entry | None:
-    """The entry in a file, which must be where a lookup would find it. None if there is no such file."""
+    """The entry in a file, or None if there is no such file. Raises if the entry does not match its path."""
     if not path.is_file():  # Opening a pipe would hang.
         return None
     entry = read_entry(path)
@@ -61,7 +61,7 @@ _SETTLING_SECONDS = 3600
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    """A kernel by its exact name, a device or compiler by whole words of its name, entries by how their ids begin."""
+    """Selects entries by exact kernel name, by whole words of the device or compiler name, and by id prefixes."""
 
     kernel: str | None = None
     device: str | None = None
@@ -103,7 +103,7 @@ class Stored:
 
 
 def survey(root: Path) -> list[Stored]:
-    """Every entry that can be read, by kernel, device, compiler, code and signature."""
+    """Every entry that can be read, sorted by kernel, device, compiler, code and signature."""
     found = []
     for path, entry in entries(root):
         with contextlib.suppress(OSError):
@@ -114,7 +114,7 @@ def survey(root: Path) -> list[Stored]:
 
 
 def unreadable(root: Path, found: Sequence[Stored]) -> Iterator[str]:
-    """What is wrong with each file that has an entry's name, and was not found to be one."""
+    """The problem with each file that is named like an entry, and is not among the `found` entries."""
     known = {each.path for each in found}
     for path in itertools.chain.from_iterable(map(children, kernel_folders(root))):
         if is_named_as_entry(path) and path not in known:
@@ -130,7 +130,7 @@ def by_version(found: Iterable[Stored]) -> list[list[Stored]]:
 
 
 def why_none(root: Path, found: Sequence[Stored], wanted: Filter) -> str:
-    """For a filter that admits none of the entries found."""
+    """The message for a filter that admits none of the `found` entries."""
     keys = [each.entry.key for each in found]
     if not keys:
         return f"the cache in {root} has no usable entries ({settings.CACHE_DIR} moves it)"
@@ -151,10 +151,10 @@ def natural_order(value: object) -> tuple[int, object]:
 
 
 def _stale(written: Sequence[tuple[Entry, float]]) -> set[str]:
-    """The ids of entries whose signature has a winner under other code, from well after their own code was last tuned.
+    """The ids of entries whose signature has a winner under other code, tuned well after their own code last was.
 
-    Reading an entry leaves no trace, so only another entry can show that it is out of use. One for another device or
-    compiler shows nothing: that is what the other machines that share a folder have.
+    Reading an entry leaves no trace, so only another entry can show that it is unused. An entry for another device or
+    compiler shows nothing, since machines may share the folder.
     """
     last_tuned: dict[object, float] = defaultdict(float)
     last_won: dict[object, float] = defaultdict(float)
@@ -180,5 +180,5 @@ def _in_order(signature: Mapping[str, object]) -> list[object]:
 
 
 def _mentions(name: str, words: str | None) -> bool:
-    """A10 is not in A100, nor 3.1 in 3.10."""
+    """Whether a name contains these whole words: "A10" is not in "A100", nor "3.1" in "3.10"."""
     return words is None or re.search(rf"(?<![^\W_]){re.escape(words)}(?![^\W_])", name, re.IGNORECASE) is not None

@@ -152,7 +152,7 @@ def _other_winners(key: Key, store: Store) -> Iterator[StoredWinner]:
 
 
 def _why_missed(request: Request) -> str:
-    """Why the nearest thing to a winner for this call is not one."""
+    """Why the nearest stored winner does not apply to this call."""
     key = request.key
     if request.cached.entry is not None:
         return f"Its entry does not fit: {request.cached.why_not_verified}."

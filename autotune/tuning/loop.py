@@ -8,7 +8,7 @@ from autotune.core.results import Trial, fastest
 
 
 def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlier: Sequence[Trial] = ()) -> RunResult:
-    """Try what the search proposes. Of the trials returned, `earlier` among them, the fastest `ok` has won."""
+    """Try the configs that the search proposes. The result includes `earlier`, and its fastest "ok" trial wins."""
     trials = list(earlier)
     while configs := search.ask(runner.width):
         leader = fastest(trials)
@@ -16,7 +16,7 @@ def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlie
         for trial in runner.evaluate(configs, cutoff=leader.us if leader and leader.us else math.inf):
             record(trial)
             batch[trial.config.id] = trial
-        for config in configs:  # In the order asked, so that a search does not depend on which ended first.
+        for config in configs:  # In the order asked, so that the search does not depend on which trial ended first.
             search.tell(batch[config.id])
             trials.append(batch[config.id])
     return runner.finalize(trials)

@@ -35,7 +35,7 @@ def run_request(spec: KernelSpec, call: Call, policy: Policy, **more: Any) -> Ru
 
 
 def open_runner(run: RunRequest, timeout: float | None, observer: Observer) -> AbstractContextManager[Runner]:
-    """A runner in a worker, with this time limit for each step, or with None a runner in this process."""
+    """A runner in a worker with this time limit for each step, or a runner in this process if `timeout` is None."""
     return InProcessRunner(run, observer) if timeout is None else _isolated(run, timeout, observer)
 
 
@@ -127,7 +127,7 @@ def explaining_corruption(spec: KernelSpec, journal: Journal) -> Iterator[None]:
 
 
 def _examine_here(request: Request, run: RunRequest, recovered: Recovered, observer: Observer) -> list[Trial]:
-    """With no worker to be had, try the suspects one at a time, so that another crash shows which is faulty."""
+    """Try the suspects in this process, one at a time, so that another crash shows which config is faulty."""
     trials = []
     for id, encoded in recovered.suspects.items():
         config, record = request.allowed.find(encoded, id), recovered.records.get(id)

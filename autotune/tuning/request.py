@@ -1,4 +1,4 @@
-"""What is tuned: a kernel, and one call of it."""
+"""`KernelSpec` and `Request`: a kernel to tune, and one call of that kernel."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from profiler.tensors import arrays_in, has_data
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """A kernel, and how it is to be tuned. Fingerprints wait for its first call, when its helpers exist."""
+    """A kernel and its tuning options. Fingerprints are computed at the first call, when the kernel's helpers exist."""
 
     name: str
     backend: Backend
@@ -68,7 +68,7 @@ class KernelSpec:
         return compiled
 
     def cannot_measure_reason(self, call: Call) -> str | None:
-        """Why nothing can be measured on this call."""
+        """Why nothing can be measured on this call, or None if it can be."""
         if self.backend.device(call).capturing():
             return "while a graph is being captured"
         return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors"
@@ -102,7 +102,7 @@ class KernelSpec:
 
 @dataclass(frozen=True)
 class Request:
-    """One call that needs a config, with all that decides which it gets."""
+    """One call that needs a config, with everything that decides which config it gets."""
 
     spec: KernelSpec
     policy: Policy

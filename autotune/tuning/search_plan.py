@@ -1,4 +1,4 @@
-"""Which search a tuning gets, and what that starts from."""
+"""Chooses the search for a tuning, and gives it the earlier trials to start from."""
 
 import heapq
 import itertools

@@ -28,7 +28,7 @@ class Outcome:
 
 
 def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
-    """Make the trials that neither the entry nor the journal has."""
+    """Run the trials that neither the entry nor the journal has."""
     spec, allowed, key, options = request.spec, request.allowed, request.key, request.spec.options
     started, strategy = time.perf_counter(), strategy_for(options, allowed, spec.settings.budget)
     extras = {"vote_weights": plan.vote_weights, "screens": strategy == "model"}

@@ -27,7 +27,7 @@ def usable_rows(request: Request) -> Iterator[tuple[Config, Report]]:
     for by_signature in rows_for(request.spec.name):
         rows += by_signature.get(canonical(request.signature), ())
     here = [placed for placed in rows if placed.key.device == request.key.device]
-    if rows and not here:  # Beside a row for this device, those for others are as they should be.
+    if rows and not here:  # Rows for other devices are worth a warning only if this device has none.
         reason = f"it is for {rows[0].key.device}, and this is {request.key.device}"
         warn_skipped(rows[0].place, reason, once=(request.key.kernel, reason))
     usable = []
@@ -88,7 +88,7 @@ def _config(row: Row, request: Request) -> Config:
 
 
 def _reading_in(axes: Mapping[str, list[Json]], values: Mapping[str, Json]) -> dict[str, Json]:
-    """The values as the configs spell them: a spreadsheet saves 1.0 as 1, and pandas 64 as 64.0."""
+    """The values as the configs declare them: a spreadsheet saves 1.0 as 1, and pandas saves 64 as 64.0."""
 
     def declared(value: Json, axis: list[Json]) -> Json:
         return min((item for item in axis if item == value), key=lambda i: type(i) is not type(value), default=value)

@@ -69,7 +69,7 @@ class Tuner:
             return selection, selection.compiled or self.spec.build(selection.config, call)
 
     def learn_names(self, call: Call, policy: Policy) -> tuple[tuple[str, ...], Compiled | None]:
-        """Build one config of a factory, and return its callable's parameter names. Also the build, if it is here."""
+        """Build one config of a factory. Returns the callable's parameter names, and the build if it was local."""
         assert call.factory is not None
         spec, error = self.spec.under(policy), None
         with spec.backend.device(call).selected(), name_reader(spec, call, policy) as read_names:

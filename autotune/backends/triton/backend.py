@@ -1,4 +1,4 @@
-"""Compile and launch one config of a Triton kernel, through Triton's own `run`."""
+"""The backend for Triton kernels, which compiles and launches through Triton's own `run`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _LAUNCH_OPTIONS = ("launch_cooperative_grid", "launch_pdl", "global_scratch_size
 
 
 class TritonBackend:
-    """`fn` is what was decorated, `target` is that without its heuristics, and `jit` is the kernel itself."""
+    """A Triton kernel. `fn` is the decorated object, `target` is `fn` without heuristics, and `jit` is innermost."""
 
     kind: Kind = "triton"
 
@@ -96,7 +96,7 @@ class TritonBackend:
         return keywords
 
     def launch(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
-        """Triton's public launch. `keywords` are complete."""
+        """Launch through Triton's public path. `keywords` already include the config and the heuristics' values."""
         if self.interpreted:
             with _interpreter_lock:
                 return self.target.run(*args, grid=grid, warmup=False, **keywords)
@@ -105,7 +105,7 @@ class TritonBackend:
 
 @dataclass(frozen=True, eq=False)
 class CompiledTriton:
-    """`kernel` is None where nothing can be compiled ahead, as in the interpreter."""
+    """A compiled config. `kernel` is None if it cannot be compiled ahead of the launch, as in the interpreter."""
 
     backend: TritonBackend
     config: Config
@@ -180,10 +180,10 @@ class _MetaTensor(torch.Tensor):
 
 
 def _dry_run_hook(config: Config, call: Call) -> Call | None:
-    """The call as the config's hook will leave it: the block shape that it gives a descriptor is compiled in.
+    """The call as the config's hook will leave it, since the block shapes that the hook sets are compiled in.
 
-    The hook gets copies of the descriptors and no real memory. If it cannot do without, the answer is None,
-    and the config is compiled when it is first launched.
+    The hook gets copies of the descriptors, and meta tensors. If it fails on those, the result is None, and the config
+    is compiled at its first launch.
     """
     real: list[tuple[Any, Any]] = []
 

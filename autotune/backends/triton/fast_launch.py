@@ -1,6 +1,6 @@
-"""Launch a binary that Triton has already chosen, without the work that it repeats on every call.
+"""Launches a binary that Triton has already chosen, without the work that Triton repeats on every call.
 
-This file knows the launcher's calling convention in Triton 3.6 to 3.9. Other releases take the public path.
+This module knows the launcher's calling convention in Triton 3.6 to 3.9. Other releases take the public path.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 def supports(jit: Any) -> bool:
-    """Whether `jit.run` is the one that this file stands in for."""
+    """Whether `jit.run` is Triton's own method, in a release that this module knows."""
     if not (3, 6) <= VERSION <= (3, 9) or not isinstance(jit, JITFunction):
         return False
     is_plain = getattr(jit.run, "__func__", None) is JITFunction.run
@@ -29,7 +29,7 @@ def supports(jit: Any) -> bool:
 def binary_guards(
     jit: Any, compiler: Any, slots: Sequence[Slot], code: CodeBuilder, exact: Collection[str] = ()
 ) -> Iterator[str]:
-    """Expressions that are equal for two calls only if Triton gives both one binary. `exact` are terms already."""
+    """Expressions that are equal for two calls only if both get one binary. `exact` lists the existing guards."""
     runtime_parameters = {parameter.name for parameter in jit.params if not parameter.is_constexpr}
     for name, variable, value in slots:
         if name not in jit.arg_names:  # A compiler option.
@@ -39,7 +39,7 @@ def binary_guards(
         elif type(value) is int and (variable in exact or not code.varied):
             yield variable  # Finer than Triton's rule, and quicker for as long as there are few values.
         elif isinstance(value, torch.Tensor) and compiler.supports_native_tensor_specialization:
-            # The backend declares that only these two matter. AMD's does not, and is asked each time.
+            # This backend specialises only on dtype and alignment. AMD's has more rules, and is asked each time.
             yield f"{variable}.dtype"
             yield f"not {variable}.data_ptr() & 15"
         elif type(value) not in (bool, float, type(None)):
@@ -56,7 +56,7 @@ def direct_launch(
     exact: Collection[str],
     first: Callable[[CodeBuilder], str] | None = None,
 ) -> Handler:
-    """A handler for calls like this one. It defers to `public` whenever Triton has more to do than launch."""
+    """A handler for calls like `call`. It defers to `public` whenever Triton has more to do than launch."""
     runtime = knobs.runtime
     if kernel is None or runtime.debug or runtime.add_stages_inspection_hook or knobs.compilation.instrumentation_mode:
         return public
@@ -91,7 +91,7 @@ def direct_launch(
 
 
 def _reasons_to_defer(jit: Any, device: int, code: CodeBuilder) -> Iterator[str]:
-    """All that `JITFunction.run` looks at besides the arguments."""
+    """Expressions that are true if anything but the arguments has changed what `JITFunction.run` would do."""
     runtime, function = code.constant(knobs.runtime), code.constant(jit)
     yield f"{runtime}.debug or {runtime}.add_stages_inspection_hook"
     yield f"{code.constant(knobs.compilation)}.instrumentation_mode"

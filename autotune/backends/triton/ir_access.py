@@ -28,7 +28,7 @@ _thread = threading.local()
 
 @dataclass(frozen=True)
 class Access:
-    """None means any argument. `indirect` says that it writes through an address that is not an argument."""
+    """The arguments that a kernel reads and writes; None means any. `indirect` means a write to a computed address."""
 
     reads: frozenset[str] | None = None
     writes: frozenset[str] | None = None
@@ -55,7 +55,7 @@ def access_of(kernel: Any) -> Access:
 
 
 def _lowered(kind: Any) -> Iterator[bool]:
-    """For each TTIR parameter that an argument of this type becomes, whether it points to memory."""
+    """For each TTIR parameter that an argument of this type becomes, whether that parameter is a pointer."""
     if isinstance(kind, tuple):
         for item in kind:
             yield from _lowered(item)
@@ -67,7 +67,7 @@ def _lowered(kind: Any) -> Iterator[bool]:
 
 
 class _Flow:
-    """Where values go. Operations are visited after those nested in them."""
+    """A data-flow graph of TTIR values. An operation is visited after the operations nested in it."""
 
     def __init__(self) -> None:
         self._into: defaultdict[int, list[int]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""`autotune::launch`: the graph node that calls a tuned kernel, as eager code would, when the graph runs."""
+"""`autotune::launch`, the graph node that calls a tuned kernel when the graph runs, and the table of its grids."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autotune.frontend.torch_compile.tracers import Tracer
 
 
 class Operand(NamedTuple):
-    """Stands for one of the operator's tensors or sizes, or for a descriptor of such a tensor."""
+    """A placeholder for one of the operator's tensors or sizes, or for a descriptor of such a tensor."""
 
     group: int
     position: int
@@ -34,7 +34,7 @@ class LaunchSite:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     grids: GridTable
-    read_only: frozenset[str]  # What the graph counts on being left as it was.
+    read_only: frozenset[str]  # The arguments that the graph assumes are not written.
     _checked: set[Any] = field(default_factory=set)
 
     def launch(self, *operands: Sequence[Any]) -> None:
@@ -61,10 +61,10 @@ _sites: dict[str, LaunchSite] = {}
 
 
 def register(site: LaunchSite) -> str:
-    """The name that the graph holds. It is the same in every process, so that Inductor's cache can hit."""
+    """Return the graph's name for a launch. It is the same in every process, so that Inductor's cache can hit."""
     content = encode([site.args, list(site.kwargs.items())]), site.grids, sorted(site.read_only)
     name = f"{site.kernel.base_fn.__name__}#{digest(repr(content))}"
-    while _sites.setdefault(name, site).kernel is not site.kernel:  # A namesake.
+    while _sites.setdefault(name, site).kernel is not site.kernel:  # Another kernel has the same name.
         name += "+"
     return name
 
@@ -95,7 +95,7 @@ Heuristics = Sequence[tuple[str, Callable[[Any], Any]]]
 
 @dataclass
 class GridTable:
-    """By the tuned parameters that the function read, then by their values. Most configs share a row."""
+    """Traced grids, by the tuned parameters that the grid function read and then by their values."""
 
     rows: dict[tuple[str, ...], dict[Hashable, Sequence[Any]]] = field(default_factory=dict)
 
@@ -116,7 +116,7 @@ def tabulate(
     heuristics: Heuristics,
     record: Callable[[Any], Any],
 ) -> GridTable:
-    """`record` is given each traced dimension, and says what the table keeps for it."""
+    """Trace the grid function for each config that needs it. `record` converts each traced dimension for the table."""
     table, grid, parameters = GridTable(), tracer.variable.grid, tracer.variable.kernel.arg_names
     configs = [{name: value for name, value in config.items() if name in parameters} for config in configs]
     tuned = {name for config in configs for name in config}
@@ -125,7 +125,7 @@ def tabulate(
         if table.find(meta) is None:
             dimensions, read = tracer.items(tracer.call(_evaluate, grid, meta, list(heuristics)))
             names = tuple(sorted(tuned.intersection(tracer.example(read))))
-            if replaced := [name for name, _ in heuristics if name in names]:  # The table would not be asked for it.
+            if replaced := [name for name, _ in heuristics if name in names]:  # The table would get the wrong value.
                 tracer.refuse(f"The grid depends on {replaced[0]}, which both a config and a heuristic set.")
             table.add(names, meta, [record(dimension) for dimension in tracer.items(dimensions)])
     return table
@@ -135,7 +135,7 @@ def _key(names: Iterable[str], meta: Mapping[str, Any]) -> Hashable:
     return tuple([value if type(value) is int else hashable(value) for value in map(meta.get, names)])
 
 
-# What follows is traced.
+# torch traces the code below.
 
 
 def _evaluate(grid: Any, values: dict[str, Any], heuristics: Heuristics) -> tuple[Any, list[str]]:
@@ -144,7 +144,7 @@ def _evaluate(grid: Any, values: dict[str, Any], heuristics: Heuristics) -> tupl
 
 
 class _Meta(Mapping[str, Any]):
-    """Notes what is read. A heuristic runs only if its value is wanted, since it may need real tensors."""
+    """A grid function's argument, which records the names read. Heuristics may need real tensors, so run on demand."""
 
     def __init__(self, given: dict[str, Any], heuristics: Heuristics, read: list[str]) -> None:
         self._given, self._heuristics, self._read = given, heuristics, read

@@ -1,4 +1,4 @@
-"""When torch may compile the winner into its own code, and launch it itself."""
+"""Decides whether torch may launch the winner from its own generated code, using data-free samples of the arguments."""
 
 import copy
 import itertools
@@ -17,12 +17,12 @@ _USUAL = {"num_ctas": 1}  # And None for any other option.
 
 
 def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
-    """A `triton.Config`, if one is known for every call of this graph and torch would launch it as we do."""
+    """The winner as a `triton.Config`, if it holds for every call of this graph and torch would launch it as we do."""
     if not all(_is_static(kernel, name, value) for name, value in traced.named.items()):
         return None
     try:
         selection, built = kernel.tuner.resolve(sample, policy := default_policy(), may_measure=False)
-        # What "cached" and "off" make do with would outlive the mode.
+        # A fallback of the mode "cached" or "off" must not stay in the graph after the mode ends.
         is_final = selection.cacheable and (selection.report.source != "fallback" or policy.measures)
         is_launchable = is_final and _is_plain(built, sample) and _torch_can_run_its_heuristics(built, sample)
         if is_launchable and _torch_keeps_its_writes(built, traced, sample):
@@ -33,7 +33,7 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
 
 
 def _is_static(kernel: Any, name: str, value: Any) -> bool:
-    """Whether all that the choice needs of this argument is the same in every call of the graph."""
+    """Whether all that the choice of config needs from this argument is the same in every call of the graph."""
     key_builder, is_tensor = kernel.tuner.key_builder, isinstance(value, torch.Tensor)
     if is_descriptor(value) or (is_tensor and key_builder.watches(name)):  # No guard holds its alignment.
         return False
@@ -43,7 +43,7 @@ def _is_static(kernel: Any, name: str, value: Any) -> bool:
 
 
 def _is_plain(built: Any, sample: Call) -> bool:
-    """torch refuses hooks and wrappers, cannot analyse a tuple, drops most options, and leaves out defaults."""
+    """Whether torch can do this launch. It refuses hooks, wrappers and tuples, and drops defaults and options."""
     backend, parameters = built.backend, built.backend.jit.arg_names
     computed, keywords = {name for name, _ in backend.heuristics}, {**sample.kwargs, **built.config}
     options = {name for name, value in keywords.items() if name not in parameters and value != _USUAL.get(name)}
@@ -58,7 +58,7 @@ def _is_plain(built: Any, sample: Call) -> bool:
 
 
 def _torch_can_run_its_heuristics(built: Any, sample: Call) -> bool:
-    """It shows them no options, addresses or data."""
+    """Whether the heuristics work on what torch gives them, which has no options, addresses or data."""
     parameters, blind = built.backend.jit.arg_names, sample.map(without_address)
     keywords = {name: value for name, value in {**blind.kwargs, **built.config}.items() if name in parameters}
     try:
@@ -69,8 +69,7 @@ def _torch_can_run_its_heuristics(built: Any, sample: Call) -> bool:
 
 
 def _torch_keeps_its_writes(built: Any, traced: Call, sample: Call) -> bool:
-    """It may give each written argument a copy of its own, which parts it from its aliases. And its analysis misses
-    some writes, such as an atomic through a descriptor, which the graph then loses."""
+    """Whether torch sees each write. It may copy arguments apart from their aliases, and misses descriptor atomics."""
     if built.writes is None or aliases_of(built.writes, traced.named):
         return False
     jit, table = built.backend.jit, kernel_side_table
@@ -80,7 +79,7 @@ def _torch_keeps_its_writes(built: Any, traced: Call, sample: Call) -> bool:
     return set(seen).issuperset(built.writes)
 
 
-_GUESSED_SIZE = 1024  # For one that depends on data.
+_GUESSED_SIZE = 1024  # For a size that depends on data.
 
 
 class _Sample(torch.Tensor):
@@ -98,7 +97,7 @@ class _Unaddressed(_Sample):
 
 
 def without_address(sample: Any) -> Any:
-    """A sample's own address is 0, for the compiler to see it as aligned."""
+    """A sample whose `data_ptr` raises. An ordinary sample's address is 0, so that the compiler sees it as aligned."""
     if not isinstance(sample, _Sample):
         return sample
     unaddressed = sample.as_subclass(_Unaddressed)
@@ -113,9 +112,9 @@ def is_symbolic(value: Any) -> bool:
 
 
 def aliases_of(names: Collection[str], arguments: Mapping[str, Any]) -> set[str]:
-    """The arguments that torch knows to share a base with another, which is one of `names`.
+    """The arguments that torch knows to be views of the same base as an argument in `names`.
 
-    Not all that share memory: torch would give the rest copies of their own, and write one back over another.
+    Other arguments that share memory are left out: torch would copy each, and write one copy back over another.
     """
     values = {name: value.base if is_descriptor(value) else value for name, value in arguments.items()}
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
@@ -124,7 +123,7 @@ def aliases_of(names: Collection[str], arguments: Mapping[str, Any]) -> set[str]
 
 
 def sample_of(value: Any) -> Any:
-    """As in the call that is being traced, with no data. Reading it adds no guard to the graph."""
+    """A data-free stand-in for a traced argument, with the sizes of the current call. Reading it adds no guard."""
     if isinstance(value, torch.SymInt):
         return _GUESSED_SIZE if value.node.hint is None else int(value.node.hint)
     if isinstance(value, torch.Tensor):

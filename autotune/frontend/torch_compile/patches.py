@@ -1,4 +1,4 @@
-"""The places where torch is changed. Each wrapper acts only on our kernels, and on graphs that hold one."""
+"""Our patches of torch. Each acts only on our kernels, or on graphs that launch them."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ _uncacheable: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install(ours: Any, module: ModuleType) -> None:
-    """torch is in the middle of its own imports here, so the rest of this package waits for the first launch."""
+    """Patch `TritonHOPifier`. torch is still importing here, so the tracing code is imported at the first launch."""
     try:
         hopifier = module.TritonHOPifier
         accept, launch = hopifier.init_variable, hopifier.call_triton_kernel
@@ -29,7 +29,7 @@ def install(ours: Any, module: ModuleType) -> None:
         return
 
     def init_variable(self: Any, variable: Any, kernel: Any, *rest: Any, **keywords: Any) -> None:
-        # torch refuses hooks and timer settings, and ours will never reach it.
+        # torch would refuse our hooks and timer settings, so it gets the inner kernel.
         accept(self, variable, kernel.fn if isinstance(kernel, ours) else kernel, *rest, **keywords)
         variable.kernel = kernel
 

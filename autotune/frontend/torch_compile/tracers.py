@@ -1,4 +1,4 @@
-"""One face for torch's two ways of tracing a launch."""
+"""One interface to torch's two ways of tracing a launch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 @dataclass(frozen=True)
 class Tracer:
-    """`wrap_triton`'s way: the code really runs, on fake tensors and symbolic numbers, which stand for themselves."""
+    """The tracer for `wrap_triton`, where the code really runs, on fake tensors and symbolic numbers."""
 
     hopifier: Any
     variable: Any  # torch's record of the kernel and its grid.
     tx: Any  # Dynamo's interpreter.
 
     def example(self, traced: Any) -> Any:
-        """A constant, a symbolic number, a fake tensor, or a descriptor of one."""
+        """A traced value as a constant, a symbolic number, a fake tensor, or a descriptor of a fake tensor."""
         return traced
 
     def items(self, traced: Any) -> Sequence[Any]:
@@ -43,7 +43,7 @@ class Tracer:
 
 
 class DynamoTracer(Tracer):
-    """Dynamo interprets bytecode, and each value is a `VariableTracker`."""
+    """The tracer for Dynamo, which interprets bytecode and holds each value in a `VariableTracker`."""
 
     def example(self, traced: Any) -> Any:
         if hasattr(traced := traced.realize(), "block_shape"):
@@ -67,7 +67,7 @@ class DynamoTracer(Tracer):
 
 
 def _descriptor(tensor: torch.Tensor, block_shape: list[int]) -> Any:
-    """Without the constructor's checks, which read the address."""
+    """A tensor descriptor, made without the constructor's checks, which read the address."""
     descriptor = object.__new__(TensorDescriptor)
     vars(descriptor).update(base=tensor, shape=tensor.shape, strides=tensor.stride(), block_shape=list(block_shape))
     return descriptor

@@ -1,4 +1,4 @@
-"""What a traced launch of a tuned kernel becomes."""
+"""Turns a traced launch of a tuned kernel into the inlined winner, or into a call of our operator."""
 
 import contextlib
 import copy
@@ -52,7 +52,7 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
     with _disable_current_modes():
         allowed = _allowed(kernel, sample)
         writes = _writes(kernel, allowed or kernel.tuner.config_set, sample)
-        writes = {*writes, *aliases_of(writes, symbolic.named)}  # Or else they would be left with the old values.
+        writes = {*writes, *aliases_of(writes, symbolic.named)}  # The aliases would otherwise keep old values.
     operands: tuple[list[Any], ...] = [], [], []
     read_only: set[str] = set()
 
@@ -82,7 +82,7 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
 
 
 def _allowed(kernel: Any, sample: Call) -> list[Config]:
-    """Empty if a filter cannot do without real tensors."""
+    """The configs allowed for a sample call, or none if a filter needs real tensors."""
     try:
         return list(kernel.tuner.config_set.allowed(sample))
     except Exception:
@@ -90,7 +90,7 @@ def _allowed(kernel: Any, sample: Call) -> list[Config]:
 
 
 def _writes(kernel: Any, configs: Iterable[Config], sample: Call) -> Collection[str]:
-    """The arguments that the graph must expect to change, from the IR of a few configs. Tuning reuses them."""
+    """The arguments that the graph must expect to change, from the IR of a few configs. Tuning reuses those builds."""
     backend, options, known = kernel.tuner.spec.backend, kernel.tuner.spec.options, []
     backend.identity(sample)  # Creates the device's caches, which the threads would race to do.
     with CompilePool(backend.device(sample), options.workers) as pool:
@@ -103,7 +103,7 @@ def _writes(kernel: Any, configs: Iterable[Config], sample: Call) -> Collection[
 
 
 def _varied(configs: Iterable[Config], parameters: Collection[str]) -> Iterator[Config]:
-    """Few configs that between them give each parameter each of its values."""
+    """A few configs that together give each parameter each of its values."""
     seen: set[object] = set()
     for config in configs:
         settings = {None, *((name, repr(value)) for name, value in config.items() if name in parameters)}

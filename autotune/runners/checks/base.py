@@ -11,7 +11,7 @@ _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
 
 
 class Check:
-    """The steps of a check, in order. This base class passes every config, for `check=False`."""
+    """The steps of a check, in order. This base class passes every config, and serves for `check=False`."""
 
     needs_all = False  # Whether `review` needs every config that has passed, and not just the likely winners.
     no_majority = False  # After `review`: the configs disagree, and more configs might give a majority.

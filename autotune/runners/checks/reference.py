@@ -1,4 +1,4 @@
-"""The check that the user wrote: a `reference`, a `manual_check`, or both."""
+"""The user's own check (a `reference`, a `manual_check`, or both), and the matching of its answers to arguments."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""One tuning in one worker, as the caller sees it."""
+"""The caller's side of one tuning in one worker."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ from autotune.runners.isolated.steps import Steps, WorkerCrash
 
 
 class CannotPack(Exception):
-    """Something has no pickle, or its pickle does not load in the worker."""
+    """An object cannot be pickled, or its pickle does not load in the worker."""
 
 
 class WorkerTraceback(Exception):
@@ -33,7 +33,7 @@ class WorkerTraceback(Exception):
 
 
 class WorkerClient:
-    """Any exception from a method means that the worker is dead, or has to be killed."""
+    """The connection to a worker. After any exception from a method, the worker is dead or must be killed."""
 
     def __init__(
         self, process: worker_pool.Process, pickler: WorkerPickler, timeout: float, observer: Observer
@@ -55,7 +55,7 @@ class WorkerClient:
         return (yield from self._exchange(*self._payload((method, *arguments))))
 
     def close(self) -> None:
-        """Leave the worker for the next tuning, once it has let go of this one's memory."""
+        """Have the worker free this tuning's memory, and return the worker to the pool."""
         try:
             _finish(self._exchange(messages.Close(worker_pool.WORKER_IDLE_SECONDS), {}))
         except WorkerCrash:
@@ -76,7 +76,7 @@ class WorkerClient:
         return messages.Payload(pickled, tensor_transfer.blocks_of(owners)), owners
 
     def _send(self, request: object) -> None:
-        with contextlib.suppress(OSError):  # The worker's last words, or its exit status, will say more.
+        with contextlib.suppress(OSError):  # The worker's last message, or its exit status, will say more.
             self._channel.send(request)
 
     def _exchange(self, request: object, owners: Mapping[tensor_transfer.Span, Any]) -> Generator[Trial, None, Any]:
@@ -116,7 +116,7 @@ class WorkerClient:
                     return value
 
     def _messages(self) -> Iterator[Any]:
-        """They end only in `WorkerCrash`."""
+        """Yield the worker's messages. Raises `WorkerCrash` if the worker dies or overruns its time."""
         with selectors.DefaultSelector() as sources:
             for source in self._channel.socket, self._process:
                 sources.register(source, selectors.EVENT_READ)
@@ -157,7 +157,7 @@ def _finish(exchange: Generator[Trial, None, Any]) -> Any:
 
 
 def _require_operators(message: str) -> None:
-    """One that only the worker lacks must not pass for an error in a config."""
+    """Raise if a trial failed on a torch operator that only the worker lacks. The config is not to blame."""
     missing = re.match(r"AttributeError: '_OpNamespace' '(\w+)' object has no attribute '(\w+)'", message)
     if missing and hasattr(getattr(torch.ops, missing[1]), missing[2]):
         raise WorkerError(

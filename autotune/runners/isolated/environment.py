@@ -1,4 +1,4 @@
-"""What a kernel and its reference depend on beside their arguments, read in the caller and set in the worker."""
+"""The process state that a kernel may depend on, which is read in the caller and set in the worker."""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
-"""A process that has imported torch and has never touched a GPU. Workers are forked from it, which takes
-milliseconds where a new interpreter takes seconds."""
+"""The fork server, which has imported torch and never touches a GPU. A fork takes milliseconds, and an import seconds.
+
+For each worker it forks a reaper, which forks the worker, and later kills whatever the worker has started.
+"""
 
 import contextlib
 import ctypes
@@ -28,7 +30,7 @@ _POLL_SECONDS = 0.2
 
 
 def main(control_fd: int, owner: int, idle_seconds: float, preloads: list[str]) -> None:
-    """Each byte that arrives on the control socket asks for a worker, and brings its channel and its leash."""
+    """Serve requests for workers. Each is one byte on the control socket, with the worker's two sockets attached."""
     for library in preloads:
         importlib.import_module(library)
     for toolchain in toolchains.loaded():
@@ -36,7 +38,7 @@ def main(control_fd: int, owner: int, idle_seconds: float, preloads: list[str]) 
     gc.freeze()  # A collection in a worker would copy every page that it shares with this process.
     warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)  # BLAS threads, which expect forks.
     control, reapers, busy_at = socket.socket(fileno=os.dup(control_fd)), set[int](), time.monotonic()
-    os.close(control_fd)  # It has the number that it had in the owner, which may be too high for select().
+    os.close(control_fd)  # Its number comes from the owner, and may be too high for select().
     # The socket alone would not tell of the owner's death, if the owner has forked.
     while os.getppid() == owner and time.monotonic() < busy_at + idle_seconds:
         if select.select([control], [], [], _POLL_SECONDS)[0]:
@@ -59,7 +61,7 @@ def _fork_reaper(control: socket.socket, channel: int, control_fd: int) -> int:
         os.set_inheritable(fd, False)
     sys.stdout and sys.stdout.flush()
     if (pid := os.fork()) == 0:
-        with contextlib.suppress(BaseException):  # Whatever happens, it must not go on as a second nursery.
+        with contextlib.suppress(BaseException):  # The child must never go on as a second fork server.
             control.close()
             run_reaper(lambda: worker.serve(socket.socket(fileno=channel)), control_fd, [channel])
         os._exit(0)
@@ -73,9 +75,9 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def run_reaper(work: Callable[[], None], control_fd: int, workers_fds: Iterable[int]) -> None:
-    """Run `work` in a child until it ends, the leash is dropped or our own parent dies.
+    """Run `work` in a child until the child ends, `control_fd` is closed, or the fork server dies.
 
-    Then kill all that it has started, and write its exit status and the end of its stderr to the leash.
+    Then kill all of the child's descendants, and write its exit status and the end of its stderr to `control_fd`.
     """
     parent, (stderr, stderr_end) = os.getppid(), os.pipe()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -124,7 +126,7 @@ def _become_worker(work: Callable[[], None], stderr: int) -> NoReturn:
 
 
 def _kill_tree(child: int) -> int:
-    """Those that have left the child's process group become our children as their parents die."""
+    """Kill a child and its descendants, and return its status. Any that left its group are adopted, then killed."""
     kill_group(child)
     os.kill(child, signal.SIGKILL)  # It may not have made its group yet. Until it is waited for, it exists.
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

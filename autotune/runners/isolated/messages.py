@@ -1,7 +1,7 @@
 """The messages between a caller and its worker, and the socket that carries them.
 
 Requests are `Open`, then any number of `Payload`s, each holding a call of the worker's `Session`, then `Close`.
-Each gets any number of notices, and then one `Done` or `Raised`, or else the worker ends.
+The worker answers each with any number of notices and then one `Done` or `Raised`, unless it dies.
 """
 
 import pickle
@@ -24,7 +24,7 @@ class Open:
 
 @dataclass(frozen=True)
 class Payload:
-    """If it has `blocks`, their bytes follow, once the worker has answered `HasRoom`."""
+    """A pickle. The bytes of its `blocks` follow once the worker has answered `HasRoom`."""
 
     pickled: bytes
     blocks: list[Span]
@@ -42,7 +42,7 @@ class HasRoom:
 
 @dataclass(frozen=True)
 class Wanted:
-    """One of the caller's modules, or a member of it. The answer is a `Payload`."""
+    """A request for one of the caller's modules, or for a member of the module. The answer is a `Payload`."""
 
     module: str
     member: str | None
@@ -50,7 +50,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class TuningAnother:
-    """The steps that are open are waiting for a kernel that they call, whose tuning is making progress."""
+    """A notice that the open steps are waiting for a nested kernel, whose tuning is making progress."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Logged:
 
 @dataclass(frozen=True)
 class Corrupted:
-    """The worker's last words."""
+    """The worker's last message: this config has corrupted the context or the memory."""
 
     config: str
     message: str
@@ -92,7 +92,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Raised:
-    """An exception, by name: a class that came by value must not go back that way, over the original."""
+    """An exception, by name. Pickling its class by value would overwrite the caller's original class."""
 
     module: str
     name: str

@@ -1,6 +1,6 @@
-"""Pickle the user's functions by value, with the parts of their modules that they use.
+"""Pickles the user's functions by value with the globals that they use, and lets a worker fetch modules on demand.
 
-Importing those modules in the worker would run them again, and would miss what has been changed in them since.
+Importing the user's modules in the worker would run them again, and would miss changes made to them since.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__annotations_
 
 
 class Namespace:
-    """A module's globals. Unless imported, it arrives empty, and each function brings what it uses."""
+    """A module's globals. Unless the worker imports the module, they arrive empty, and each function adds its own."""
 
     def __init__(self, variables: dict[str, Any], may_import: Callable[[str], bool]) -> None:
         name = variables.get("__name__", "")
@@ -42,7 +42,7 @@ class Namespace:
 
 
 class Functions:
-    """The reducers, for one stream of pickles. If it `trusts_imports`, only `__main__` goes by value."""
+    """The reducers of functions and modules for one pickle stream. With `trusts_imports`, only `__main__` is copied."""
 
     def __init__(self, *, trusts_imports: bool) -> None:
         self._trusts_imports = trusts_imports
@@ -101,7 +101,7 @@ class Functions:
 
 @dataclass(frozen=True)
 class Variable:
-    """Sets itself in its namespace as it is unpickled."""
+    """A global variable, which sets itself in its namespace as it is unpickled."""
 
     namespace: Namespace
     name: str
@@ -156,7 +156,7 @@ Fetch = Callable[[str, str | None], Any]
 
 
 class RemoteImporter:
-    """An import hook, for one tuning. `fetch(module, None)` gives a shell, and `fetch(module, name)` a member."""
+    """A worker's import hook. `fetch(module, None)` gets a proxy of a module, and `fetch(module, name)` a member."""
 
     def __init__(self, modules: Collection[str], fetch: Fetch) -> None:
         self.fetch, self._modules = fetch, modules
@@ -167,7 +167,7 @@ class RemoteImporter:
 
     def __exit__(self, *error: object) -> None:
         sys.meta_path.remove(self)
-        for name in set(sys.modules) - self._before:  # Those that were really imported may hold shells.
+        for name in set(sys.modules) - self._before:  # A module that was really imported may refer to proxies.
             if name in self._modules or (self._modules and not is_installed(name)):
                 del sys.modules[name]
 

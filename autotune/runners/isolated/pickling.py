@@ -1,4 +1,4 @@
-"""What cloudpickle needs to be taught, to carry kernels and their arguments to a worker."""
+"""Extends cloudpickle to carry kernels and their arguments to a worker."""
 
 import enum
 import functools
@@ -25,9 +25,9 @@ _LRU_CACHE = type(functools.lru_cache(int))
 
 
 class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A stream of pickles, in which an object that was sent once is only referred to afterwards.
+    """A stream of pickles, in which each object is sent once and is only referred to afterwards.
 
-    The memory of tensors and arrays stays out of it. Unless it `trusts_imports`, the user's modules go by value.
+    The memory of tensors and arrays is sent separately. Unless `trusts_imports`, the user's modules go by value.
     """
 
     def __init__(self, *, trusts_imports: bool) -> None:
@@ -38,7 +38,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._variable: Variable | None = None
 
     def pack(self, value: object) -> tuple[bytes, dict[Span, Any]]:
-        """A pickle, and the memory that has to go with it."""
+        """Return the pickle of a value, and the memory that must be sent with it."""
         self._buffer.seek(0)
         self._buffer.truncate()
         self.dump(value)
@@ -68,7 +68,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_class(value, super().reducer_override) if by_value else super().reducer_override(value)
         elif kind is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return kind, (value.func,), {"attrname": value.attrname}
-        elif kind is Config:  # Its id must not be worked out again, from a hook that has moved.
+        elif kind is Config:  # The id is sent too, since the hook's fingerprint may differ in the worker.
             return Config, (dict(value), value.pre_hook), {"id": value.id, "encoded": value.encoded}
         elif kind is _LRU_CACHE and not self._is_importable(value):
             return _cache_again, (value.__wrapped__, value.cache_parameters())
@@ -83,7 +83,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return frozenset(filter(self._functions.goes_by_value, list(sys.modules))) - {"__main__"}
 
     def failed_variable(self) -> str | None:
-        """After `pack` has raised: the global variable that held the cause, if one did."""
+        """After `pack` has raised: the name of the global variable that could not be pickled, if any."""
         if self._variable is None:
             return None
         try:
@@ -93,7 +93,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def _is_importable(self, value: Any) -> bool:
-        """Whether the worker is to find it by its name."""
+        """Whether the worker should import this value by name."""
         module = getattr(value, "__module__", None) or "__main__"
         found = find_attribute(sys.modules.get(module), getattr(value, "__qualname__", value.__name__))
         return found is value and not self._functions.goes_by_value(module)
@@ -131,7 +131,7 @@ _registry_lock = threading.Lock()
 
 def reduce_class(cls: type, cloudpickles_reducer: Callable[[type], Any]) -> Any:
     module = sys.modules.get(cls.__module__)
-    with _registry_lock:  # The registry is global, so the module is in it for this moment only.
+    with _registry_lock:  # The registry is global, so the module is registered only for this call.
         registers = module is not None and cls.__module__ not in cloudpickle.list_registry_pickle_by_value()
         if registers:
             cloudpickle.register_pickle_by_value(module)

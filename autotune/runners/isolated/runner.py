@@ -1,4 +1,4 @@
-"""The runner that survives its candidates: they compile and run in a worker, which is replaced when it dies."""
+"""The runner that survives crashes and hangs: configs compile and run in a worker, which is replaced when it dies."""
 
 from __future__ import annotations
 
@@ -19,13 +19,11 @@ from autotune.runners.request import RunRequest
 
 
 class IsolatedRunner:
-    """Use it in a `with` block."""
-
     def __init__(self, request: RunRequest, timeout: float, observer: Observer) -> None:
         self._workers = WorkerFactory(request, timeout, observer)
         self._triage = CrashTriage(self._workers)
         self._client: WorkerClient | None = None
-        self._interrupted: set[str] = set()  # They ran in a worker that died before it had timed them.
+        self._interrupted: set[str] = set()  # Configs that ran in a worker that died before timing them.
 
     def __enter__(self) -> IsolatedRunner:
         self._worker()
@@ -46,7 +44,7 @@ class IsolatedRunner:
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         waiting, faulty = {config.id: config for config in configs}, self._triage.faulty
         while waiting:
-            # Those that are known to run go last, so that the next crash does not undo them again.
+            # Configs that are known to run go last, so that the next crash does not lose their work again.
             batch = sorted(waiting.values(), key=lambda config: config.id in self._interrupted)
             with self._handling_crashes(batch):
                 for trial in self._worker().stream("evaluate", batch, cutoff, about=batch):
@@ -65,7 +63,7 @@ class IsolatedRunner:
                 return RunResult(list(map(Record.trial, records, configs)), no_majority)
 
     def read_names(self, config: Config) -> tuple[str, ...]:
-        """The parameters of the callable that a factory builds. Raises `RuntimeError` if it builds none."""
+        """The parameter names of the callable that a factory builds. Raises `RuntimeError` if the build fails."""
         while config.id not in self._triage.faulty:
             with self._handling_crashes([config]):
                 if isinstance(names := self._worker().call("read_names", config, about=[config]), tuple):

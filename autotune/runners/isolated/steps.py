@@ -11,10 +11,10 @@ from autotune.core.faults import LONGEST_MESSAGE
 from autotune.core.protocols import Stage
 from autotune.runners.isolated.worker_pool import ExitStatus
 
-_SILENCE_SECONDS = 600.0  # Outside any step: a reference may be slow, and a turn to be timed may be long in coming.
+_SILENCE_SECONDS = 600.0  # The limit outside any step: a reference, or a wait for the device lock, may be long.
 
 
-_CONCURRENT_SHARE = 0.1  # The part of its time that a step may have shared, and still count as having been alone.
+_CONCURRENT_SHARE = 0.1  # A step that overlapped others for less than this part of its time counts as alone.
 
 
 _LINES_SHOWN = 6
@@ -24,7 +24,7 @@ _LINES_SHOWN = 6
 class WorkerCrash(Exception):
     message: str
     suspects: list[Config]
-    ran: list[Config]  # All that the worker had run, in the order of their latest runs.
+    ran: list[Config]  # The configs that the worker had run, in the order of their latest runs.
     was_concurrent: bool  # Other steps were under way beside the suspect's.
     is_hang: bool = False
 
@@ -57,15 +57,14 @@ class Steps:
             step.shared_until = time.monotonic()
 
     def restart_clocks(self) -> None:
-        """Start the clocks again: the time has gone on tuning a kernel that this one calls."""
+        """Restart the open steps' timeouts, since the time was spent on tuning a nested kernel."""
         for step in self.open.values():
             step.start = time.monotonic()
 
     def deadline(self) -> float:
-        """When the worker is to be killed, if nothing changes.
+        """The time at which to kill the worker, if nothing changes.
 
-        A step that keeps the GIL makes those beside it late as well. So when one overruns, the others that
-        are open get their own time: if they end, it was not their doing.
+        A step that holds the GIL delays other steps too. So when a step overruns, each open step gets its full timeout.
         """
         starts = [step.start for step in self.open.values()]
         if not starts:
@@ -96,7 +95,7 @@ class Steps:
         lines += [thread[2].strip()] if thread and thread[2] else []
         lines.append("\n".join(output.strip().splitlines()[-_LINES_SHOWN:])[-LONGEST_MESSAGE:])
         crash = self._crash("\n".join(lines).strip(), steps)
-        if crashed and all(step.thread != crashed for step in steps):  # It was between two runs.
+        if crashed and all(step.thread != crashed for step in steps):  # The crash came between two runs.
             crash.suspects = list(dict.fromkeys([*crash.ran[-1:], *crash.suspects]))
         return crash
 

@@ -1,6 +1,6 @@
-"""Copy the memory behind tensors and arrays to a worker, with overlaps and alignment kept.
+"""Copies the memory of tensors and arrays to a worker, keeping overlaps and alignment, and detects raw addresses.
 
-It goes through the socket. CUDA IPC would be faster, and would expose the caller's whole allocator segment.
+The bytes go through the socket. CUDA IPC would be faster, but would expose the caller's whole allocator segment.
 """
 
 import bisect
@@ -43,7 +43,7 @@ class NoRoom(Exception):
 
 
 def blocks_of(spans: Iterable[Span]) -> list[Span]:
-    """The spans, with those that overlap joined."""
+    """The spans, with overlapping spans merged."""
     blocks: list[Span] = []
     for span in sorted(spans):
         if blocks and blocks[-1].holds(span.device, span.start):
@@ -54,7 +54,7 @@ def blocks_of(spans: Iterable[Span]) -> list[Span]:
 
 
 def send(channel: socket.socket, owners: dict[Span, Any]) -> None:
-    """The bytes of `blocks_of(owners)`. Each span is mapped to the storage or array that keeps it alive."""
+    """Send the bytes of `blocks_of(owners)`. `owners` maps each span to the storage or array that keeps it alive."""
     device, sent = "", 0
     for span in sorted(owners):
         sent = max(sent, span.start) if span.device == device else span.start
@@ -70,7 +70,7 @@ def send(channel: socket.socket, owners: dict[Span, Any]) -> None:
 
 
 class Copies:
-    """A worker's copies. Each has a margin on either side, filled with a byte of its own, to catch stray writes."""
+    """A worker's copies of the caller's memory. Each lies between margins of a known byte, to catch stray writes."""
 
     def __init__(self) -> None:
         self._copies: dict[Span, tuple[torch.Tensor, slice]] = {}
@@ -83,7 +83,7 @@ class Copies:
             free -= size if block.device == "cpu" else 0
             margin = min(max(size, _LEAST_MARGIN), _MOST_MARGIN)
             try:
-                if free < 0:  # The allocation would succeed, and filling it would summon the OOM killer.
+                if free < 0:  # The allocation would succeed, and filling it would trigger the OOM killer.
                     raise torch.OutOfMemoryError
                 options: dict[str, Any] = {"dtype": torch.uint8, "device": block.device, "pin_memory": block.pinned}
                 whole = torch.empty(size + 2 * margin + _ALIGNMENT, **options)
@@ -136,18 +136,18 @@ def _free_host_bytes() -> float:
 
 
 class Reference(Span):
-    """Stands in a pickle for memory, and arrives as a storage."""
+    """A placeholder for memory in a pickle. It is unpickled as a storage."""
 
 
 class Arrays:
-    """The reducers, for one stream of pickles."""
+    """The reducers of tensors and arrays for one pickle stream."""
 
     def __init__(self) -> None:
         self._unsent: dict[Span, Any] = {}
         self._seen: set[Span] = set()
 
     def take_unsent(self) -> dict[Span, Any]:
-        """The memory that has newly been referred to, and what owns it."""
+        """The memory that was referred to since the last call, with the object that owns each span."""
         unsent, self._unsent = self._unsent, {}
         return unsent
 
@@ -182,7 +182,7 @@ def _make_array(storage: Any, shape: Any, dtype: Any, offset: int, strides: Any,
 
 
 def _make_storage(memory: torch.UntypedStorage | None, dtype: torch.dtype, device: torch.device) -> Any:
-    """Typed even if it left untyped, as torch's own pickles have it."""
+    """A typed storage, as torch's own pickles expect even for an untyped original."""
     memory = torch.UntypedStorage(0, device=device) if memory is None else memory
     return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
 
@@ -198,7 +198,7 @@ _SAMPLE = 1024
 
 
 def arguments_with_addresses(arguments: Mapping[str, Any]) -> list[str]:
-    """Those whose large integers mostly lie in this process's memory map, which has the GPUs' memory too."""
+    """The arguments whose large integers mostly lie in this process's memory map, which includes GPU memory."""
     large = {name: [n for n in _integers(value) if n >= _LOWEST_ADDRESS] for name, value in arguments.items()}
     edges = _mapped_edges() if any(large.values()) else []
     return [name for name, ns in large.items() if 2 * sum(bisect.bisect(edges, n) % 2 for n in ns) > len(ns)]

@@ -14,7 +14,7 @@ _MOST_UNEXPLAINED = 3
 
 
 class CrashTriage:
-    """Each one convicts a config, or counts towards a limit, so a tuning cannot lose workers for ever."""
+    """Each crash marks a config as faulty or counts towards a limit, so a tuning cannot lose workers for ever."""
 
     def __init__(self, workers: WorkerFactory) -> None:
         self.faulty: dict[str, Trial] = {}
@@ -25,7 +25,7 @@ class CrashTriage:
     def diagnose(self, crash: WorkerCrash) -> None:
         if not crash.suspects:
             return self._count_unexplained(crash)
-        if crash.is_hang and not crash.was_concurrent:  # Nothing held it up, and its arguments had passed their audit.
+        if crash.is_hang and not crash.was_concurrent:  # No other step delayed it, and its memory was intact.
             return self._mark_faulty(crash.suspects[0], crash)
         for suspect in crash.suspects:
             if again := self._crash_of(suspect):
@@ -36,12 +36,12 @@ class CrashTriage:
             self.faulty[culprit.id] = Trial(config=culprit, status="fault", message=message)
         elif not (crash.was_concurrent and self._workers.halve_compile_threads()):  # Memory or the GIL may be short.
             self._crashes.update(suspect.id for suspect in crash.suspects)
-            for suspect in crash.suspects:  # The first time may have been a kill from outside.
+            for suspect in crash.suspects:  # A first crash may have been a kill from outside.
                 if self._crashes[suspect.id] >= CRASH_LIMIT:
                     self._mark_faulty(suspect, crash)
 
     def _find_culprit(self, failing: Config, earlier: Sequence[Config]) -> Config | None:
-        """By bisection, the config that leaves a worker unable to run the victim."""
+        """Find by bisection the earlier config that leaves a worker unable to run `failing`."""
         while earlier and self._crash_of(failing, after=earlier):
             if len(earlier) == 1:
                 return earlier[0]

@@ -1,4 +1,4 @@
-"""The worker: the in-process runner, on copies of the arguments, saying what it is about to do."""
+"""The worker, which runs the in-process runner on copies of the arguments and reports each step before it starts."""
 
 import contextlib
 import gc
@@ -33,7 +33,7 @@ from profiler.tensors import memory_of
 
 
 def serve(connection: socket.socket) -> None:
-    """One tuning after another, until none has come for a while."""
+    """Serve tunings until the worker has been idle for too long."""
     channel, idle_seconds = messages.Channel(connection), None
     log.logger.handlers, log.logger.propagate = [_Forwarder(channel)], False
     protocols.progress_listeners.append(lambda: channel.send(messages.TuningAnother()))
@@ -46,7 +46,7 @@ def serve(connection: socket.socket) -> None:
 
 
 class Session(Observer):
-    """One tuning. A parcel calls one of the public methods below `serve`."""
+    """One tuning in a worker. Each `Payload` calls one of the public methods below `serve`."""
 
     def __init__(self, channel: messages.Channel) -> None:
         self._channel, self._unpickler, self._stack = channel, WorkerUnpickler(), contextlib.ExitStack()
@@ -76,7 +76,7 @@ class Session(Observer):
             self._stack.enter_context(torch.inference_mode())
 
     def begin(self, request: RunRequest, user_state: Sequence[Callable[[], None] | None]) -> int:
-        """The configs' hooks come now, so that it is known at once if they cannot."""
+        """Open the runner, and return how many configs it compiles at once."""
         for restore in filter(None, user_state):
             restore()
         self._request, named, copies = request, request.call.named, self._unpickler.copies
@@ -93,7 +93,7 @@ class Session(Observer):
         return [Record.of(trial) for trial in result.trials], result.no_majority
 
     def read_names(self, config: Config) -> tuple[str, ...] | str:
-        """Of the callable that a factory builds, or else why it built none."""
+        """The parameter names of the callable that a factory builds, or the error message if the build fails."""
         try:
             with step(self, config, "compiling"):
                 built = self._request.backend.build(config, self._request.call)

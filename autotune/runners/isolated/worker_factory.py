@@ -27,14 +27,14 @@ class _SpawnFailed(Exception):
 
 
 class WorkerFactory:
-    """Supplies the workers of one tuning. `hooks` are those of its configs, which must be able to travel too."""
+    """Supplies the workers of one tuning."""
 
     def __init__(self, request: RunRequest, timeout: float, observer: Observer) -> None:
         if tables := arguments_with_addresses(request.call.named):
             raise WorkerError(f"the argument {tables[0]} holds addresses, which mean nothing in another process")
         self._device = request.backend.device(request.call)
         self._device.synchronize()  # An error from earlier work is the caller's, and is raised as such.
-        self._device.release_cached_memory()  # To a worker, what torch keeps for later is in use.
+        self._device.release_cached_memory()  # A worker cannot use the memory that torch has cached here.
         options = dataclasses.replace(request.options, buckets={}, prune_configs_by={})  # Applied here only.
         self._request = dataclasses.replace(request, options=options)
         self._timeout, self._observer = timeout, observer
@@ -51,7 +51,7 @@ class WorkerFactory:
                 self.fall_back_to_imports(problem)
 
     def fall_back_to_imports(self, problem: CannotPack, configs: Iterable[Config] = ()) -> None:
-        """What cannot be pickled in a module may be made again by importing it. If that was tried, name the cause."""
+        """Have later workers import the user's modules, which cannot be pickled. If that has failed too, raise."""
         if not self._trusts_imports:
             self._trusts_imports = True
             return
@@ -65,7 +65,7 @@ class WorkerFactory:
         raise WorkerError(f"something that the code uses cannot be sent, or loaded there: {problem}") from problem
 
     def halve_compile_threads(self) -> bool:
-        """Halve the compile threads of later workers, if there are several."""
+        """Halve the compile threads of later workers. Returns False if there was only one thread."""
         options = dataclasses.replace(self._request.options, workers=max(self.width // 2, 1))
         self._request = dataclasses.replace(self._request, options=options)
         return self.width > 1
@@ -112,7 +112,7 @@ class WorkerFactory:
                 raise
             if process.is_new:
                 raise _SpawnFailed(error.message if isinstance(error, WorkerCrash) else str(error)) from error.__cause__
-        return self._open()  # It had left, having been idle.
+        return self._open()  # The pooled worker had exited while idle.
 
     def _lack_of_room(self, block: Span) -> str:
         memory = ((name, tensor) for name, value in self._request.call.named.items() for tensor in memory_of(value))

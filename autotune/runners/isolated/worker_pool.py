@@ -1,4 +1,4 @@
-"""The caller's handles on its workers: start one, keep it for the next tuning, and see it dead."""
+"""The caller's pool of worker processes, which starts them, keeps them between tunings, and kills them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from autotune.base.processes import spawn_python
 from autotune.core import toolchains
 from autotune.core.toolchains import Toolchain
 
-WORKER_IDLE_SECONDS = 10.0  # Only its end gives back the memory of a GPU context.
+WORKER_IDLE_SECONDS = 10.0  # Only a worker's exit frees the memory of its GPU context.
 FORKSERVER_IDLE_SECONDS = 20.0
 
 _KILL_SECONDS = 30.0  # A process inside a GPU driver may take a while to die.
@@ -31,28 +31,28 @@ _EARLY_VARIABLES = (
 
 @dataclass(frozen=True)
 class ExitStatus:
-    """`status` is negative for a signal, and None if it is not known."""
+    """How a worker ended. `status` is negative for a signal, and None if it is not known."""
 
     status: int | None
     stderr: str
 
 
 class Process:
-    """One worker. It lives no longer than its leash is held."""
+    """One worker. Its reaper kills it when the control socket is closed."""
 
     def __init__(self, forkserver: _ForkServer, purpose: Hashable) -> None:
         self.forkserver, self.purpose, self.is_new = forkserver, purpose, True
         (self.socket, channel), (self._control, control_fd) = socket.socketpair(), socket.socketpair()
         _sockets.update((self.socket, self._control))
-        with channel, control_fd, contextlib.suppress(OSError):  # A dead nursery shows as a dead worker.
+        with channel, control_fd, contextlib.suppress(OSError):  # A dead fork server shows as a dead worker.
             socket.send_fds(forkserver.control, [b"w"], [channel.fileno(), control_fd.fileno()])
 
     def fileno(self) -> int:
-        """Readable once the worker is dead, even if a child of its own still holds the channel."""
+        """A descriptor that is readable once the worker is dead, even if its child still holds the channel."""
         return self._control.fileno()
 
     def kill(self) -> ExitStatus:
-        """Returns when it is gone, with all that it started."""
+        """Kill the worker and all its descendants, and wait until they are gone."""
         with self.socket, self._control, contextlib.suppress(OSError, ValueError):
             with contextlib.suppress(OSError):
                 self._control.shutdown(socket.SHUT_WR)
@@ -115,7 +115,7 @@ def put_back(process: Process) -> None:
 
 @atexit.register
 def stop_all() -> None:
-    """End every worker now, and wait for that."""
+    """Kill every worker and fork server, and wait until they are gone."""
     with _lock:
         forkservers, idle = list(_forkservers.values()), list(_idle)
         _forkservers.clear()

@@ -1,4 +1,4 @@
-"""Tables of text as people keep them: any usual encoding and separator, with titles, comments and blank lines."""
+"""Reads tables as people save them: in any usual encoding and separator, with titles, comments and blank lines."""
 
 import csv
 import functools
@@ -35,13 +35,13 @@ class Table:
 
     @property
     def comments(self) -> list[str]:
-        """The remarks among the rows, and all that stands above the header."""
+        """The comment lines among the rows, and every line above the header."""
         above = [line for line in self.lines[: self.header_line - 1] if not line.lower().startswith("sep=")]
         remarks = filter(_is_comment, self.lines[self.header_line :])
         return [line.strip() for line in (*above, *remarks) if line.strip(self.separator + " ")]
 
     def refuse_rows_above(self, width: int) -> None:
-        """A title has words. A line of `width` cells or more, mostly numbers, is a row that would be lost."""
+        """Raise if a line above the header looks like data, with `width` or more cells that are mostly numbers."""
         for line, text in enumerate(self.lines[: self.header_line - 1], 1):
             cells = [cell for cell in map(str.strip, re.split(f"[,\t;|{self.separator}]", text)) if cell]
             if len(cells) >= width and 2 * sum(map(str.isdecimal, cells)) > len(cells) and not _is_comment(text):
@@ -66,7 +66,7 @@ class Table:
             raise BadInput(f"{self.path}, line {line}: {error}") from None
 
     def _quotes_are_paired(self, first: int, last: int) -> bool:
-        """Of a row on several lines. Between two stray marks, whole rows would be taken for one cell."""
+        """Whether a row on several lines is well quoted. Two stray quotes would turn whole rows into one cell."""
         try:
             return len(list(_reader(self.lines[first - 1 : last], self.separator, strict=True))) == 1
         except csv.Error:
@@ -106,7 +106,7 @@ def decode(path: Path, content: bytes) -> str:
 
 
 def find_table(path: Path, text: str, lacks: Lacks) -> Table:
-    """The header is the first line that has the required columns. It decides the separator."""
+    """Find the header, which is the first line with the required columns, and from it the separator."""
     lines = text.split("\n", 3 * MOST_ROWS)
     if len(lines) > MOST_ROWS:
         _refuse_too_long(path, lines)

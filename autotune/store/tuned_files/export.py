@@ -1,4 +1,4 @@
-"""The cache's winners as a tuned file."""
+"""Writes the cache's winners as a tuned file."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -23,7 +23,7 @@ def winners(kernel: str | None) -> list[Entry]:
 
 
 def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
-    """Returns how many rows the file has."""
+    """Write these entries' winners to a tuned file, and return how many rows the file has."""
     updating.require_writable(path)
     fresh = {_identity(row): row for row in map(_row, entries)}
     with updating.locked(path):
@@ -42,19 +42,19 @@ def _row(entry: Entry) -> Row:
 
 
 def _shape(signature: Mapping[str, Json]) -> dict[str, Json]:
-    """The cache knows no op. The nearest thing to a shape is the signature's plain arguments, and its first dtype."""
+    """The shape columns for an entry, which knows no op: the signature's plain arguments, and its first dtype."""
     dtypes = [value for path, value in signature.items() if path.endswith(".dtype")]
     plain = {path: value for path, value in signature.items() if "." not in path}
     return plain | {"dtype": dtypes[0]} if dtypes and "dtype" not in signature else plain
 
 
 def _identity(row: Row) -> tuple[str, ...]:
-    """Only a running program knows which code is current, and two kernels may share a name. So all builds stay."""
+    """What makes a row distinct. Every build keeps its row, since only a running program knows which is current."""
     return *slot(row), *texts(row, *BUILD)
 
 
 def _merged(present: Iterable[Row], fresh: Mapping[tuple[str, ...], Row]) -> list[Row]:
-    """A row that already tells of the cache's measurement stays: one from `run` also has the shape and the rates."""
+    """The old and new rows. An old row of the same measurement stays, since a row from `run` has shape and rates."""
     kept, covered = {}, set()
     for old in present:
         identity = _identity(old)

@@ -1,4 +1,4 @@
-"""A tuned file as CSV, TSV or JSON. It is read by its content, and written as its name says."""
+"""Reads and writes tuned files as CSV, TSV or JSON. Reading goes by a file's content, and writing by its suffix."""
 
 import contextlib
 import csv
@@ -82,7 +82,7 @@ def render(path: Path, columns: Sequence[str], rows: Iterable[str], comments: Se
 
 
 def widened(columns: Sequence[str], rows: Iterable[Row]) -> list[str]:
-    """The columns, with each that the rows add put before its successor in its row."""
+    """The columns, plus the rows' new columns. Each new column goes before the column that follows it in its row."""
     merged = list(columns)
     for names in dict.fromkeys(map(tuple, rows)):
         at = len(merged)
@@ -176,7 +176,7 @@ _BOOLEANS = {"true": True, "false": False}
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """A bool is not one."""
+    """Whether a value is an int or a float, and not a bool."""
     return type(value) in (int, float)
 
 
@@ -190,7 +190,7 @@ def to_cell(value: Json) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def from_cell(cell: str) -> Json:
-    """Equal cells may give the same object, so do not change one."""
+    """The value of a cell. Equal cells may share one object, so it must not be changed."""
     if cell.startswith(_TEXT_MARK):
         return cell[1:]
     with contextlib.suppress(ValueError, RecursionError):

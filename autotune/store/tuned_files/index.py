@@ -34,7 +34,7 @@ def winners_of(kernel: str) -> Iterator[tuple[Key, Mapping[str, Json]]]:
 
 
 def worked(row: Row) -> bool:
-    """A row that was written by hand may give no time. It then ranks last."""
+    """Whether a row is of a config that worked. A hand-written row may give no time, and then ranks last."""
     us = row.get("us")
     return row.get("status") in (None, "ok") and (us is None or (is_number(us) and 0 <= us < math.inf))
 
@@ -57,7 +57,7 @@ def _version(path: Path) -> object:
 
 @functools.lru_cache(maxsize=256)
 def _read(path: Path, version: object) -> dict[str, dict[str, list[PlacedRow]]]:
-    """By kernel, then by signature."""
+    """A file's rows, by kernel and then by signature. `version` is only a key for the cache."""
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would hang.
             raise BadInput(f"{path} is not a plain file")

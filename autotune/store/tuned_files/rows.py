@@ -1,4 +1,4 @@
-"""What a row of a tuned file says."""
+"""The columns of a tuned file, and the conversion between rows and cache records."""
 
 import json
 import math
@@ -34,7 +34,7 @@ def origin(key: Key) -> Row:
 
 
 def key_of(row: Row) -> Key:
-    """The reverse of `origin`."""
+    """The cache key that a row was made from."""
     kernel, arch, num_cu, device, compiler, revision, code = texts(row, "kernel", *PLACE, *BUILD)
     return Key(
         kernel=kernel,
@@ -52,7 +52,7 @@ def place_of(key: Key) -> Row:
 
 
 def row_for(key: Key, record: Record, shape: Mapping[str, Json], **more: Json) -> Row:
-    """`more` are the cells that neither a key nor a record can give."""
+    """The row for a stored trial. `more` adds the cells that neither the key nor the record gives."""
     sizes = {column_for(name, "shape"): value for name, value in shape.items()}
     taken = {column.lower() for column in sizes}
     parameters = {column_for(name, "config", taken): value for name, value in record.config.items()}
@@ -65,7 +65,7 @@ def row_for(key: Key, record: Record, shape: Mapping[str, Json], **more: Json) -
 
 
 def column_for(name: str, kind: str, taken: Collection[str] = ()) -> str:
-    """The column of a size or a parameter: its name, or `config.name` if that is spoken for."""
+    """The column for a size or a parameter: its name, or `kind.name` if another column has that name."""
     return f"{kind}.{name}" if name.lower() in OWN_COLUMNS or name.lower() in taken else name
 
 
@@ -79,7 +79,7 @@ def value_of(row: Row, name: str, kind: str) -> Json:
 
 
 def shapes_of(row: Row, names: Sequence[str]) -> list[tuple[Json, ...]]:
-    """The shape that a row was measured on, then the others that have the same signature."""
+    """The shape that a row was measured on, then the other shapes that have the same signature."""
     own = {name: value_of(row, name, "shape") for name in names}
     others = row["shared_with"] if isinstance(row.get("shared_with"), list) else []
     changes = [{}, *(change for change in others if isinstance(change, dict))]
@@ -87,18 +87,18 @@ def shapes_of(row: Row, names: Sequence[str]) -> list[tuple[Json, ...]]:
 
 
 def slot(row: Row) -> tuple[str, ...]:
-    """The kernel, device and signature."""
+    """What a row is a winner for: the kernel, the device and the signature."""
     return *texts(row, "kernel", *PLACE), canonical(row.get("signature"))
 
 
 def texts(row: Row, *columns: str) -> tuple[str, ...]:
-    """Cells to compare. Another program may have saved 132 as 132.0."""
+    """These cells as text for comparing, since another program may have saved 132 as 132.0."""
     values = (row.get(column) for column in columns)
     return tuple("" if v is None else str(v).removesuffix(".0") if type(v) is float else str(v) for v in values)
 
 
 def canonical(value: Json) -> str:
-    """The same for 8 and 8.0, which tools that rewrite JSON do not keep apart."""
+    """A value as JSON for comparing. 8 and 8.0 are the same, since tools that rewrite JSON confuse them."""
     return _POINT_ZERO.sub("", json.dumps(value, sort_keys=True))
 
 

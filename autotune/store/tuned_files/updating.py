@@ -1,4 +1,4 @@
-"""Changing a file that others may be reading or changing: under a lock, and by rename, so that it is always whole."""
+"""Updates a tuned file that others may be using: under a lock, and by renaming, so that it is always complete."""
 
 import contextlib
 import glob
@@ -44,7 +44,7 @@ def present_bytes(path: Path) -> bytes:
 
 
 def to_update(path: Path, content: bytes, kind: Literal["tuned file", "profile"] = "tuned file") -> formats.Contents:
-    """The contents of a file that is about to be written again. What cannot be read would be lost, so is an error."""
+    """Parse a file that is about to be rewritten. An unreadable row would be lost, so it raises `BadInput`."""
     try:
         contents = formats.parse(path, csv_reader.decode(path, content))
         contents.require_whole(path)
@@ -57,7 +57,7 @@ def to_update(path: Path, content: bytes, kind: Literal["tuned file", "profile"]
 
 
 def replace(path: Path, content: bytes) -> None:
-    """Call it under the lock."""
+    """Replace a file's content. The caller holds `locked(path)`."""
     real = path.resolve()
     for stray in real.parent.glob(f"{glob.escape(draft_prefix(real))}????????.tmp"):  # From a writer that was killed.
         stray.unlink(missing_ok=True)

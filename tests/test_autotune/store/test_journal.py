@@ -50,7 +50,7 @@ def test_strikes_add_up_over_deaths_and_a_verdict_ends_suspicion(path):
 
 
 @pytest.mark.parametrize(("error", "is_suspect"), [(KeyboardInterrupt, True), (SystemExit, True), (ValueError, False)])
-def test_an_exception_is_no_strike(path, error, is_suspect):
+def test_an_exception_is_not_counted_as_a_crash(path, error, is_suspect):
     with contextlib.suppress(error), Journal(path, "terms") as journal:
         journal.started(ONE)
         raise error

@@ -31,7 +31,7 @@ def test_one_worker_serves_many_signatures_and_exits_when_idle(log, monkeypatch)
     assert not failures(call(kernel)) and len(workers(log)) == 2
 
 
-def test_the_nursery_exits_when_idle_and_visible_devices_reach_its_workers(log, monkeypatch):
+def test_the_forkserver_exits_when_idle_and_visible_devices_reach_its_workers(log, monkeypatch):
     monkeypatch.setattr(worker_pool, "WORKER_IDLE_SECONDS", 0.1)
     monkeypatch.setattr(worker_pool, "FORKSERVER_IDLE_SECONDS", 0.1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
@@ -41,7 +41,7 @@ def test_the_nursery_exits_when_idle_and_visible_devices_reach_its_workers(log, 
     def kernel(BLOCK):
         at_start = Path("/proc/self/environ").read_bytes().split(b"\0")
         assert {b"CUDA_VISIBLE_DEVICES=3,1", b"HIP_VISIBLE_DEVICES=2"} <= set(at_start)
-        note(log, "nursery", parent_of(os.getppid()))
+        note(log, "forkserver", parent_of(os.getppid()))
 
     kernel.tune()
     assert eventually(lambda: not Path(f"/proc/{notes(log)[0][0]}").exists())
