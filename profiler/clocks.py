@@ -12,17 +12,13 @@ import torch
 from profiler.device import Device, Gpu
 
 
-def _nothing() -> None:
-    pass
-
-
 @dataclass(frozen=True)
 class Task:
     """A function to time, and the untimed steps before and after each of its runs."""
 
     run: Callable[[], object]
-    before: Callable[[], object] = _nothing
-    after: Callable[[], object] = _nothing
+    before: Callable[[], object] = lambda: None
+    after: Callable[[], object] = lambda: None
 
     def __call__(self) -> object:
         self.before()

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 
@@ -32,24 +32,20 @@ class Verdict:
     objection: str | None = None  # How the config clearly disagrees, if nothing excuses that.
 
 
+@dataclass(eq=False)
 class Vote:
     """A separate majority vote on each output. It keeps one copy of each output, however many configs there are."""
 
-    def __init__(
-        self,
-        baseline: Results,
-        *,
-        on_gpu: bool,
-        random: bool,
-        no_scratch: bool,
-        tolerance: Tolerance | None,
-        max_mismatch: float,
-    ) -> None:
-        """`baseline` is each argument before a launch. `random` says that the kernel draws random numbers, and
-        `no_scratch` that no output is scratch."""
-        self._baseline, self._random, self._no_scratch = baseline, random, no_scratch
-        self._on_gpu = on_gpu  # The results may be host copies of a GPU's.
-        self._chosen_tolerance, self._max_mismatch = tolerance, max(max_mismatch, _ALLOWED_MISMATCH)
+    baseline: Results  # Each argument before a launch.
+    _: KW_ONLY
+    on_gpu: bool  # The results may be host copies of a GPU's.
+    random: bool  # The kernel draws random numbers.
+    no_scratch: bool
+    tolerance: Tolerance | None
+    max_mismatch: float
+
+    def __post_init__(self) -> None:
+        self.max_mismatch = max(self.max_mismatch, _ALLOWED_MISMATCH)
         self.majority: dict[str, torch.Tensor] = {}
         self.votes: Counter[str] = Counter()
 
@@ -73,12 +69,9 @@ class Vote:
             for name, result in self._changed(voter.run()).items():
                 support[name] += voter.weight * self._agree(result, self.majority[name])
         counters = {name for name in self.majority if self._is_counter(name)}
-        ignored = counters if counters != self.majority.keys() and not self._no_scratch else set()
-        self.majority = {
-            name: result
-            for name, result in self.majority.items()
-            if 2 * support[name] > self.votes[name] and name not in ignored
-        }
+        ignored = counters if counters != self.majority.keys() and not self.no_scratch else set()
+        decided = {name for name in self.majority if 2 * support[name] > self.votes[name]} - ignored
+        self.majority = {name: result for name, result in self.majority.items() if name in decided}
         return {voter: self.judge(voter) for voter in voters}
 
     def judge(self, voter: Voter, *, has_agreed: bool = False) -> Verdict:
@@ -87,7 +80,7 @@ class Vote:
             return Verdict()
         results = {name: result for name, result in self._changed(voter.run()).items() if name in self.majority}
         # Leaving only some outputs unwritten is excused: not every config needs every scratch argument.
-        if (left_out := [name for name in self.majority if name not in results]) and (self._no_scratch or not results):
+        if (left_out := [name for name in self.majority if name not in results]) and (self.no_scratch or not results):
             return Verdict(objection=f"writes nothing to {', '.join(left_out)}, unlike most configs")
         dissent = [name for name, result in results.items() if not self._agree(result, self.majority[name])]
         confirmed = any(self._is_evidence(name) for name in results if name not in dissent)
@@ -104,25 +97,22 @@ class Vote:
 
     def _is_evidence(self, name: str) -> bool:
         """Whether agreement on an output shows anything. A new tensor of zeros is what doing nothing would give."""
-        return self.votes[name] > 1 and (name in self._baseline or bool((self.majority[name] != 0).any()))
+        return self.votes[name] > 1 and (name in self.baseline or bool((self.majority[name] != 0).any()))
 
     def _changed(self, results: Results) -> dict[str, torch.Tensor]:
         """The results that differ from the baseline. A run has no vote on an output that it left unchanged."""
-        return {
-            name: result
-            for name, result in results.items()
-            if name not in self._baseline or not same_bits(result, self._baseline[name])
-        }
+        same = {name for name in results.keys() & self.baseline.keys() if same_bits(results[name], self.baseline[name])}
+        return {name: result for name, result in results.items() if name not in same}
 
     def _footprint(self, name: str, result: torch.Tensor) -> torch.Tensor:
-        if name not in self._baseline:
+        if name not in self.baseline:
             return torch.ones_like(result, dtype=torch.bool)
-        return (bits(result) != bits(self._baseline[name])) & (result != self._baseline[name])  # NaN, and -0.0.
+        return (bits(result) != bits(self.baseline[name])) & (result != self.baseline[name])  # NaN, and -0.0.
 
     def _is_counter(self, name: str) -> bool:
         """Whether an output is a counter, flag or lock: integers that all end as one value, which the grid may set."""
         result = self.majority[name]
-        if result.is_floating_point() or name not in self._baseline:
+        if result.is_floating_point() or name not in self.baseline:
             return False
         written = bits(result)[self._footprint(name, result)]
         return bool(written.min() == written.max())
@@ -136,21 +126,21 @@ class Vote:
         size = int(theirs.sum())
         if int((ours & ~theirs).sum()) > _OTHER_FOOTPRINT * size and int((theirs & ~ours).sum()):
             return True  # The config writes to other places, and not just to fewer.
-        if int((bad & ours).sum()) <= self._max_mismatch * size and not (bad & ours & (result != result)).any():
+        if int((bad & ours).sum()) <= self.max_mismatch * size and not (bad & ours & (result != result)).any():
             return not (bad & ~ours).any()  # The written values are right, so none may be missing.
         if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size and (ours & (result != 0)).any():
             return True  # Footprint and values both differ: another layout.
         # As bits, since CUDA cannot index uint16, uint32 or uint64.
         first, second = (bits(values)[theirs | ours].view(values.dtype) for values in (result, agreed))
-        if self._random and _same_distribution(first, second):
+        if self.random and _same_distribution(first, second):
             return True
-        return _is_permutation(first, second, self._on_gpu) or _same_total(first, second)
+        return _is_permutation(first, second, self.on_gpu) or _same_total(first, second)
 
     def _tolerance(self, result: torch.Tensor) -> Tolerance:
-        if self._chosen_tolerance:
-            return self._chosen_tolerance
+        if self.tolerance:
+            return self.tolerance
         if result.is_floating_point():
-            usual = default_tolerance(result.dtype, on_gpu=self._on_gpu)
+            usual = default_tolerance(result.dtype, on_gpu=self.on_gpu)
             return Tolerance(relative=max(0.1, usual.relative), absolute=usual.absolute)
         return Tolerance() if result.dtype == torch.bool else Tolerance(absolute=1.0)
 

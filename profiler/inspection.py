@@ -63,13 +63,9 @@ def _from_triton(kernel: Any) -> dict[str, Any]:
 
 
 def _from_tilelang(kernel: Any) -> dict[str, Any]:
-    return {
-        "name": str(kernel.prim_func.attrs["global_symbol"]),
-        "ir": {"tir": kernel.prim_func.script(), "source": kernel.get_kernel_source()},
-        "registers": None,
-        "spills": None,
-        "shared_memory": None,
-    }
+    name = str(kernel.prim_func.attrs["global_symbol"])
+    stages = {"tir": kernel.prim_func.script(), "source": kernel.get_kernel_source()}
+    return {"name": name, "ir": stages, "registers": None, "spills": None, "shared_memory": None}
 
 
 def _problems(facts: Mapping[str, Any]) -> Iterator[str]:

@@ -60,11 +60,8 @@ class Summary:
         ]
         if self._not_finite:
             lines.append(f"{self._not_finite} of them are NaN or infinite on one side")
-        if clusters := [
-            f"{_axis_name(axis, out.ndim)} {where}"
-            for axis, hit in enumerate(self._hits)
-            if (where := _runs(hit, self._widths[axis], out.shape[axis]))
-        ]:
+        runs = enumerate(map(_runs, self._hits, self._widths, out.shape))
+        if clusters := [f"{_axis_name(axis, out.ndim)} {where}" for axis, where in runs if where]:
             lines.append(f"only in {'; '.join(clusters)}")
         return "\n".join(lines)
 

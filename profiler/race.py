@@ -103,9 +103,8 @@ def _race(lanes: Sequence[Lane], cutoff: float, *, final: bool) -> Lane | None:
         handicap |= {lane: standing[lane] / standing[leader] for lane in running}
         running = [lane for lane in running if not _is_out(lane, leader, rounds, cutoff, final)]
         all_warm = all(lane.warm for lane in running)
-        time_up = rounds >= _SWEEP and (
-            rounds * leader.runs_a_turn >= _MOST_RUNS or sum(leader.turns[-rounds:]) >= _LONGEST_FINAL_US
-        )
+        is_spent = rounds * leader.runs_a_turn >= _MOST_RUNS or sum(leader.turns[-rounds:]) >= _LONGEST_FINAL_US
+        time_up = rounds >= _SWEEP and is_spent
         if all_warm and (not final or len(running) == 1 or time_up):
             break
     assert leader is not None

@@ -1,6 +1,7 @@
 """Runs a function when some other code imports a module, and finds a module's attributes by name."""
 
 import contextlib
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
@@ -64,7 +65,4 @@ class _Loader:
 
 def find_attribute(module: ModuleType | None, qualified_name: str) -> Any:
     """What a module holds under a dotted name, or None."""
-    found: Any = module
-    for part in qualified_name.split("."):
-        found = getattr(found, part, None)
-    return found
+    return functools.reduce(lambda found, part: getattr(found, part, None), qualified_name.split("."), module)

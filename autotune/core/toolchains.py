@@ -43,23 +43,18 @@ class Toolchain:
 
     def fingerprint(self, value: Any, describer: Describer) -> str | None:
         """Text that identifies one of this library's objects in every process. It is part of stored hashes."""
-        return None
 
     def capture_thread_state(self, gpu: int | None) -> Callable[[], None] | None:
         """A function that gives a compile thread the state of the calling thread, on the GPU with this index."""
-        return None
 
     def capture_device_state(self) -> Callable[[], None] | None:
         """A function that puts a new worker on the caller's device. It is sent first, with plain `pickle`."""
-        return None
 
     def capture_user_state(self, can_send: Callable[[object], bool]) -> Callable[[], None] | None:
         """A function that gives a worker the user's settings for this library. It is sent with the kernel."""
-        return None
 
     def reduce(self, value: Any, pickler: Pickler) -> Reduction | None:
         """How to pickle one of this library's objects for a worker, or None for the usual way."""
-        return None
 
     def preload(self) -> None:
         """Do slow set-up once, in the fork server, for all workers. It must not touch a GPU."""

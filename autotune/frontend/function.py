@@ -12,7 +12,7 @@ import torch
 
 from autotune.base.errors import require_known
 from autotune.core.call import Call, Parameters, argument_name, call_of_callable
-from autotune.core.codegen import SCALARS, CodeBuilder, Handler, Slot
+from autotune.core.codegen import SCALARS, CodeBuilder, GuardExprs, Handler, Slot
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet
 from autotune.core.options import Options
@@ -34,6 +34,11 @@ from profiler.tensors import arrays_in
 class PythonKernel(TunedKernel):
     """A decorated function or factory. It has the original's name and docs, and can be used as a method."""
 
+    def _wrap(self, backend: Backend, configs: object, options: Options, guards: GuardExprs, miss: Handler) -> None:
+        functools.update_wrapper(self, original := backend.original, updated=())
+        parameters = Parameters.of(original, getattr(original, "__name__", type(original).__name__))
+        self._set_up(backend, parameters, configs, options, Dispatcher(guards, parameters.name_at, miss))
+
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.entry(None, args, kwargs)
@@ -43,10 +48,6 @@ class PythonKernel(TunedKernel):
 
     def __reduce__(self) -> str:
         return str(self.__qualname__)  # type: ignore[attr-defined]
-
-    def _wrap(self, original: Any) -> Parameters:
-        functools.update_wrapper(self, original, updated=())
-        return Parameters.of(original, getattr(original, "__name__", type(original).__name__))
 
     def _config_set(self, declared: Any) -> ConfigSet:
         config_set = ConfigSet(declared, self._options.prune_configs_by, takes=self._parameters.names)
@@ -79,7 +80,7 @@ class PythonKernel(TunedKernel):
 
 class TunedFunction(PythonKernel):
     def __init__(self, backend: Backend, configs: object, options: Options) -> None:
-        self._set_up(backend, self._wrap(backend.original), configs, options, self._guards, self._call_cold)
+        self._wrap(backend, configs, options, self._guards, self._call_cold)
 
     @untraced
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -112,7 +113,7 @@ class TunedFactory(PythonKernel):
     def __init__(self, backend: Backend, configs: object, options: Options) -> None:
         # Dropping a callable may unload its code, which a captured graph could still hold.
         self._launched_on_gpu: set[Compiled] = set()
-        self._set_up(backend, self._wrap(backend.original), configs, options, _exact_guards, self._specialise)
+        self._wrap(backend, configs, options, _exact_guards, self._specialise)
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> list[Callable[..., Any]]:
         """Build every config for these factory arguments, in parallel, and run none."""

@@ -7,7 +7,6 @@ from typing import Any
 from autotune.base.bounded import remember
 from autotune.base.errors import require_known
 from autotune.core.call import Call, Parameters
-from autotune.core.codegen import GuardExprs, Handler
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, parse_configs
 from autotune.core.options import Options
@@ -44,19 +43,13 @@ class TunedKernel:
     tuner: Tuner
     _error = TuningError
     _sees_whole_call = True  # False above a wrapper that may add arguments of its own.
+    _unspecialised: Collection[str] = ()  # The arguments whose values the compiler is told to ignore.
     _shown_configs: list[Any] | None
 
     def _set_up(
-        self,
-        backend: Backend,
-        parameters: Parameters,
-        configs: object,
-        options: Options,
-        guards: GuardExprs,
-        miss: Handler,
+        self, backend: Backend, parameters: Parameters, configs: object, options: Options, dispatcher: Dispatcher
     ) -> None:
-        self._dispatcher = Dispatcher(guards, parameters.name_at, miss)
-        self._backend, self._parameters, self._options = backend, parameters, options
+        self._backend, self._parameters, self._options, self._dispatcher = backend, parameters, options, dispatcher
         self.fn, self.arg_names, self.keys = backend.fn, list(parameters.names), list(options.key or ())
         self.cache = TritonCache(lambda: self.tuner.winners.clear())
         self.configs = configs
@@ -113,10 +106,6 @@ class TunedKernel:
     def _config_set(self, declared: Any) -> ConfigSet:
         """Read the configs, and check all the names against the kernel's."""
         raise NotImplementedError
-
-    @property
-    def _unspecialised(self) -> Collection[str]:
-        return ()
 
     def _show(self, config: Config) -> Any:
         """A config as `best_config` and `configs` hold it."""

@@ -53,12 +53,13 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
     _backend: TritonBackend
 
     def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
-        self._sees_whole_call = backend.target is backend.jit
+        self._sees_whole_call, self._unspecialised = backend.target is backend.jit, backend.unspecialised
         parameters = Parameters.of(backend.original, backend.original.__name__)
         parameters = dataclasses.replace(parameters, options=compiler_options())
         self._is_direct = fast_launch.supports(backend.target)
         self._binaries = Dispatcher(self._binary_guards, parameters.name_at, self._find_binary)
-        self._set_up(backend, parameters, configs, options, self._config_guards, self._launch_cold)
+        dispatcher = Dispatcher(self._config_guards, parameters.name_at, self._launch_cold)
+        self._set_up(backend, parameters, configs, options, dispatcher)
         # Libraries and torch read the attributes that Triton's constructor sets.
         stock = Autotuner(backend.fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
                           dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
@@ -101,10 +102,6 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         computed = [name for name, _ in self._backend.heuristics]
         validate(self._parameters, config_set, self._options, computed=computed)
         return config_set
-
-    @property
-    def _unspecialised(self) -> Collection[str]:
-        return self._backend.unspecialised
 
     def _show(self, config: Config) -> Any:
         if config.origin is not None:

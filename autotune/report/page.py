@@ -12,7 +12,7 @@ from markupsafe import Markup
 from autotune.base import text
 from autotune.base.templates import render
 from autotune.core.entry import Record
-from autotune.core.table import cells, ranked
+from autotune.core.results import cells
 from autotune.report.plots import Plots, is_timed
 from autotune.report.winners import SHADES, WinnerGrid
 from autotune.store.query import Stored, by_version
@@ -52,7 +52,7 @@ def _kernel(group: Sequence[Stored]) -> dict[str, Any]:
 
 
 def _signature(stored: Stored, tooltips: bool) -> dict[str, Any]:
-    passed = [record for record in ranked(stored.entry.records, stored.best) if record.status == "ok"]
+    passed = [trial for trial in stored.ranking if trial.status == "ok"]
     return {
         "stored": stored,
         "gain": _gain(stored),

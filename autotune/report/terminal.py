@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.base.text import assignments, best_of, count, duration, printable, telling_apart
 from autotune.core.entry import record_fields
-from autotune.core.table import aligned, cells, ranked
+from autotune.core.results import aligned, cells
 from autotune.store.query import Stored, by_version
 
 
@@ -57,7 +57,7 @@ def details(stored: Stored) -> Iterator[str]:
     for name, fact in facts.items():
         yield printable(f"{name:<11}{fact}")
     yield ""
-    yield from aligned(cells(ranked(entry.records, best), best))
+    yield from aligned(cells(stored.ranking, best))
     yield ""
 
 

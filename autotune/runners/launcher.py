@@ -186,18 +186,13 @@ class TrialLauncher:
             self.attempt(loaded.config, self._task(loaded, restore=lambda: None))
         reads, writes, named = loaded.compiled.reads, loaded.compiled.writes or (), loaded.call.named
         read = [value for name, value in named.items() if reads is None or name in reads]
-        state = [
-            memory
-            for name, memory in loaded.saved.items()
-            if name in self._options.restore_value
-            or (name in (*loaded.written, *writes) and shares_memory(memory, read))
-        ]
-        restore, zeroed = self.snapshot.restorer(state), self._zeroed_memory(loaded)
+        updated = [name for name in (*loaded.written, *writes) if shares_memory(loaded.saved.get(name), read)]
+        state = [memory for name, memory in loaded.saved.items() if name in (*self._options.restore_value, *updated)]
+        restore = self.snapshot.restorer(state)
 
         def reset() -> None:
             restore()
-            for tensor in zeroed:
-                tensor.zero_()
+            self._zero(loaded)
 
         return self._task(loaded, reset)
 
@@ -270,9 +265,7 @@ class TrialLauncher:
     def _poisons_new_tensors(self, loaded: LoadedConfig) -> bool:
         return self._options.check and loaded.compiled.allocates
 
-    def _zeroed_memory(self, loaded: LoadedConfig) -> list[torch.Tensor]:
-        return [tensor for name in self._zeroed for tensor in loaded.saved.get(name, ())]
-
     def _zero(self, loaded: LoadedConfig) -> None:
-        for tensor in self._zeroed_memory(loaded):
-            tensor.zero_()
+        for name in self._zeroed:
+            for tensor in loaded.saved.get(name, ()):
+                tensor.zero_()

@@ -35,6 +35,7 @@ class BayesianSearch:
     def __init__(self, domain: Domain, seed: int, known: History = (), hints: Sequence[History] = ()) -> None:
         self._domain, self._rng = domain, np.random.default_rng(seed)
         self._features = [Features(values) for values in domain.values]
+        self._sizes = [each.count for each in self._features]
         self._times = self._placed(known)
         self._proposed = set(self._times)
         self._in_random_order = domain.shuffled(self._rng)
@@ -131,10 +132,6 @@ class BayesianSearch:
 
     def _placed(self, history: History) -> dict[Point, float | None]:
         return {point: us for encoded, us in history if (point := self._domain.point(encoded)) is not None}
-
-    @property
-    def _sizes(self) -> list[int]:
-        return [each.count for each in self._features]
 
 
 def _scores(times: Mapping[Point, float | None]) -> dict[Point, float]:

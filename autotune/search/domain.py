@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.core.config import Config
+from autotune.core.config import Config, config_id
+from autotune.core.config_set import ConfigView
 from autotune.core.fingerprint import Json
 
 Encoded = Mapping[str, Json]
@@ -77,6 +78,10 @@ class Domain:
                 self.values[axis].append(value)
             codes[positions[text]] = True
         return list(codes)
+
+
+def domain_of(allowed: ConfigView) -> Domain:
+    return Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
 
 
 def in_random_order(domain: Domain, seed: int) -> Iterator[Config]:

@@ -135,10 +135,8 @@ class Surrogate:
 class Forecast:
     """The surrogate's predictions for some candidates, from which a batch is picked one at a time."""
 
-    def __init__(
-        self, surrogate: Surrogate, candidates: Points, mean: Floats, to_tried: Singles, blend: Singles
-    ) -> None:
-        self._surrogate, self._candidates, self._mean = surrogate, candidates, mean
+    def __init__(self, model: Surrogate, candidates: Points, mean: Floats, to_tried: Singles, blend: Singles) -> None:
+        self._surrogate, self._candidates, self._mean = model, candidates, mean
         self._to_tried, self._blend = to_tried, blend
         self._unexplained = 1 - np.einsum("ij,ij->i", blend, to_tried)
         self._pending: list[Floats] = []

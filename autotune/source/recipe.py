@@ -1,5 +1,6 @@
 """The user's commands that build, check and measure the file's present content."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -70,11 +71,9 @@ class Recipe:
         if not (matches := list(self.metric.finditer(result.output))):
             raise StepFailed("error", "the run printed nothing that matches the metric", result)
         captured = _whole_number(matches[-1], min(self.metric.groups, 1))
-        try:
+        with contextlib.suppress(ValueError):
             if math.isfinite(number := float(captured)):
                 return number
-        except ValueError:
-            pass
         raise StepFailed("error", f"the metric captured {captured[:40]!r}, which is not a finite number", result)
 
     def _execute(self, step: str, command: Command, failure: Status | None = None) -> CommandResult:

@@ -12,7 +12,6 @@ from typing import Any
 from autotune.base import log
 from autotune.base.errors import require_known
 from autotune.core.call import Call
-from autotune.core.config import config_id
 from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Record
 from autotune.core.protocols import Search
@@ -153,10 +152,9 @@ def _conclude(
 
 def _modelled(allowed: ConfigView, earlier: Sequence[Trial]) -> Search:
     from autotune.search.bayesian import BayesianSearch
-    from autotune.search.domain import Domain  # These import NumPy, which would double the start-up time.
+    from autotune.search.domain import domain_of  # These import NumPy, which would double the start-up time.
 
-    domain = Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
-    return BayesianSearch(domain, seed=0, known=[(trial.config.encoded, trial.cost) for trial in earlier])
+    return BayesianSearch(domain_of(allowed), seed=0, known=[(trial.config.encoded, trial.cost) for trial in earlier])
 
 
 def _space_of(params: object) -> Space:

@@ -129,11 +129,9 @@ def read_entry(path: Path, key: Key | None = None) -> Entry | None:
 
 
 def _size(path: Path) -> int | None:
-    try:
-        with path.open("rb") as file:  # Opening, unlike stat, makes NFS ask the server.
-            return file.seek(0, os.SEEK_END)
-    except OSError:
-        return None
+    with contextlib.suppress(OSError), path.open("rb") as file:  # Opening, unlike stat, makes NFS ask the server.
+        return file.seek(0, os.SEEK_END)
+    return None
 
 
 class MemoryStore:

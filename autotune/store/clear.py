@@ -42,9 +42,8 @@ def clear(root: Path, found: Sequence[Stored], wanted: Filter, *, stale: bool, d
             if stored := known.get(path):
                 removable = files if wanted.admits(stored.entry.key) and (stored.stale or not stale) else []
             else:  # A journal with no entry is not stale, since its tuning may be resumed.
-                removable = [
-                    file for file in files if _may_be_wanted(path, wanted) and not (stale and _is_journal(file))
-                ]
+                journals = [file for file in files if stale and _is_journal(file)]
+                removable = [file for file in files if _may_be_wanted(path, wanted) and file not in journals]
             if not removable:
                 continue
             try:

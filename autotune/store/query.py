@@ -12,8 +12,10 @@ from pathlib import Path
 
 from autotune.base import settings
 from autotune.base.errors import suggestion
+from autotune.core.config import Config
 from autotune.core.entry import DamagedEntry, Entry, Key, NewerFormat, Record
 from autotune.core.fingerprint import Json
+from autotune.core.results import Trial, ranked
 from autotune.store.cache import read_entry
 
 _FOLDER = re.compile(r"\w{0,80}-[0-9a-f]{16}", re.ASCII)
@@ -96,6 +98,10 @@ class Stored:
     @property
     def us(self) -> float | None:
         return self.winner.us if self.winner else None
+
+    @property
+    def ranking(self) -> list[Trial]:
+        return ranked([record.trial(Config(record.config)) for record in self.entry.records], self.best)
 
     @property
     def failures(self) -> list[Record]:

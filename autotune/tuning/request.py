@@ -54,9 +54,7 @@ class KernelSpec:
         return changed
 
     def key(self, call: Call, signature: Mapping[str, Json]) -> Key:
-        identity = self.backend.identity(call)
-        where = {"device": identity.device, "compiler": identity.compiler}
-        return Key(kernel=self.name, code=self.code.digest, signature=signature, **where)
+        return Key(kernel=self.name, code=self.code.digest, signature=signature, **vars(self.backend.identity(call)))
 
     def store(self, winners: Winners) -> Store:
         return FileStore(settings.cache_dir()) if self.options.cache_results else winners.memory_store

@@ -6,14 +6,13 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
-from autotune.core.config import config_id
 from autotune.core.config_set import ConfigView
 from autotune.core.entry import Entry, Key, Record, distance
 from autotune.core.options import Options
 from autotune.core.protocols import Search
 from autotune.search.basic import Exhaustive, Limited
 from autotune.search.bayesian import BayesianSearch, History
-from autotune.search.domain import Domain, in_random_order
+from autotune.search.domain import domain_of, in_random_order
 from autotune.tuning.cache_policy import ResumePlan
 
 _NEIGHBOURS = 12
@@ -37,10 +36,6 @@ def search_for(
         configs = allowed if strategy == "exhaustive" else in_random_order(domain_of(allowed), options.seed)
         search = Exhaustive(configs, resume.is_untried, eager=options.max_seconds is None)
     return Limited(search, resume.budget_left, lambda: time.perf_counter() >= deadline, first=resume.to_repeat())
-
-
-def domain_of(allowed: ConfigView) -> Domain:
-    return Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
 
 
 def hints_for(key: Key, neighbours: Iterable[Entry]) -> list[History]:

@@ -66,7 +66,8 @@ class _JournalObserver(Observer):
 
     def started(self, config: Config, stage: Stage) -> None:
         self._journal.started(config)
-        _announce_progress()
+        for listener in progress_listeners:
+            listener()
         if (reached := self._reached.get(stage)) is not None and config.id not in reached:
             reached.add(config.id)
             text = f"tuning {self._request.spec.name}: {'compiling' if stage == 'loading' else stage}"
@@ -77,7 +78,8 @@ class _JournalObserver(Observer):
 
     def heartbeat(self) -> None:
         self._journal.heartbeat()
-        _announce_progress()
+        for listener in progress_listeners:
+            listener()
 
     def ended(self, trial: Trial) -> None:
         self._journal.ended(self._plan.record(trial))
@@ -92,8 +94,3 @@ class _JournalObserver(Observer):
         plan = self._plan
         new = itertools.islice(filter(plan.is_untried, self._request.allowed), int(min(max(plan.budget_left, 0), 1e9)))
         return sum(1 for _ in new) + len(plan.to_repeat())
-
-
-def _announce_progress() -> None:
-    for listener in progress_listeners:
-        listener()

@@ -124,7 +124,10 @@ class WorkerClient:
             while True:
                 left = self._steps.deadline() - time.monotonic()
                 ready = [key.fileobj for key, _ in sources.select(min(max(left, 0), HEARTBEAT_SECONDS))]
-                if self._channel.socket in ready and (message := self._receive()) is not None:
+                message = None
+                with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):  # The worker has died.
+                    message = self._channel.receive() if self._channel.socket in ready else None
+                if message is not None:
                     self._steps.heard_at = time.monotonic()
                     yield message
                 elif ready:
@@ -134,12 +137,6 @@ class WorkerClient:
                     self._raise_crash(self._steps.hang())
                 else:
                     self._observer.heartbeat()
-
-    def _receive(self) -> Any:
-        try:
-            return self._channel.receive()
-        except (EOFError, OSError, pickle.UnpicklingError):
-            return None
 
     def _raise_crash(self, crash: WorkerCrash) -> NoReturn:
         self.kill()

@@ -7,8 +7,7 @@ The worker answers each with any number of notices and then one `Done` or `Raise
 import pickle
 import socket
 import threading
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.core.entry import Record
 from autotune.core.protocols import Stage
@@ -16,82 +15,69 @@ from autotune.runners.isolated.environment import WorkerEnv
 from autotune.runners.isolated.tensor_transfer import Span, receive_into
 
 
-@dataclass(frozen=True)
-class Open:
+class Open(NamedTuple):
     environment: WorkerEnv
     proxied_modules: frozenset[str]
 
 
-@dataclass(frozen=True)
-class Payload:
+class Payload(NamedTuple):
     """A pickle. The bytes of its `blocks` follow once the worker has answered `HasRoom`."""
 
     pickled: bytes
     blocks: list[Span]
 
 
-@dataclass(frozen=True)
-class Close:
+class Close(NamedTuple):
     idle_seconds: float
 
 
-@dataclass(frozen=True)
-class HasRoom:
+class HasRoom(NamedTuple):
     missing: Span | None
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
     """A request for one of the caller's modules, or for a member of the module. The answer is a `Payload`."""
 
     module: str
     member: str | None
 
 
-@dataclass(frozen=True)
-class TuningAnother:
+class TuningAnother(NamedTuple):
     """A notice that the open steps are waiting for a nested kernel, whose tuning is making progress."""
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(NamedTuple):
     config: str
     stage: Stage
     thread: int
 
 
-@dataclass(frozen=True)
-class Paused:
+class Paused(NamedTuple):
     config: str
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(NamedTuple):
     config: str
     record: Record
 
 
-@dataclass(frozen=True)
-class Logged:
+class Logged(NamedTuple):
     level: int
     message: str
 
 
-@dataclass(frozen=True)
-class Corrupted:
+class Corrupted(NamedTuple):
     """The worker's last message: this config has corrupted the context or the memory."""
 
     config: str
     message: str
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(NamedTuple):
     value: Any = None
 
 
-@dataclass(frozen=True)
-class Raised:
+class Raised(NamedTuple):
     """An exception, by name. Pickling its class by value would overwrite the caller's original class."""
 
     module: str
@@ -112,8 +98,6 @@ class Channel:
             self.socket.sendall(len(content).to_bytes(8, "little") + content)
 
     def receive(self) -> Any:
-        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
-
-    def _read(self, size: int) -> bytearray:
-        receive_into(self.socket, memoryview(content := bytearray(size)))
-        return content
+        receive_into(self.socket, memoryview(size := bytearray(8)))
+        receive_into(self.socket, memoryview(content := bytearray(int.from_bytes(size, "little"))))
+        return pickle.loads(content)

@@ -1,5 +1,6 @@
 """Reads the tuned files that `AUTOTUNE_CONFIGS` names, and indexes their rows. A bad file or row costs a warning."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping
@@ -48,11 +49,9 @@ def rows_for(kernel: str) -> list[dict[str, list[PlacedRow]]]:
 
 
 def _version(path: Path) -> object:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
+    with contextlib.suppress(OSError):
+        return (status := path.stat()).st_ino, status.st_mtime_ns, status.st_size
+    return None
 
 
 @functools.lru_cache(maxsize=256)
