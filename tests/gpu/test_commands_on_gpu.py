@@ -82,7 +82,7 @@ def test_the_demo_tunes_and_checks_the_triton_gemm_and_a_second_process_loads_th
 
 
 @pytest.mark.two_gpus
-@pytest.mark.needs("tenacity")
+@pytest.mark.needs("charset_normalizer", "tenacity")
 @pytest.mark.parametrize("exclusive", [False, EXCLUSIVE])
 def test_run_shares_shapes_between_two_devices(exclusive, tmp_path):
     (tmp_path / "op.py").write_text(OP_ON_BOTH_CARDS)
@@ -98,7 +98,7 @@ def test_run_shares_shapes_between_two_devices(exclusive, tmp_path):
 
 
 @pytest.mark.skipif(torch.version.hip is not None, reason="the config that hangs reads NVIDIA's clock")
-@pytest.mark.needs("tenacity")
+@pytest.mark.needs("charset_normalizer", "tenacity")
 @pytest.mark.parametrize("exclusive", [False, EXCLUSIVE])
 def test_run_records_a_fault_and_a_hang_and_tunes_every_shape(exclusive, tmp_path):
     (tmp_path / "op.py").write_text(OP_WITH_BAD_CONFIGS)
@@ -114,3 +114,13 @@ def test_run_records_a_fault_and_a_hang_and_tunes_every_shape(exclusive, tmp_pat
         "100": {"32": "ok", "64": "fault", "128": "ok"},
         "200": {"32": "ok", "64": "fault", "512": "timeout", "128": "ok"},
     }
+
+
+@pytest.mark.emulated_gpu(reason="it sets the compute mode")
+def test_in_exclusive_mode_a_second_worker_on_one_device_is_left_out(tmp_path):
+    (tmp_path / "op.py").write_text(OP_WITH_BAD_CONFIGS.replace("32, 64, 512, 128", "32, 128"))
+    (tmp_path / "shapes.csv").write_text("n\n100\n200\n")
+    command("run", "op.py:Double", "--gpus", "0", "--load-factor", "2", *FILES, folder=tmp_path, exclusive=True)
+    assert [(row["n"], row["checked"]) for row in rows(tmp_path / "tuned.csv")] == [
+        (n, "reference") for n in ("100", "200")
+    ]

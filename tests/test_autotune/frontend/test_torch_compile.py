@@ -1,16 +1,20 @@
 """torch.compile. Under `InOrder` the last config wins, and a fallback would be the first."""
 
+import types
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.utils import get_code
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune import Space, TuningError, autotune, mode
+from autotune.frontend.torch_compile import patches
 from tests.standin import computing
 from tests.support import InOrder, blocks, statuses
 
@@ -407,6 +411,31 @@ def test_an_in_place_triton_op_runs_once():
 
     assert adds_once(Compiled(lambda x, out: op(x, out)))
     assert kernel.report.source == "tuned"
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_triton_op_gets_its_winner_inlined_only_if_the_aot_cache_can_be_bypassed(is_known, monkeypatch, logged):
+    kernel = tuned()
+    assert adds_once(adding(kernel))
+    if not is_known:
+        monkeypatch.setattr(patches, "_guard_aot_cache", lambda: AOTAutogradCache.renamed_lookup)
+
+    @torch.library.triton_op(f"test::add_into_{is_known}", mutates_args=["out"])
+    def op(x: torch.Tensor, out: torch.Tensor) -> None:
+        torch.library.wrap_triton(kernel)[grid](x, out, x.numel())
+
+    compiled = Compiled(lambda x, out: op(x, out))
+    assert adds_once(compiled) and launched() == [64]
+    assert compiled.configs_given_to_torch == [{"BLOCK": 64}] * is_known
+    assert ["is not known here" in warning for warning in logged()] == [True] * (not is_known)
+
+
+@pytest.mark.parametrize("methods", [{}, {"init_variable": lambda self: 0, "call_triton_kernel": lambda self: 0}])
+def test_a_torch_whose_tracer_has_changed_is_left_unpatched_with_a_warning(methods, logged):
+    hopifier = type("TritonHOPifier", (), methods)
+    patches.install(type(tuned()), types.SimpleNamespace(TritonHOPifier=hopifier))
+    assert {name: value for name, value in vars(hopifier).items() if callable(value)} == methods
+    assert ["torch will tune kernels itself" in warning for warning in logged()] == [True]
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, Compiled])

@@ -85,3 +85,11 @@ def test_where_torch_knows_triton_an_interpreted_kernel_is_in_the_graph(monkeypa
     tuned, call = interpreted_kernel()
     assert torch.compile(call, backend="aot_eager", fullgraph=True)(torch.ones(8)).tolist() == [2] * 8
     assert tuned.report.best["BLOCK"] == 4
+
+
+def test_it_still_tunes_on_a_torch_that_cannot_skip_frames(monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")
+    kernel = autotune(blocks(1, 2), do_bench=InOrder())(add_one)
+    for _ in range(2):  # The first call generates the warm path.
+        assert kernel(torch.zeros(2)).tolist() == [1, 1]
+    assert kernel.report.source == "tuned"

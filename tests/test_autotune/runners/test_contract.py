@@ -15,7 +15,7 @@ from autotune.core.results import Trial, fastest
 from autotune.runners.in_process import InProcessRunner
 from autotune.runners.isolated.runner import IsolatedRunner
 from autotune.runners.request import RunRequest
-from autotune.source.backup import Guard
+from autotune.source.backup import FileGuard
 from autotune.source.recipe import Recipe
 from autotune.source.rewrite import Header
 from autotune.source.runner import SourceRunner
@@ -47,7 +47,7 @@ def for_a_header(path):
     commands = {"build_command": "! grep 'ms 0' a.h", "check_command": "! grep 'ms 1' a.h", "run_command": "cat a.h"}
     rest = {"maximize": False, "timeout": 60, "folder": str(path.parent), "check_signals": lambda: None}
     recipe = Recipe(**commands, metric=re.compile(r"ms (\d+)"), **rest)
-    with Guard(path) as guard:
+    with FileGuard(path) as guard:
         yield SourceRunner(Header("a.h", guard.original, [("ms", [])]), guard, recipe, Journal(None, ""))
     assert path.read_text() == "#define ms 9\n"
 

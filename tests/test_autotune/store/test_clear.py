@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from autotune.base.files import draft_prefix
 from autotune.store.cache import FileStore
 from autotune.store.clear import clear
 from autotune.store.journal import Journal
@@ -24,7 +25,8 @@ def crash(root, kernel="add", **where):
     path = FileStore(root).path(key(kernel, **where))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".lock").touch()
-    path.with_suffix(".0123456789abcdef.tmp").write_text('{\n "form')
+    path.with_suffix(".0123456789abcdef.tmp").write_text('{\n "form')  # As earlier releases name a draft.
+    path.with_name(f"{draft_prefix(path)}0123abcd.tmp").write_text('{\n "form')
     with FileStore(root).journal(key(kernel, **where), "terms") as journal:
         journal.heartbeat()
     return path.with_suffix(".journal")
