@@ -31,6 +31,7 @@ class Selection:
     compiled: Compiled | None = None  # The config, if choosing it meant building it.
     key_id: str | None = None  # The key whose new winner makes it out of date. None if no winner can.
     entry: Entry | None = None  # The entry whose winner it is, if any.
+    recheck_on: tuple[str, ...] = ()  # Constant arguments that kept the check from failing, to watch for real data.
 
     @classmethod
     def unmeasured(cls, config: Config, compiled: Compiled | None = None) -> Selection:
