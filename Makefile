@@ -13,7 +13,7 @@ CUDA := build/cuda
 # 5.5 GB installed, and the wheels while pip unpacks them.
 CUDA_DISK_GB := 9
 
-.PHONY: demo test test-compiled test-interpreted test-tritons test-oldest-triton test-cuda test-tilelang test-libraries test-examples test-packaging lint bench gpu-check compiler
+.PHONY: demo test test-compiled test-interpreted test-tritons test-oldest-triton test-cuda test-tilelang test-libraries test-examples test-packaging lint bench bench-trust gpu-check compiler
 
 demo: compiler .venv/installed
 	$(BIN)/autotune demo
@@ -74,8 +74,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: compiler .venv/installed
+bench: compiler .venv/installed $(LIBRARIES)/installed
 	$(BIN)/python -m benchmarks $(if $(SPACES),--spaces $(SPACES))
+
+bench-trust: compiler .venv/installed $(LIBRARIES)/installed
+	$(BIN)/python -m benchmarks trust
 
 # With whatever Python is active, installing nothing.
 gpu-check:

@@ -23,6 +23,7 @@ _ON_HOST = {
     "lookup": "lookup.run",
     "source": "source.run",
     "batch": "batch.run",
+    "trust": "trust.run.run",
 }
 _REPLAYED = {"race": "race.run", "search": "search.run"}
 _ALL = {**_ON_HOST, **_REPLAYED, "gpu": "gpu.run"}
@@ -64,7 +65,7 @@ def _run(name: str, spaces: Path) -> Iterator[Result]:
         return iter(())
     if name == "launch":
         standin.install()
-    module, _, function = _ALL[name].partition(".")
+    module, _, function = _ALL[name].rpartition(".")
     run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
     return run(spaces) if name in _REPLAYED else run()
 

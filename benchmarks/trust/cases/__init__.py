@@ -1,0 +1,8 @@
+"""The kernels and their bugs. Each module has a list `CASES`.
+
+A kernel's `BUG` argument names the mistake in its code, and is the same for all configs. The mistake gives a wrong
+answer under only some of them, so nothing in a config says that it is the wrong one.
+
+The modules whose names start with `held_out` were not seen by whoever wrote the checker's rules. All cases are
+model-written, without sight of those rules.
+"""
