@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -116,12 +117,28 @@ class GraphClock:
         return self._events.sample(Task(self._graph.replay), count)
 
 
+_collection_is_paused = False
+
+
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
+    global _collection_is_paused
+    if enabled := gc.isenabled():
+        _collection_is_paused = True
+        gc.disable()
     try:
         yield
     finally:
         if enabled:
-            gc.enable()
+            _resume_collection()
+
+
+def _resume_collection() -> None:
+    """Turn garbage collection back on: after a timing, or in a child that was forked during one."""
+    global _collection_is_paused
+    if _collection_is_paused:
+        gc.enable()
+        _collection_is_paused = False
+
+
+os.register_at_fork(after_in_child=_resume_collection)

@@ -1,13 +1,14 @@
 """Tables that a long-running program cannot grow without limit."""
 
-import threading
 from typing import TypeVar
+
+from autotune.base import forks
 
 LIMIT = 4096
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-_lock = threading.Lock()
+_lock = forks.lock()
 
 
 def remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:

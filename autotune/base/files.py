@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from autotune.base import forks
+
 _POLL_SECONDS = 0.01
 
 
@@ -48,7 +50,8 @@ def sync(path: Path) -> None:
 
 
 def lock_open_file(file: BinaryIO, *, shared: bool = False, wait: bool = False) -> None:
-    """Lock a file until it is closed. The system frees the lock of a holder that dies."""
+    """Lock a file until it is closed. The system frees the lock of a holder that dies, and a child never has it."""
+    forks.in_child(file, _detach)
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
@@ -62,7 +65,10 @@ def file_lock(
     """Hold the lock on a file that exists only to be locked. The holder may delete the file."""
     deadline = time.monotonic() + timeout
     while True:
-        with open(path, "a+b", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, mode)) as file:
+        with forks.postponed:  # A child that shared the open file would also share a lock that is taken later.
+            file = open(path, "a+b", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, mode))  # noqa: SIM115
+            forks.in_child(file, _detach)
+        with file:
             try:
                 lock_open_file(file, shared=shared, wait=math.isinf(timeout))
             except LockHeld:
@@ -75,8 +81,14 @@ def file_lock(
                     yield
                 finally:
                     with contextlib.suppress(OSError):
-                        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if the process has forked.
+                        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if native code has forked.
                 return
+
+
+def _detach(file: BinaryIO) -> None:
+    """Point a child's copy of a file at nothing, so that it can neither keep nor release its parent's lock."""
+    with contextlib.suppress(OSError, ValueError), open(os.devnull, "r+b") as nothing:  # The file may be closed.
+        os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
 
 
 def _is_still_at(path: Path | str, file: BinaryIO) -> bool:

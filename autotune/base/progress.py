@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from autotune.base import forks
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -30,6 +33,14 @@ class ProgressBar:
     def __exit__(self, *error: object) -> None:
         if self._bar is not None:
             self._bar.stop()
+            self._bar = None
+            _terminal.release()
+
+    def _abandon(self) -> None:
+        """Leave the bar to the parent process. While a bar is shown, `sys.stderr` goes through the bar's locks."""
+        if self._bar is not None:
+            self._bar, self._due = None, math.inf
+            sys.stderr = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
             _terminal.release()
 
     def update(self, text: str, done: int, total: Callable[[], int]) -> None:
@@ -39,6 +50,7 @@ class ProgressBar:
         if sys.stderr is not None and sys.stderr.isatty():
             if self._bar is None and _terminal.acquire(blocking=False):
                 self._bar = _new_bar()
+                forks.in_child(self, ProgressBar._abandon)
             if self._bar is not None:
                 self._bar.update(self._bar.task_ids[0], description=text, completed=done, total=total(), refresh=True)
         elif self._log_every is not None and done != self._logged:

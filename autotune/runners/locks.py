@@ -7,6 +7,8 @@
 
 A kernel that is being timed may call another that has to be tuned. That tuning first gives up 3, with
 `timing_lock_released`, since it must take 2.
+
+A forked child holds none of these. It waits for its parent's lease as any other process would.
 """
 
 import contextlib
@@ -16,6 +18,7 @@ from collections.abc import Iterator
 
 import torch
 
+from autotune.base import forks
 from autotune.base.files import file_lock
 from autotune.core.call import Call
 from profiler.tensors import arrays_in, has_data
@@ -24,8 +27,9 @@ from profiler.tensors import arrays_in, has_data
 _TIMEOUT_SECONDS = 120.0
 _COMPILING, _TIMING, _WAITING = "compiling", "timing", "waiting to time"
 
-_changed = threading.Condition()
+_changed = threading.Condition(forks.lock())
 _roles: dict[int, str] = {}
+forks.in_child(_changed, lambda _: _roles.clear())
 
 
 def compiling(*, wait: bool = True) -> contextlib.AbstractContextManager[None]:
@@ -71,8 +75,8 @@ def _become(role: str | None, wait: bool = True) -> None:
 
 _STORAGE_TIMEOUT_SECONDS = 600.0
 
-_storages_changed = threading.Condition()
-_claimed: set[int] = set()
+_storages_changed = threading.Condition(forks.lock())
+_claimed: set[int] = forks.in_child(set(), set.clear)
 # A context variable, so that compile threads share the claims of the thread that they work for.
 _own: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("claims", default=frozenset())
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autotune.base import forks
 from autotune.core.config import Config, config_id
 from autotune.core.entry import DamagedEntry, Record, read_record, record_fields
 from autotune.core.faults import CRASH_LIMIT
@@ -43,10 +43,11 @@ class Journal:
     def __init__(self, path: Path | None, terms: str, *, is_ours: bool = True) -> None:
         self._path, self._terms = path if is_ours else None, terms
         self._file: int | None = None
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self.recovered = Recovered() if path is None else _recover(path, terms, is_ours)
 
     def __enter__(self) -> Journal:
+        forks.in_child(self, Journal._leave_to_parent)
         if self._path is not None:
             with contextlib.suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,11 +61,19 @@ class Journal:
     def close(self, *, interrupted: bool = False) -> None:
         """Record that the tuning did not crash."""
         self._write({"exit": "interrupted" if interrupted else "in order"})
+        self._close_file()
+
+    def _leave_to_parent(self) -> None:
+        """Keep a child that a trial has forked from writing to the journal, or deleting it, on its way out."""
+        self._path = None
+        self._close_file()
+
+    def _close_file(self) -> None:
         with self._lock:
-            if self._file is not None:
+            file, self._file = self._file, None
+            if file is not None:
                 with contextlib.suppress(OSError):
-                    os.close(self._file)
-            self._file = None
+                    os.close(file)
 
     @property
     def is_kept(self) -> bool:

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from autotune.base import settings
+from autotune.base import forks, settings
 from autotune.base.errors import require_known
 from autotune.core.entry import Entry, Key
 from autotune.core.results import Report
@@ -59,7 +58,7 @@ class PolicyListener(Protocol):
 
 _entered: list[Policy] = []
 _listeners: weakref.WeakSet[PolicyListener] = weakref.WeakSet()
-_lock = threading.Lock()
+_lock = forks.lock()
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from autotune.base import forks
 from autotune.base.bounded import remember
 from autotune.core.config import Config
 from autotune.core.entry import Entry, Key
@@ -65,7 +66,8 @@ class Winners:
         self._neighbours: dict[tuple[str, str], list[StoredWinner]] = {}
         self._tables: weakref.WeakSet[WarmTable] = weakref.WeakSet()
         self._tuning_locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
-        self._lock = threading.RLock()
+        self._lock = forks.lock()
+        forks.in_child(self._tuning_locks, weakref.WeakValueDictionary.clear)
         on_default_change(self)
 
     def entry(self, key: Key) -> KnownEntry | None:

@@ -14,6 +14,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable, KernelInterface
 
 from autotune.backends.triton.backend import TritonBackend
+from autotune.base import forks
 from autotune.base.import_hooks import find_attribute
 from autotune.core.bytecode import names_in_source
 from autotune.core.fingerprint import without_comments
@@ -23,6 +24,9 @@ from profiler.device import triton_device
 
 _NOT_PICKLED = ("device_caches", "_hash_lock", "hash", "used_global_vals", "__globals__")
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
+
+# While Triton hashes a function, it holds a lock, and the function has a placeholder for a hash.
+forks.awaited.add(JITCallable.cache_key.fget.__code__)
 
 
 class TritonToolchain(Toolchain):
