@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from autotune.base import forks
 from autotune.core.config import Config
 from autotune.core.protocols import HEARTBEAT_SECONDS, Observer, Stage
 from autotune.core.results import Trial
@@ -24,7 +25,7 @@ class Watchdog(Observer):
 
     def __init__(self, observer: Observer, timeout: float, on_timeout: Callable[[Trial], None]) -> None:
         self._observer, self._timeout, self._on_timeout = observer, timeout, on_timeout
-        self._steps, self._lock, self._done = Steps(timeout), threading.Lock(), threading.Event()
+        self._steps, self._lock, self._done = Steps(timeout), forks.lock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="autotune-watchdog", daemon=True)
 
     def __enter__(self) -> Watchdog:

@@ -6,7 +6,6 @@ import importlib
 import io
 import pickle
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from autotune.base import forks
 from autotune.base.import_hooks import find_attribute
 from autotune.core import toolchains
 from autotune.core.config import Config
@@ -126,7 +126,7 @@ def _cache_again(fn: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(fn)
 
 
-_registry_lock = threading.Lock()
+_registry_lock = forks.lock()
 
 
 def reduce_class(cls: type, cloudpickles_reducer: Callable[[type], Any]) -> Any:
