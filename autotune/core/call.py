@@ -186,6 +186,11 @@ class Callback:
             chosen |= {name: value for name, value in values.items() if name not in {*self.names, *self._taken}}
         return self.fn(*leading, *first, **chosen)
 
+    def sees_only(self, names: Collection[str], call: Call) -> bool:
+        """Whether the function gets no value but these, and so nothing of the call."""
+        others = [name for name in self.names if name not in names]
+        return not (self.takes_all or self._takes_args or any(n in self.required or n in call.named for n in others))
+
     def sources(self, call: Call | None, known: Collection[str]) -> dict[str, str]:
         """For each parameter, the name of the value that it gets."""
         sources = {name: name for name in self.names if name in known}

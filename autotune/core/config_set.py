@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from autotune.core.call import Call, Callback
 from autotune.core.config import Config
 from autotune.core.fingerprint import Json, digest, encode, fingerprint
 from autotune.core.space import Product, Space
+
+# What the filters that name no kernel argument have said of a point.
+REJECTED, _NOT_ASKED, _ACCEPTED = 0, 1, 2
 
 
 def parse_configs(configs: object) -> Space | list[Any]:
@@ -54,6 +59,7 @@ class ConfigSet:
         self.filters = list(dict.fromkeys(f for product in self._products for f in product.filters))
         self.hooks = tuple({id(each.pre_hook): each.pre_hook for each in self._listed if each.pre_hook}.values())
         self.is_single = len(self._listed) + sum(product.size for product in self._products) == 1
+        self._verdicts: dict[Hashable, tuple[str, bytearray]] = {}
 
     @property
     def is_outdated(self) -> bool:
@@ -90,8 +96,10 @@ class ConfigSet:
             for product in self._products
         )
 
-    def allowed(self, call: Call) -> ConfigView:
-        allowed: ConfigView = _Filtered(self._products, call) if self._products else _Listed(self._by_id.values())
+    def allowed(self, call: Call, device: str = "") -> ConfigView:
+        """The configs that a call may use. Verdicts are remembered by `device`, since a filter may read its limits."""
+        parts = [self._part(product, call, device) for product in self._products]
+        allowed: ConfigView = _Filtered(parts, call) if parts else _Listed(self._by_id.values())
         if self.pruning and not self.is_single:
             configs = list(allowed)
             return _Listed(self._prune(configs, call), "prune_configs_by") if configs else allowed
@@ -100,6 +108,16 @@ class ConfigSet:
     @functools.cached_property
     def _by_id(self) -> dict[str, Config]:
         return {config.id: config for config in self._listed}
+
+    def _part(self, product: Product, call: Call, device: str) -> _Part:
+        """A product for one call, with its earlier verdicts, unless a variable that the filters read has changed."""
+        if not (fixed := tuple(f for f in product.filters if f.sees_only(product.axes, call))):
+            return _Part(product, call, (), None)
+        place, others = (id(product), fixed, device), [f.fn for f in self.filters]
+        code = "".join(fingerprint(f.fn, beside=others).digest for f in fixed)
+        if (known := self._verdicts.get(place)) is None or known[0] != code:
+            known = self._verdicts[place] = code, bytearray([_NOT_ASKED]) * len(product.numbers)
+        return _Part(product, call, fixed, known[1])
 
     def _read(self, config: Any) -> Config:
         if isinstance(config, Mapping):
@@ -144,6 +162,10 @@ class ConfigView:
         """Cartesian products of encoded values that together contain every allowed config."""
         raise NotImplementedError
 
+    def verdicts(self) -> list[bytearray | None]:
+        """For each of `parts`, if known, a byte for each point in order. `REJECTED` marks a point to pass over."""
+        return []
+
     @property
     def id(self) -> str:
         """A hash that identifies this set without enumerating it. Empty if the set is a list."""
@@ -165,23 +187,54 @@ class _Listed(ConfigView):
         return [{name: [value] for name, value in config.encoded.items()} for config in self]
 
 
+class _Part:
+    """A product as one call sees it. The `fixed` filters name no argument, so `verdicts` keeps their answers."""
+
+    def __init__(self, product: Product, call: Call, fixed: tuple[Callback, ...], verdicts: bytearray | None) -> None:
+        self.product, self.verdicts = product, verdicts
+        self._call, self._fixed = call, fixed
+        self._rest = Product(product.axes, tuple(f for f in product.filters if f not in fixed))
+
+    def configs(self) -> Iterator[Config]:
+        numbers: Iterable[int] = self.product.numbers
+        if self.verdicts is not None:  # This passes over the rejected points without a step of Python for each.
+            numbers = map(re.Match.start, re.finditer(b"[^%c]" % REJECTED, self.verdicts))
+        return (config for config in map(self.config, numbers) if config is not None)
+
+    def config(self, number: int) -> Config | None:
+        """The config with this number, if all the filters accept it."""
+        point, verdicts, left = self.product.point(number), self.verdicts, self.product
+        if verdicts is not None:
+            if verdicts[number] == _NOT_ASKED:
+                # A filter may rely on an earlier one to keep a point from it. Then all are asked below, in order.
+                with contextlib.suppress(Exception):
+                    verdicts[number] = _ACCEPTED if all(f(None, point) for f in self._fixed) else REJECTED
+            if verdicts[number] == REJECTED:
+                return None
+            left = self._rest if verdicts[number] == _ACCEPTED else left
+        return Config(point) if left.accepts(point, self._call) else None
+
+
 class _Filtered(ConfigView):
-    def __init__(self, products: tuple[Product, ...], call: Call) -> None:
-        self._products, self._call = products, call
+    def __init__(self, parts: list[_Part], call: Call) -> None:
+        self._parts, self._products, self._call = parts, [part.product for part in parts], call
 
     def __iter__(self) -> Iterator[Config]:
         seen = set()
-        for product in self._products:
-            for config in map(Config, product.points(self._call)):
+        for part in self._parts:
+            for config in part.configs():
                 if config.id not in seen:
                     seen.add(config.id)
                     yield config
 
     def find(self, encoded: Mapping[str, Json], id: str) -> Config | None:
-        for product in self._products:
-            if (point := product.decode(encoded)) is not None and product.accepts(point, self._call):
-                return Config(point)
+        for part in self._parts:
+            if (number := part.product.number_of(encoded)) is not None and (config := part.config(number)) is not None:
+                return config
         return None
+
+    def verdicts(self) -> list[bytearray | None]:
+        return [part.verdicts for part in self._parts]
 
     def parts(self) -> list[dict[str, list[Json]]]:
         return [{name: encode(axis) for name, axis in product.axes.items()} for product in self._products]

@@ -26,10 +26,10 @@ class Product:
     def size(self) -> int:
         return math.prod(map(len, self.axes.values()))
 
-    def points(self, call: Call | None) -> Iterator[dict[str, Any]]:
+    def points(self) -> Iterator[dict[str, Any]]:
         for values in itertools.product(*self.axes.values()):
             point = dict(zip(self.axes, values, strict=True))
-            if self.accepts(point, call):
+            if self.accepts(point, None):
                 yield point
 
     def accepts(self, point: Mapping[str, Any], call: Call | None) -> bool:
@@ -41,16 +41,35 @@ class Product:
 
     def decode(self, encoded: Mapping[str, Json]) -> dict[str, Any] | None:
         """The point that a file stores as `encoded`, or None if this product lacks it. Nothing is enumerated."""
+        return None if (number := self.number_of(encoded)) is None else self.point(number)
+
+    @property
+    def numbers(self) -> range:
+        """The points' numbers, in the order of iteration. A value that an axis repeats counts once."""
+        return range(math.prod(len(values) for _, values, _, _ in self._digits))
+
+    def point(self, number: int) -> dict[str, Any]:
+        return {name: values[number // stride % len(values)] for name, values, _, stride in self._digits}
+
+    def number_of(self, encoded: Mapping[str, Json]) -> int | None:
         if encoded.keys() != self.axes.keys():
             return None
         try:
-            return {name: table[repr(encoded[name])] for name, table in self._by_encoding.items()}
+            return sum(positions[repr(encoded[name])] * stride for name, _, positions, stride in self._digits)
         except KeyError:
             return None
 
     @functools.cached_property
-    def _by_encoding(self) -> dict[str, dict[str, Any]]:
-        return {name: {repr(encode(value)): value for value in axis} for name, axis in self.axes.items()}
+    def _digits(self) -> list[tuple[str, list[Any], dict[str, int], int]]:
+        """Each axis's name, its distinct values, their positions by encoding, and its step in a point's number."""
+        digits, stride = [], 1
+        for name, axis in reversed(list(self.axes.items())):
+            distinct: dict[str, Any] = {}
+            for value in axis:
+                distinct.setdefault(repr(encode(value)), value)
+            digits.append((name, list(distinct.values()), dict(zip(distinct, itertools.count())), stride))
+            stride *= len(distinct)
+        return digits[::-1]
 
 
 class Space:
@@ -81,7 +100,7 @@ class Space:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for position, product in enumerate(self.products):
-            for point in product.points(None):
+            for point in product.points():
                 if not any(_holds(earlier, point) for earlier in self.products[:position]):
                     yield point
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.core.config import Config, config_id
-from autotune.core.config_set import ConfigView
+from autotune.core.config_set import REJECTED, ConfigView
 from autotune.core.fingerprint import Json
 
 Encoded = Mapping[str, Json]
@@ -22,9 +22,15 @@ class Domain:
     """The union of `parts`, which are Cartesian products of encoded values. A listed config is a product of size 1.
 
     `find` returns an encoded config if it is allowed. It is called at most once for a point, just before proposing it.
+    `verdicts` are those of `ConfigView.verdicts`.
     """
 
-    def __init__(self, parts: Sequence[Mapping[str, Sequence[Json]]], find: Callable[[Encoded], Config | None]) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Mapping[str, Sequence[Json]]],
+        find: Callable[[Encoded], Config | None],
+        verdicts: Sequence[bytearray | None] = (),
+    ) -> None:
         self._find = find
         self._found: dict[Point, Config | None] = {}
         self.names = list(dict.fromkeys(name for part in parts for name in part))
@@ -37,6 +43,11 @@ class Domain:
         self._products = [list(map(np.array, part)) for part, size in zip(coded, sizes, strict=True) if size > 1]
         self._starts = np.cumsum([len(singles), *(size for size in sizes if size > 1)])
         self.size = int(self._starts[-1])
+        self._verdicts = [
+            None if known is None else self._arranged(known, part, codes)
+            for part, codes, size, known in zip(parts, coded, sizes, verdicts, strict=False)
+            if size > 1
+        ]
 
     def at(self, indices: NDArray[np.int64]) -> Points:
         """The points with these numbers, from 0 to `size`."""
@@ -50,9 +61,16 @@ class Domain:
         return points
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Point]:
+        """The points in random order, less those that a filter has already rejected."""
         order = rng.permutation(self.size)
         for start in range(0, self.size, 1024):
-            yield from map(tuple, self.at(order[start : start + 1024]).tolist())
+            indices = order[start : start + 1024]
+            parts, keep = np.searchsorted(self._starts, indices, side="right"), np.ones(len(indices), dtype=bool)
+            for number, verdicts in enumerate(self._verdicts):
+                if verdicts is not None:
+                    inside = parts == number + 1
+                    keep[inside] = verdicts.flat[indices[inside] - self._starts[number]] != REJECTED
+            yield from map(tuple, self.at(indices[keep]).tolist())
 
     def config(self, point: Point) -> Config | None:
         if point not in self._found:
@@ -70,6 +88,12 @@ class Domain:
         codes = [known.get(value, -1) for value, known in zip(values, self._positions, strict=True)]
         return tuple(codes) if -1 not in codes and encoded.keys() <= {*self.names} else None
 
+    def _arranged(self, verdicts: bytearray, part: Mapping[str, object], coded: list[list[int]]) -> NDArray[np.uint8]:
+        """A view of a part's verdicts in which the parameters come in the order of `names`, as `at` numbers them."""
+        axes = [self.names.index(name) for name in part]
+        shaped = np.frombuffer(verdicts, np.uint8).reshape([len(coded[at]) for at in axes])
+        return shaped.transpose(np.argsort(axes)).squeeze()
+
     def _code(self, axis: int, values: Iterable[Json]) -> list[int]:
         positions, codes = self._positions[axis], {}
         for value in values:
@@ -81,7 +105,7 @@ class Domain:
 
 
 def domain_of(allowed: ConfigView) -> Domain:
-    return Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)))
+    return Domain(allowed.parts(), lambda encoded: allowed.find(encoded, config_id(encoded)), allowed.verdicts())
 
 
 def in_random_order(domain: Domain, seed: int) -> Iterator[Config]:

@@ -3,6 +3,7 @@
 import math
 from statistics import mean
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -135,3 +136,21 @@ def test_neighbours_are_ordered_by_how_alike_their_signature_and_device_are():
 
     entries = [entry(4096), entry(64, device="A100"), entry(32), entry(65, "float32", "A100"), entry(80)]
     assert [us for ((_, us),) in hints_for(entry(64).key, entries)] == [80, 32, 64, 65, 4096]
+
+
+@given(products, products, st.integers(2, 5))
+def test_remembered_verdicts_change_neither_the_configs_nor_their_random_order(first, second, modulus):
+    space = (first + second).where(lambda x=0, y=0, z=0: len(repr((x, y, y, z, z, z))) % modulus)
+    config_set, call = ConfigSet(space, {}), Call((), {}, {})
+    fresh = list(in_random_order(domain_of(ConfigSet(space, {}).allowed(call)), 0))
+    assert list(config_set.allowed(call)) == list(dict.fromkeys(config_set))
+    assert list(in_random_order(domain_of(config_set.allowed(call)), 0)) == fresh
+
+
+def test_verdicts_are_kept_for_each_device_and_spare_the_search_the_rejected_points():
+    asked = []
+    config_set = ConfigSet(Space(a=range(9), b=range(9)).where(lambda a, b: asked.append(a) or a + b < 2), {})
+    for device in "A", "B", "A":
+        assert len(list(allowed := config_set.allowed(Call((), {}, {}), device))) == 3
+    assert len(asked) == 2 * 81
+    assert len(list(domain_of(allowed).shuffled(np.random.default_rng(0)))) == 3

@@ -124,3 +124,41 @@ def test_a_budget_works_on_tritons_configs_with_hooks(watch):
         {"BLOCK": 16},
         len,
     )
+
+
+@pytest.mark.parametrize("strategy", ["auto", "exhaustive", "random", "model"])
+@pytest.mark.parametrize("budget", [4, 50])
+@pytest.mark.parametrize("order", ["fixed", "fixed, by argument", "by argument, fixed"])
+def test_a_filter_that_names_no_argument_is_asked_once_about_a_point(watch, strategy, budget, order):
+    asked, asked_with_n = [], []
+    filters = {
+        "fixed": lambda a, b, most=2: asked.append((a, b)) or a + b <= most,
+        "by argument": lambda a, b, n: asked_with_n.append(a + b) or a != n,
+    }
+    space = Space(a=range(12), b=range(12))
+    for name in order.split(", "):
+        space = space.where(filters[name])
+    options = {"strategy": strategy, "budget": budget, "do_bench": watch, "check": False}
+    kernel = autotune(space, **options)(lambda n, a, b: watch.note(1 + a + b))
+    for n in 0, 1, 2:
+        kernel(n)
+        allowed = {(a, b) for a in range(3) for b in range(3 - a) if a != n or order == "fixed"}
+        tried = {(trial.config["a"], trial.config["b"]) for trial in kernel.report.trials}
+        assert tried <= allowed and len(tried) == min(budget, len(allowed))
+    assert len(asked) == len(set(asked)) and max(asked_with_n, default=0) <= 2
+
+
+def test_a_filter_may_rely_on_an_earlier_one_that_names_an_argument(call):
+    space = Space(a=[6, 7], b=[0, 3]).where(lambda b, n: 0 < b < n).where(lambda a, b: a % b == 0)
+    assert call(space).best == {"a": 6, "b": 3}
+    with pytest.raises(ZeroDivisionError):
+        call(Space(a=[6], b=[0, 3]).where(lambda a, b: a % b == 0))
+
+
+def test_a_filter_is_asked_again_when_what_it_reads_has_changed(watch):
+    limits = {"a": 2}
+    space = Space(a=range(1, 9)).where(lambda a: a <= limits["a"]).where(lambda a, n=0: a > n)
+    kernel = autotune(space, do_bench=watch, check=False)(lambda n, a: watch.note(a))
+    for n, limits["a"], tried in [(0, 2, [1, 2]), (1, 4, [2, 3, 4]), (2, 4, [3, 4])]:
+        kernel(n)
+        assert [trial.config["a"] for trial in kernel.report.trials] == tried
