@@ -81,7 +81,13 @@ def _changed(change: Callable[[Any], Any], results: dict[int, Any], value: Any) 
 def _brief(value: Any) -> str:
     if getattr(value, "shape", ()) and hasattr(value, "dtype"):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return reprlib.repr(value)
+    return _BriefRepr().repr(value)
+
+
+class _BriefRepr(reprlib.Repr):
+    def repr_instance(self, x: Any, level: int) -> str:
+        """A dataclass is only named. Its own `repr` follows every path through the objects that it links to."""
+        return f"{type(x).__name__}(...)" if dataclasses.is_dataclass(x) else super().repr_instance(x, level)
 
 
 def is_descriptor(value: object) -> bool:

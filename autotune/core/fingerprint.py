@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.base.cycles import Visits
 from autotune.core import toolchains
 from autotune.core.bytecode import changed_names, global_names, imports, nested
 
@@ -60,7 +61,7 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
-def encode(value: object) -> Json:
+def encode(value: object, visits: Visits | None = None) -> Json:
     """A value as JSON. Encodings are only compared with each other, and never decoded."""
     if value is None or type(value) in (int, bool, str):
         return value
@@ -73,7 +74,12 @@ def encode(value: object) -> Json:
     if isinstance(value, numbers.Real):
         return float(value) if math.isfinite(value) else str(float(value))
     if isinstance(value, (tuple, list)):
-        return [encode(item) for item in value]
+        visits = visits or Visits()
+        if name := visits.enter(value):
+            return name
+        items = [encode(item, visits) for item in value]
+        visits.leave(value)
+        return items
     if type(value).__name__ == "dtype":
         return str(value)
     return f"{getattr(value, '__name__', type(value).__name__)}#{fingerprint(value).digest}"
@@ -87,12 +93,19 @@ def _state_of(functions: Iterable[types.FunctionType]) -> set[str]:
 _changed_names = functools.lru_cache(maxsize=1024)(changed_names)
 
 
-class _Describer:
-    """Describes a value, and everything that it refers to, as text."""
+class _SetInItself(Exception):
+    """A set's items lead back to the set, so their order would depend on itself."""
 
-    def __init__(self, root: object, state: frozenset[str]) -> None:
+
+class _Describer:
+    """Describes a value, and everything that it refers to, as text.
+
+    `sorting` has the ids of the sets whose order this description helps to decide. With None, sets are left out.
+    """
+
+    def __init__(self, root: object, state: frozenset[str], sorting: tuple[int, ...] | None = ()) -> None:
         self._own_package = _own_package_of(root)
-        self._state = state
+        self._state, self._sorting = state, sorting
         self._seen: dict[int, tuple[int, object]] = {}
         self._depth = 0
         self.functions: list[types.FunctionType] = []
@@ -114,8 +127,20 @@ class _Describer:
 
     def _collection(self, items: Iterable[object]) -> str:
         if isinstance(items, (set, frozenset)):
-            items = sorted(items, key=lambda item: _Describer(None, self._state).describe(item))
+            items = self._sorted(items)
         return f"({','.join(map(self.describe, items))})"
+
+    def _sorted(self, items: Iterable[object]) -> list[object]:
+        if (outer := self._sorting) is None:
+            return []
+        if id(items) in outer:
+            raise _SetInItself
+        try:
+            return sorted(items, key=lambda item: _Describer(None, self._state, (*outer, id(items))).describe(item))
+        except _SetInItself:
+            if outer:
+                raise
+            return sorted(items, key=lambda item: _Describer(None, self._state, None).describe(item))
 
     def _object(self, value: Any) -> str:
         kind = type(value)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotune.base.cycles import Visits
 from autotune.core.call import Call
 from autotune.core.codegen import SCALARS, CodeBuilder, Slot
 from autotune.core.fingerprint import Json, encode
@@ -18,7 +19,8 @@ from autotune.core.toolchains import is_device_function
 from profiler.tensors import arrays_in
 
 _ARRAYS = (torch.Tensor, np.ndarray)
-_SIMPLE = frozenset({*SCALARS, bool, torch.Tensor})
+_PLAIN = frozenset({*SCALARS, bool})
+_SIMPLE = _PLAIN | {torch.Tensor}
 
 
 class _Counts(enum.IntEnum):
@@ -109,7 +111,7 @@ class KeyBuilder:
         return [name for name in self.buckets if self.key is None and type(call.named.get(name)) is int]
 
 
-def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
+def _facts(path: str, value: Any, counts: _Counts, visits: Visits | None = None) -> Iterator[tuple[str, Any]]:
     """The named values that an argument adds to the signature."""
     if value is None or isinstance(value, (numbers.Number, str, enum.Enum, np.generic)):
         is_size = isinstance(value, (numbers.Integral, str, enum.Enum, np.bool_))
@@ -127,8 +129,13 @@ def _facts(path: str, value: Any, counts: _Counts) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, (tuple, list, Mapping)):
         # A list or dict that nobody named in the key is data, and may be a log that every call adds to.
         inner = _Counts.SHAPES if counts is _Counts.SIZES and not isinstance(value, tuple) else counts
-        for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _facts(f"{path}.{label}", item, inner)
+        visits = visits or Visits()
+        if not (name := visits.enter(value)):
+            for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from _facts(f"{path}.{label}", item, inner, visits)
+            visits.leave(value)
+        elif counts is _Counts.VALUES:
+            yield path, name
     elif counts < _Counts.VALUES and dataclasses.is_dataclass(value):
         yield from _facts(path, tuple(arrays_in(value)) or None, min(counts, _Counts.SHAPES))
     elif counts is _Counts.VALUES or is_device_function(value):  # A helper that is passed in is the kernel's code.
@@ -166,16 +173,26 @@ def _layout_of(value: Any) -> object:
     return _summary(value, _Counts.VALUES)
 
 
-def hashable(value: Any) -> object:
+def hashable(value: Any, visits: Visits | None = None) -> object:
     """A hashable stand-in for a value: containers by content, tensors by identity, other objects by fingerprint."""
     if isinstance(value, _ARRAYS):
         return "array", id(value)
-    if isinstance(value, (tuple, list)):
-        return tuple((type(item), hashable(item)) for item in value)
-    if isinstance(value, Mapping):
-        return hashable(tuple(value.items()))
+    if type(value) is tuple and _PLAIN.issuperset(kinds := tuple(map(type, value))):  # Common, and this is quick.
+        return tuple(zip(kinds, value, strict=True))
+    if isinstance(value, (tuple, list, Mapping)):
+        visits = visits or Visits()
+        if name := visits.enter(value):
+            return name
+        items = value.items() if isinstance(value, Mapping) else value
+        content = tuple([(type(item), hashable(item, visits)) for item in items])
+        visits.leave(value)
+        return content
     if not isinstance(value, Hashable):
         return str(encode(value))
+    try:
+        hash(value)
+    except (TypeError, RecursionError):  # A frozen dataclass hashes its fields, which may be lists or lead back to it.
+        return id(value), str(encode(value))
     # A settings object may be changed between calls, and keep its hash.
     settings = getattr(value, "__dict__", None) if not callable(value) and not isinstance(value, enum.Enum) else None
     return (value, *[item for item in settings.values() if isinstance(item, SCALARS)]) if settings else value
