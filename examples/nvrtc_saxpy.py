@@ -61,7 +61,7 @@ class NvrtcBackend:
 
 
 class Cubin:
-    allocates = False
+    allocates = is_function = writes_indirectly = False
     parameter_names = ()
     reads = None
 

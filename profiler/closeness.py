@@ -23,9 +23,9 @@ def assert_close(
     `atol + rtol * |ref|`. `max_mismatch` is the fraction of elements that may exceed the bound.
     """
     validate_tolerance(rtol, atol, max_mismatch)
-    for path, got, expected in _pairs(out, ref, ""):
+    for path, got, expected in pairs(out, ref, ""):
         if is_numeric(got) and is_numeric(expected):
-            problem = _difference(as_tensor(got), as_tensor(expected), rtol, atol, max_mismatch)
+            problem = difference(as_tensor(got), as_tensor(expected), rtol, atol, max_mismatch)
         else:
             same = not is_numeric(got) and not is_numeric(expected) and np.array_equal(got, expected)
             problem = None if same else f"got {_brief(got)}, expected {_brief(expected)}"
@@ -54,7 +54,7 @@ def manual_check(out: Any, ref: Any, check: Callable[[Any, Any], object] | None 
 def deviation(out: Any, ref: Any) -> float | None:
     """The largest error divided by the reference's largest finite magnitude, for the output that is furthest off."""
     ratios = []
-    for _, got, expected in _pairs(out, ref, ""):
+    for _, got, expected in pairs(out, ref, ""):
         if is_numeric(got) and is_numeric(expected) and as_tensor(got).numel():
             got, expected = as_tensor(got), as_tensor(expected)
             if got.shape != expected.shape:
@@ -80,17 +80,18 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, (torch.Tensor, float, complex)) or wraps_tensor(value)
 
 
-def _pairs(out: Any, ref: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+def pairs(out: Any, ref: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    """The corresponding parts of an output and its reference, each with its path."""
     if isinstance(out, Mapping) and isinstance(ref, Mapping):
         if out.keys() != ref.keys():
             raise Mismatch(f"output{path} has the keys {list(out)}, expected {list(ref)}")
         for key in ref:
-            yield from _pairs(out[key], ref[key], f"{path}[{key!r}]")
+            yield from pairs(out[key], ref[key], f"{path}[{key!r}]")
     elif isinstance(out, (tuple, list)) and isinstance(ref, (tuple, list)):
         if len(out) != len(ref):
             raise Mismatch(f"output{path} has {len(out)} items, expected {len(ref)}")
         for position, (got, expected) in enumerate(zip(out, ref, strict=True)):
-            yield from _pairs(got, expected, f"{path}[{position}]")
+            yield from pairs(got, expected, f"{path}[{position}]")
     else:
         yield path, out, ref
 
@@ -112,9 +113,10 @@ def _brief(value: object) -> str:
     return f"a tensor of shape {tuple(as_tensor(value).shape)}" if hasattr(value, "shape") else f"{value!r:.80}"
 
 
-def _difference(
+def difference(
     out: torch.Tensor, ref: torch.Tensor, rtol: float | None, atol: float | None, max_mismatch: float
 ) -> str | None:
+    """How a tensor differs from its reference, or None if it is within the tolerance."""
     if out.shape != ref.shape:
         return f"the shape is {tuple(out.shape)}, expected {tuple(ref.shape)}"
     if not out.numel():

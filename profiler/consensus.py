@@ -1,172 +1,271 @@
-"""The vote that compares configs with each other when there is no reference. It must not reject a correct kernel."""
+"""The vote, which compares configs with each other when there is no reference. It rejects a config only on evidence.
 
-import math
+1. A config that skips input which another config uses is wrong, however many configs skip it.
+2. A config that disagrees with a majority is wrong, unless rounding, chance or another layout explains that.
+"""
+
+from __future__ import annotations
+
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from profiler.mismatch import describe
-from profiler.tensors import bits, same_bits
-from profiler.tolerance import Tolerance, default_tolerance, mismatches
+from profiler.agreement import Output, is_permutation, picks_equal_values, reduce_alike, same_distribution
+from profiler.dependence import Findings, Probe, ProbeFailed, Results, Run, Skipped
 
-Results = Mapping[str, torch.Tensor]
-
-_ALLOWED_MISMATCH = 0.001  # Rounding can tip a threshold or a tie, and change a few elements entirely.
-_OTHER_FOOTPRINT = 0.05
+_LEAST_BLOCK = 8
+_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 @dataclass(frozen=True, eq=False)
 class Voter:
-    """A config in a vote. `run` launches the config from the baseline; the outputs last until the next launch."""
+    """A config in a vote. `run({})` launches the config from the baseline; the outputs last until the next launch."""
 
-    run: Callable[[], Results]
+    run: Run
+    config: Mapping[str, Any]
     weight: int = 1
 
 
 @dataclass(frozen=True)
 class Verdict:
-    confirmed: bool = False  # The config agrees with the majority on some output.
-    excused: bool = False  # The config disagrees on some output, in a way that a correct kernel could.
-    objection: str | None = None  # How the config clearly disagrees, if nothing excuses that.
+    confirmed: bool = False  # The config is close to a majority on every output.
+    doubt: str | None = None  # An output on which it disagrees, with no evidence that it is wrong.
+    objection: str | None = None  # The evidence that it is wrong.
+    refuted: Mapping[Voter, str] = field(default_factory=dict)  # Other configs that it shows to be wrong.
 
 
-@dataclass(eq=False)
+@dataclass
+class Answer:
+    """The commonest value of one output, and the configs that give it."""
+
+    value: torch.Tensor
+    voters: list[Voter]
+    is_majority: bool = False
+    is_close: bool = True  # False if those configs agree only roughly.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a vote knows about the call."""
+
+    output: Callable[[str], Output]
+    inputs: Results
+    probes: Callable[[], Sequence[Probe]]  # None if the kernel must not be run on altered inputs.
+    lengths: Callable[[], Collection[int]]  # The call's integers. Any may be the length of a padded tensor's data.
+    is_random: bool
+    no_scratch: bool
+
+
 class Vote:
     """A separate majority vote on each output. It keeps one copy of each output, however many configs there are."""
 
-    baseline: Results  # Each argument before a launch.
-    _: KW_ONLY
-    on_gpu: bool  # The results may be host copies of a GPU's.
-    random: bool  # The kernel draws random numbers.
-    no_scratch: bool
-    tolerance: Tolerance | None
-    max_mismatch: float
-
-    def __post_init__(self) -> None:
-        self.max_mismatch = max(self.max_mismatch, _ALLOWED_MISMATCH)
-        self.majority: dict[str, torch.Tensor] = {}
-        self.votes: Counter[str] = Counter()
+    def __init__(self, context: Context) -> None:
+        self._context, self._output = context, context.output
+        self.answers: dict[str, Answer] = {}
 
     def hold(self, voters: Sequence[Voter]) -> dict[Voter, Verdict]:
-        """Find the majority result of each output, and return each voter's verdict."""
-        # Boyer-Moore: one pass leaves the only result that can have a majority, and a second counts it.
-        leads: Counter[str] = Counter()
+        """Find the majority's value of each output, and return each voter's verdict."""
+        self.answers = {}
+        if self._count(voters, Output.is_close):
+            return dict.fromkeys(voters, Verdict(confirmed=self._is_shared))
+        if not all(answer.is_majority for answer in self.answers.values()):
+            self._count(voters, Output.is_near)
+        verdicts = {}
         for voter in voters:
-            for name, result in self._changed(voter.run()).items():
-                self.votes[name] += voter.weight
-                agrees = name in self.majority and self._agree(result, self.majority[name])
-                leads[name] += voter.weight if agrees else -voter.weight
-                if leads[name] < 0:
-                    self.majority[name], leads[name] = result.clone(), -leads[name]
-        everyone = sum(voter.weight for voter in voters)
-        if all(lead == everyone for lead in leads.values()):
-            return dict.fromkeys(voters, Verdict(confirmed=any(map(self._is_evidence, leads))))
-
-        support: Counter[str] = Counter()
-        for voter in voters:
-            for name, result in self._changed(voter.run()).items():
-                support[name] += voter.weight * self._agree(result, self.majority[name])
-        counters = {name for name in self.majority if self._is_counter(name)}
-        ignored = counters if counters != self.majority.keys() and not self.no_scratch else set()
-        decided = {name for name in self.majority if 2 * support[name] > self.votes[name]} - ignored
-        self.majority = {name: result for name, result in self.majority.items() if name in decided}
-        return {voter: self.judge(voter) for voter in voters}
+            verdicts[voter] = self.judge(voter)
+            if refuted := verdicts[voter].refuted:
+                rest = self.hold([other for other in voters if other not in refuted])
+                return rest | {other: Verdict(objection=why) for other, why in refuted.items()}
+        return verdicts
 
     def judge(self, voter: Voter, *, has_agreed: bool = False) -> Verdict:
-        """Run one config, compare its outputs with the majority's, and return the verdict."""
-        if not self.majority:
-            return Verdict()
-        results = {name: result for name, result in self._changed(voter.run()).items() if name in self.majority}
-        # Leaving only some outputs unwritten is excused: not every config needs every scratch argument.
-        if (left_out := [name for name in self.majority if name not in results]) and (self.no_scratch or not results):
-            return Verdict(objection=f"writes nothing to {', '.join(left_out)}, unlike most configs")
-        dissent = [name for name, result in results.items() if not self._agree(result, self.majority[name])]
-        confirmed = any(self._is_evidence(name) for name in results if name not in dissent)
-        for name in dissent:
-            if not self._excused(name, results[name]):
-                result = results[name].clone()
-                # Results that differ from run to run prove nothing, unless some run agrees with the majority.
-                again = voter.run().get(name, result)
-                if has_agreed or self._agree(again, result) or self._agree(again, self.majority[name]):
-                    details = describe(result, self.majority[name], self._tolerance(result))
-                    return Verdict(objection=f"{name} disagrees with most configs: {details}")
-                break
-        return Verdict(confirmed=confirmed, excused=bool(dissent))
+        """Run one config, compare its outputs with the answers, and return the verdict."""
+        results = voter.run({})
+        dissent = {
+            name: results[name].clone() if name in results else None
+            for name, answer in self.answers.items()
+            if name not in results or not self._output(name).is_close(results[name], answer.value)
+        }
+        if not dissent:
+            doubt = next((name for name, a in self.answers.items() if not (a.is_majority and a.is_close)), None)
+            return Verdict(confirmed=doubt is None and self._is_shared, doubt=doubt)
+        written = {n: r for n, r in dissent.items() if r is not None and not self._output(n).is_untouched(r)}
+        wrote_nothing = all(self._output(name).is_untouched(result) for name, result in results.items())
+        for name in dissent:  # Not every config needs every scratch argument.
+            is_needed = self._context.no_scratch or self._is_config_independent(name, voter)
+            if name not in written and (wrote_nothing or (is_needed and self.answers[name].is_majority)):
+                return Verdict(objection=f"writes nothing to {name}, unlike most configs")
+        if not written or not (has_agreed or self._is_repeatable(voter, written)):
+            return Verdict(doubt=next(iter(dissent)))
+        try:
+            return _Dispute(self, self._context, voter, written, may_probe=not has_agreed).verdict()
+        finally:
+            for probe in self._context.probes():
+                probe.forget(voter.run)
 
-    def _is_evidence(self, name: str) -> bool:
-        """Whether agreement on an output shows anything. A new tensor of zeros is what doing nothing would give."""
-        return self.votes[name] > 1 and (name in self.baseline or bool((self.majority[name] != 0).any()))
+    def _count(self, voters: Sequence[Voter], agree: Callable[[Output, Any, Any], bool]) -> bool:
+        """Find the answers that have no majority yet. Returns whether all the voters agree on them."""
+        # Boyer-Moore: one pass leaves the only value that can have a majority, and a second counts its voters.
+        settled = {name for name, answer in self.answers.items() if answer.is_majority}
+        answers: dict[str, Answer] = {}
+        leads, votes = Counter[str](), Counter[str]()
+        for voter in voters:
+            for name, result in self._written_by(voter, settled).items():
+                agrees = name in answers and agree(self._output(name), result, answers[name].value)
+                votes[name] += voter.weight
+                leads[name] += voter.weight if agrees else -voter.weight
+                if leads[name] < 0:
+                    answers[name], leads[name] = Answer(result.clone(), [voter]), -leads[name]
+        is_unanimous = all(lead == sum(voter.weight for voter in voters) for lead in leads.values())
+        for voter in voters:
+            results = {} if is_unanimous else self._written_by(voter, settled)
+            for name, answer in answers.items():
+                agrees = is_unanimous or (name in results and agree(self._output(name), results[name], answer.value))
+                answer.voters += [voter] * (agrees and voter is not answer.voters[0])
+        for name, answer in answers.items():
+            answer.is_majority = 2 * sum(voter.weight for voter in answer.voters) > votes[name]
+            answer.is_close = agree is Output.is_close
+        self.answers |= {name: answer for name, answer in answers.items() if answer.is_close or answer.is_majority}
+        return is_unanimous
 
-    def _changed(self, results: Results) -> dict[str, torch.Tensor]:
-        """The results that differ from the baseline. A run has no vote on an output that it left unchanged."""
-        same = {name for name in results.keys() & self.baseline.keys() if same_bits(results[name], self.baseline[name])}
-        return {name: result for name, result in results.items() if name not in same}
+    def _written_by(self, voter: Voter, settled: Collection[str]) -> Results:
+        """A config has no vote on an output that it leaves unchanged."""
+        results = voter.run({}).items()
+        return {name: out for name, out in results if name not in settled and not self._output(name).is_untouched(out)}
 
-    def _footprint(self, name: str, result: torch.Tensor) -> torch.Tensor:
-        if name not in self.baseline:
-            return torch.ones_like(result, dtype=torch.bool)
-        return (bits(result) != bits(self.baseline[name])) & (result != self.baseline[name])  # NaN, and -0.0.
+    @property
+    def _is_shared(self) -> bool:
+        return any(sum(voter.weight for voter in answer.voters) > 1 for answer in self.answers.values())
 
-    def _is_counter(self, name: str) -> bool:
-        """Whether an output is a counter, flag or lock: integers that all end as one value, which the grid may set."""
-        result = self.majority[name]
-        if result.is_floating_point() or name not in self.baseline:
-            return False
-        written = bits(result)[self._footprint(name, result)]
-        return bool(written.min() == written.max())
+    def _is_repeatable(self, voter: Voter, results: Results) -> bool:
+        """Results that differ from run to run, as from atomics, prove nothing, unless a run agrees with the answer."""
+        again = voter.run({})
+        pairs = {name: (result, self.answers[name].value) for name, result in results.items()}
+        return all(n in again and any(self._output(n).is_near(again[n], each) for each in pairs[n]) for n in pairs)
 
-    def _excused(self, name: str, result: torch.Tensor) -> bool:
-        agreed = self.majority[name]
-        if result.shape != agreed.shape:
-            return True  # Another layout.
-        theirs, ours = self._footprint(name, agreed), self._footprint(name, result)
-        bad = mismatches(result, agreed, self._tolerance(result)) & theirs
-        size = int(theirs.sum())
-        if int((ours & ~theirs).sum()) > _OTHER_FOOTPRINT * size and int((theirs & ~ours).sum()):
-            return True  # The config writes to other places, and not just to fewer.
-        if int((bad & ours).sum()) <= self.max_mismatch * size and not (bad & ours & (result != result)).any():
-            return not (bad & ~ours).any()  # The written values are right, so none may be missing.
-        if int((theirs != ours).sum()) > _OTHER_FOOTPRINT * size and (ours & (result != 0)).any():
-            return True  # Footprint and values both differ: another layout.
-        # As bits, since CUDA cannot index uint16, uint32 or uint64.
-        first, second = (bits(values)[theirs | ours].view(values.dtype) for values in (result, agreed))
-        if self.random and _same_distribution(first, second):
+    def _is_config_independent(self, name: str, voter: Voter) -> bool:
+        """Whether the configs that agree on an output vary in each parameter in which this voter differs from them."""
+        configs = [other.config for other in self.answers[name].voters]
+        seen = {key: {repr(config.get(key)) for config in configs} for key in {*voter.config, *configs[0]}}
+        return all(len(values) > 1 or repr(voter.config.get(key)) in values for key, values in seen.items())
+
+
+class _Dispute:
+    """One config's disagreement with the answers on some outputs."""
+
+    def __init__(self, vote: Vote, context: Context, voter: Voter, results: Results, *, may_probe: bool) -> None:
+        self._vote, self._context, self._voter, self._results = vote, context, voter, results
+        self._probes, self._findings = context.probes() if may_probe else (), Findings()
+        self._open = [name for name in results if not self._is_explained_by_values(name)]
+        self._answer = vote.answers[next(iter(self._open or results))]
+        self._runs = voter.run, self._answer.voters[0].run
+
+    def verdict(self) -> Verdict:
+        try:
+            self._probe()
+        except ProbeFailed:
+            self._probes, self._findings = (), Findings()
+        doubt = Verdict(doubt=next(iter(self._open or self._results)))
+        if len(self._findings.skipped_by) == 1 and (verdict := self._judge_skip(doubt)):
+            return verdict
+        for name in self._open:
+            if self._vote.answers[name].is_majority and not self._is_other_layout(name) and self._persists(name):
+                details = self._context.output(name).describe(self._results[name], self._vote.answers[name].value)
+                return Verdict(objection=f"{name} disagrees with most configs: {details}")
+        return doubt
+
+    def _judge_skip(self, doubt: Verdict) -> Verdict | None:
+        """The verdict on one config's skipping an input element, or None if that proves nothing."""
+        [(run, skip)] = self._findings.skipped_by.items()
+        message = f"no output depends on {skip.input}{list(skip.index)}, which other configs use"
+        is_ours, is_length = run is self._voter.run, skip.stop in self._context.lengths()
+        skippers = [self._voter] if is_ours else self._answer.voters
+        if is_ours and is_length and (skip.stop or 0) % 16:  # The other configs may be reading padding.
+            return doubt
+        is_cut = all(_is_cut(each, skip) for each in skippers) and (skip.is_certain or not self._findings.other_layout)
+        is_odd = is_ours and self._answer.is_majority
+        has_excuse = self._context.is_random or bool(self._findings.other_layout)
+        if (is_cut or not has_excuse) if is_odd else (is_cut and not is_length):
+            return Verdict(objection=message) if is_ours else Verdict(refuted=dict.fromkeys(skippers, message))
+        return None
+
+    def _probe(self) -> None:
+        findings = self._findings
+        for probe in self._probes:
+            probe.test_element(self._runs, probe.size - 1, findings)
+        for name, result in self._results.items():
+            agreed = self._vote.answers[name].value
+            if (
+                result.shape != agreed.shape
+                or not (disputed := self._context.output(name).disputed(result, agreed)).any()
+            ):
+                continue
+            element = int(disputed.flatten().nonzero()[-1])
+            for probe in self._probes:
+                steps = probe.test_edges(self._runs, name, element, findings)
+                while not self._is_decided(name) and next(steps, StopIteration) is None:
+                    pass
+
+    def _is_decided(self, name: str) -> bool:
+        skip = self._findings.skipped_by.get(self._voter.run)
+        is_convicted = skip is not None and skip.is_certain and _is_cut(self._voter, skip)
+        return is_convicted or (bool(self._findings.other_layout) and self._is_other_layout(name))
+
+    def _is_explained_by_values(self, name: str) -> bool:
+        """Whether the values alone show rounding, chance, padding or another order."""
+        output, result, agreed = self._context.output(name), self._results[name], self._vote.answers[name].value
+        if result.shape != agreed.shape or output.is_near(result, agreed) or output.only_writes_more(result, agreed):
             return True
-        return _is_permutation(first, second, self.on_gpu) or _same_total(first, second)
+        ours, theirs = output.written_values(result), output.written_values(agreed)
+        if self._context.is_random and ours.numel() * 2 > theirs.numel() and same_distribution(result, agreed):
+            return True
+        if any(picks_equal_values(result, agreed, source) for source in self._context.inputs.values()):
+            return True
+        return is_permutation(ours, theirs, result.dtype) and not self._vote._is_config_independent(name, self._voter)
 
-    def _tolerance(self, result: torch.Tensor) -> Tolerance:
-        if self.tolerance:
-            return self.tolerance
-        if result.is_floating_point():
-            usual = default_tolerance(result.dtype, on_gpu=self.on_gpu)
-            return Tolerance(relative=max(0.1, usual.relative), absolute=usual.absolute)
-        return Tolerance() if result.dtype == torch.bool else Tolerance(absolute=1.0)
+    def _is_other_layout(self, name: str) -> bool:
+        """Whether the config may have divided the work differently, or the output is a counter or a flag."""
+        output, result, answer = self._context.output(name), self._results[name], self._vote.answers[name]
+        if result.shape != answer.value.shape:
+            return True
+        ours, theirs = output.written_values(result), output.written_values(answer.value)
+        reduces = output.has_other_values(result, answer.value) and reduce_alike(ours, theirs)
+        reduces = reduces and not is_permutation(ours, theirs, result.dtype)
+        if layouts := self._findings.other_layout:
+            if name in layouts and not self._vote._is_config_independent(name, self._voter):
+                return True
+            # If configs whose other outputs have several layouts agree on this output, it has only one.
+            is_invariant = any(not {*answer.voters} <= {*other.voters} for other in self._vote.answers.values())
+            is_moved = output.writes_elsewhere(result, answer.value)
+            return reduces or is_moved or (name not in layouts and not is_invariant and self._is_any_layout(layouts))
+        if name in self._findings.responsive:
+            return reduces and any(name in names for names in self._findings.only_in.values())
+        is_counter = not result.is_floating_point() and output.before is not None and theirs.unique().numel() == 1
+        is_scratch = is_counter and len(self._vote.answers) > 1 and not self._context.no_scratch
+        return is_scratch or reduces or output.writes_elsewhere(result, answer.value)
 
-    def _agree(self, first: torch.Tensor, second: torch.Tensor) -> bool:
-        if first.shape != second.shape:
-            return False
-        return same_bits(first, second) or not mismatches(first, second, self._tolerance(second)).any()
+    def _is_any_layout(self, layouts: Collection[str]) -> bool:
+        return any(self._is_other_layout(name) for name in layouts if name in self._results)
+
+    def _persists(self, name: str) -> bool:
+        """Whether the same elements are disputed when noise has broken the ties in the inputs."""
+        output, result, agreed = self._context.output(name), self._results[name], self._vote.answers[name].value
+        with contextlib.suppress(ProbeFailed):
+            if inputs := {p.name: p.jittered() for p in self._probes if p.name not in self._vote.answers}:
+                ours, disputed = self._runs[0](inputs)[name].clone(), output.disputed(result, agreed)
+                theirs = self._vote.answers[name].voters[0].run(inputs)[name]
+                if ours.shape == theirs.shape == result.shape:
+                    return 4 * int((disputed & output.disputed(ours, theirs)).sum()) > int(disputed.sum())
+        return True
 
 
-def _is_permutation(first: torch.Tensor, second: torch.Tensor, on_gpu: bool) -> bool:
-    """Whether two tensors hold the same values in another order, as when an atomic counter hands out slots."""
-    tolerance = default_tolerance(first.dtype, on_gpu=on_gpu)
-    return not mismatches(first.double().sort().values, second.double().sort().values, tolerance).any()
-
-
-def _same_total(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors are partial sums of one total. Probabilities do not count: their total is always the same."""
-    first, second = first.double(), second.double()
-    are_probabilities = bool(((second >= 0) & (second <= 1)).all())
-    margin = 1e-3 * torch.linalg.vector_norm(first - second) / math.sqrt(first.numel())
-    return not are_probabilities and bool((first.sum() - second.sum()).abs() < margin + 1e-6 * second.abs().sum())
-
-
-def _same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors have the same mean and deviation, as random streams that depend on the block size do."""
-    first, second = first.double(), second.double()
-    margin = max(6 / math.sqrt(first.numel()), 0.02) * second.std(correction=0)
-    moments = (first.mean() - second.mean(), first.std(correction=0) - second.std(correction=0))
-    return all(bool(difference.abs() <= margin) for difference in moments)
+def _is_cut(voter: Voter, skip: Skipped) -> bool:
+    """Whether a config stops after one of its blocks, or after the last whole block."""
+    parameters = (value for name, value in voter.config.items() if name not in _LAUNCH_OPTIONS)
+    sizes = [value for value in parameters if type(value) is int and value >= _LEAST_BLOCK]
+    stop = skip.stop or 0
+    return stop > 0 and any(stop == size or (stop % size == 0 and skip.extent - stop < size) for size in sizes)

@@ -1,7 +1,6 @@
 """Poisoning: overwriting outputs before a checked run, so that an old answer cannot pass for the kernel's own."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +13,14 @@ from profiler.tolerance import Tolerance, mismatches
 
 # A function that restores the arguments, calls the function that it is given, launches, and returns the outputs.
 Rerun = Callable[[Callable[[], object]], Mapping[str, torch.Tensor]]
+_STALE_STEPS = 16  # Another config's answer may differ by this many rounding steps.
 
 
 def poison(tensor: torch.Tensor, where: torch.Tensor | None = None) -> None:
     """Fill a tensor with NaN or, for integers, with zero, which does the least harm as an index, length or lock."""
     value = 0
     if tensor.is_floating_point():
-        value = int(bits(torch.tensor(math.nan, device="cpu").to(tensor.dtype)))
+        value = 0x80 if "fnuz" in str(tensor.dtype) else (1 << 8 * tensor.element_size() - 1) - 1
     if where is not None and where.device == tensor.device:
         bits(tensor).masked_fill_(where, value)
     elif where is None or where.all():
@@ -51,17 +51,24 @@ class Poisoner:
         self._offloader = offloader
         self._masks: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._decided: set[str] = set()
+        self.read: set[str] = set()  # The outputs whose old values the kernel was seen to read.
         self.version = 0  # How many times the masks have grown. It is 0 while nothing is poisoned.
 
     def apply(self) -> None:
         for tensor, mask in self._masks.values():
             poison(tensor, mask)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._masks
+
     def wants(self, names: Iterable[str]) -> bool:
         return not self._decided.issuperset(names)
 
-    def learn(self, outputs: Mapping[str, torch.Tensor], rerun: Rerun) -> None:
-        """Extend the masks by running one config on these outputs, with and without poison."""
+    def learn(self, outputs: Mapping[str, torch.Tensor], rerun: Rerun, *, only_stale: bool) -> None:
+        """Extend the masks by running one config on these outputs, with and without poison.
+
+        With `only_stale`, an output is left alone unless it already holds its answer, so is hardly an input.
+        """
         outputs = {name: tensor for name, tensor in outputs.items() if name not in self._decided}
         before: dict[str, torch.Tensor] = {}
 
@@ -70,7 +77,10 @@ class Poisoner:
 
         plain = {name: self._offloader.clone(result) for name, result in rerun(look).items()}
         for name, tensor in outputs.items():
-            self._learn_one(name, tensor, before.pop(name), plain, rerun)
+            if name not in plain or plain[name].shape != tensor.shape:  # A hook resizes it.
+                self._decided.add(name)
+            elif not only_stale or _is_stale(before[name], plain[name]):
+                self._learn_one(name, tensor, before.pop(name), plain, rerun)
 
     def _learn_one(
         self, name: str, tensor: torch.Tensor, before: torch.Tensor, plain: Mapping[str, torch.Tensor], rerun: Rerun
@@ -87,17 +97,24 @@ class Poisoner:
             raise
         except Exception:  # The config ran on the real values, so it must have read the poison.
             self._decided.add(name)
+            self.read.add(name)
             return
         left = untouched & is_poisoned(after := results[name])
         bits(after).copy_(torch.where(left, bits(before), bits(after)))
         if results.keys() != plain.keys() or any(_differ(results[key], plain[key]) for key in plain):
             self._decided.add(name)
+            self.read.add(name)
             return
         if (suspect & ~left & ~known).any():
             self._masks[name] = tensor, self._offloader.adopt(known | (suspect & ~left), tensor.device)
             self.version += 1
         if not (left & ~known).any():
             self._decided.add(name)
+
+
+def _is_stale(before: torch.Tensor, after: torch.Tensor) -> bool:
+    steps = _STALE_STEPS * torch.finfo(after.dtype).eps if after.is_floating_point() else 0.0
+    return not mismatches(before, after, Tolerance(relative=min(steps, 1e-2))).any()
 
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:

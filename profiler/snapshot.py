@@ -1,87 +1,92 @@
-"""Snapshots of the arguments' memory and of torch's random number generators."""
+"""Snapshots of the state that a trial may change: memory, tensors' attributes, and torch's random number generators."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from profiler.offload import Offloader
-from profiler.tensors import arrays_in, memory_of, same_bits, shares_memory, span
+from profiler.saved import Attributes, Bindings, Buffer, Region, Saved, place_of
+from profiler.tensors import arrays_in, memory_of, objects_in, overlap, same_bits, span
 
 _EAGER_COPY_BYTES = 32 << 20
-
-
-class _Region:
-    """A range of bytes in one storage, and a copy of those bytes."""
-
-    def __init__(self, tensor: torch.Tensor, start: int, stop: int, offloader: Offloader) -> None:
-        self.live = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        self.live.set_(tensor.untyped_storage(), start, (stop - start,), (1,))
-        self.saved = offloader.clone(self.live)
-
-    def changed(self) -> bool:
-        return not same_bits(self.live, self.saved)
-
-    def restore(self) -> None:
-        if self.saved.device != self.live.device and torch.cuda.is_current_stream_capturing():
-            raise torch.OutOfMemoryError("a graph cannot restore an argument whose copy had no room on the GPU")
-        self.live.copy_(self.saved)
 
 
 class Snapshot:
     """The state that trials are restored to. `save` adds memory, which must still be unchanged at that time."""
 
-    def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
+    def __init__(self, arguments: Iterable[Any] = ()) -> None:
         self.offloader = Offloader()
-        self._regions: dict[tuple[torch.device, int, int], _Region] = {}
-        self._versions: dict[int, tuple[torch.Tensor, int]] = {}
-        self._generators = {generator: generator.get_state() for generator in (torch.default_generator, *generators)}
+        self._saved: dict[Hashable, Saved] = {}
+        self._in_case: set[Saved] = set()
+        self._objects = objects_in(list(arguments))
+        generators = [torch.default_generator, *(each for each in self._objects if isinstance(each, torch.Generator))]
+        self._generators = {generator: generator.get_state() for generator in generators}
         self._gpu_rng: dict[torch.device, torch.Tensor] = {}
         if torch.cuda.is_initialized():
             self._save_rng(torch.device("cuda", torch.cuda.current_device()))
 
-    def save(self, value: Any) -> None:
-        for array in arrays_in(value):
-            if isinstance(array, torch.Tensor) and not array.is_inference():
-                self._versions.setdefault(id(array), (array, array._version))
+    def save(self, value: Any, *, in_case: bool = False) -> None:
+        """Save the arrays in a value. What is saved `in_case` is kept only if it changes; see `keeping_changes`."""
+        self.save_attributes(value, in_case=in_case)
         for tensor in memory_of(value):
-            if (place := _place(tensor, *span(tensor))) not in self._regions:
-                self._regions[place] = _Region(tensor, *span(tensor), self.offloader)
-                self._save_rng(tensor.device)
+            self._save_range(tensor.untyped_storage(), *span(tensor), in_case)
+            self._save_rng(tensor.device)
+
+    def save_attributes(self, value: Any, *, in_case: bool = False) -> None:
+        """Save each tensor's storage, shape, `grad` and version counter, but not its data."""
+        tensors = [array for array in arrays_in(value) if isinstance(array, torch.Tensor)]
+        for tensor in (*tensors, *(view._base for view in tensors if view._base is not None)):  # Views may not last.
+            self._add((Attributes, id(tensor)), functools.partial(Attributes, tensor), in_case)
+
+    def save_small(self, values: Iterable[Any]) -> None:
+        """Save values that will probably only be read, as far as 32 MiB go. NumPy arrays are always saved."""
+        self.save_attributes(values := list(values))
+        self.save(_small(arrays_in(values)))
 
     def changed(self, value: Any) -> bool:
         """Whether any element of a saved value differs from what was saved."""
-        for tensor in memory_of(value):
-            saved = self._region(tensor).saved.view(tensor.dtype)
-            if not same_bits(tensor, saved.as_strided(tensor.shape, tensor.stride())):
-                return True
-        return False
+        pairs = ((tensor, self.original(tensor)) for tensor in memory_of(value))
+        return any(saved is None or not same_bits(tensor, saved) for tensor, saved in pairs)
+
+    def original(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The saved values of a tensor from `memory_of`, or None if it was not saved, or has been resized since."""
+        region = self._find(place_of(tensor.untyped_storage(), *span(tensor)))
+        if not isinstance(region, Region):
+            return None
+        return region.saved.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
     @property
-    def regions(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each saved range of bytes, with its copy."""
-        return [(region.live, region.saved) for region in self._regions.values()]
+    def regions(self) -> list[Region]:
+        """The saved ranges of memory, oldest first."""
+        kept = (item for item in self._saved.values() if item not in self._in_case and item.key is not None)
+        return [item for item in kept if isinstance(item, Region)]
 
-    def restorer(self, value: Any) -> Callable[[], None]:
-        """A function that restores one saved value, without waiting for the device."""
-        regions = {self._region(tensor) for tensor in memory_of(value)}
+    def restorer(self, value: Any, *, arguments: Any) -> Callable[[], None]:
+        """A function that restores `value`, and the memory saved outside `arguments`, without waiting for a device."""
+        wanted, known = {place_of(t.untyped_storage(), *span(t)) for t in memory_of(value)}, memory_of(arguments)
+        views = [(region, region.live()) for region in reversed(self.regions)]
+        views = [(r, live) for r, live in views if r.key in wanted or not any(overlap(live, t) for t in known)]
 
         def restore() -> None:
-            for region in regions:
-                region.restore()
+            for region, live in views:
+                region.restore(live)
 
         return restore
 
     def restore(self) -> None:
         # Newest first, so that the oldest copy of overlapping memory prevails. Unchanged memory is left
         # alone, because it may be mapped read-only.
-        for region in reversed(self._regions.values()):
-            if region.changed():
-                region.restore()
-        if moved := [(tensor, version) for tensor, version in self._versions.values() if tensor._version != version]:
-            torch._C._autograd._unsafe_set_version_counter(*zip(*moved, strict=True))
+        items = list(self._saved.values())
+        for item in reversed(items):
+            if item.key is not None and item.changed():
+                item.restore()
+        self._saved = {}
+        for item in items:  # A resized storage has a new address, and a freed one needs no copy.
+            if (key := item.key) is not None:
+                self._saved.setdefault(key, item)
         for generator, state in self._generators.items():
             generator.set_state(state)
         for device, state in self._gpu_rng.items():
@@ -95,77 +100,68 @@ class Snapshot:
             self.restore()
             raise
         finally:
-            self._regions.clear()
-            self._versions.clear()
+            self._saved.clear()
+            self._in_case.clear()
+            self._objects.clear()
 
     @contextlib.contextmanager
-    def saving_before_writes(self, values: Iterable[Any]) -> Iterator[None]:
-        """Protect values that the `with` block probably only reads.
-
-        Small tensors are saved at once. A large tensor is saved only just before a torch operation writes to it.
-        """
-        room, large = _EAGER_COPY_BYTES, []
-        for array in arrays_in(list(values)):
-            size = sum(stop - start for start, stop in map(span, memory_of(array)))
-            if size <= room or not isinstance(array, torch.Tensor):
-                room -= size
-                self.save(array)
-            else:
-                large.append(array)
-        with _SaveBeforeWrite(self, large) if large else contextlib.nullcontext():
-            yield
-
-    @contextlib.contextmanager
-    def saving_margins(self, value: Any, margin_bytes: int) -> Iterator[None]:
-        """Add the storage within `margin_bytes` of a view to the snapshot, if the `with` block writes there.
-
-        Otherwise that memory is left out, since another thread may own the rest of the storage.
-        """
-        margins = {}
-        for tensor in memory_of(value):
-            (start, stop), end = span(tensor), tensor.untyped_storage().nbytes()
-            for low, high in (max(0, start - margin_bytes), start), (stop, min(end, stop + margin_bytes)):
-                if low < high and (place := _place(tensor, low, high)) not in self._regions:
-                    margins[place] = _Region(tensor, low, high, self.offloader)
-
-        def cover_changed() -> None:
-            self._regions.update({place: region for place, region in margins.items() if region.changed()})
-
+    def keeping_changes(self) -> Iterator[None]:
+        """Drop what the `with` block saves `in_case` and does not change. It may be large, or be another thread's."""
         try:
             yield
         except BaseException:
             with contextlib.suppress(RuntimeError):  # A lost device must not hide the error that explains the loss.
-                cover_changed()
+                self._keep_changes()
             raise
-        cover_changed()
+        self._keep_changes()
 
-    def _region(self, tensor: torch.Tensor) -> _Region:
-        return self._regions[_place(tensor, *span(tensor))]
+    def save_margins_in_case(self, value: Any, margin_bytes: int) -> None:
+        """Save the storage within `margin_bytes` of each view in `value`."""
+        for tensor in memory_of(value):
+            (start, stop), storage = span(tensor), tensor.untyped_storage()
+            self._save_range(storage, max(0, start - margin_bytes), start, in_case=True)
+            self._save_range(storage, stop, min(storage.nbytes(), stop + margin_bytes), in_case=True)
+
+    def save_objects(self) -> None:
+        """Save what the arguments refer to, such as a module's buffers, which may change with no torch operation."""
+        self.save_attributes(arrays := list(filter(Region.takes, self._objects)), in_case=True)
+        self.save(_small(arrays), in_case=True)
+        for each in self._objects:
+            for kind in Bindings, Buffer:
+                if kind.takes(each):
+                    self._add((kind, id(each)), functools.partial(kind, each), in_case=True)
+
+    def _keep_changes(self) -> None:
+        unchanged = {item for item in self._in_case if item.key is None or not item.changed()}
+        self._saved = {key: item for key, item in self._saved.items() if item not in unchanged}
+        self._in_case.clear()
+
+    def _save_range(self, storage: torch.UntypedStorage, start: int, stop: int, in_case: bool) -> None:
+        if start < stop:
+            self._add(place_of(storage, start, stop), lambda: Region(storage, start, stop, self.offloader), in_case)
+
+    def _add(self, key: Hashable, save: Callable[[], Saved], in_case: bool) -> None:
+        if (item := self._find(key)) is None:
+            if key in self._saved:  # Something else had this address.
+                self._saved[object()] = self._saved.pop(key)
+            self._saved[key] = item = save()
+            self._in_case.add(item)
+        if not in_case:
+            self._in_case.discard(item)
+
+    def _find(self, key: Hashable) -> Saved | None:
+        return item if (item := self._saved.get(key)) is not None and item.key == key else None
 
     def _save_rng(self, device: torch.device) -> None:
         if device.type == "cuda" and device not in self._gpu_rng:
             self._gpu_rng[device] = torch.cuda.get_rng_state(device)
 
 
-def _place(tensor: torch.Tensor, start: int, stop: int) -> tuple[torch.device, int, int]:
-    return tensor.device, tensor.untyped_storage().data_ptr() + start, stop - start
-
-
-class _SaveBeforeWrite(TorchDispatchMode):
-    def __init__(self, snapshot: Snapshot, tensors: list[torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._snapshot, self._tensors = snapshot, tensors
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import Dynamo, which takes over a second.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for position, parameter in enumerate(func._schema.arguments):
-            if parameter.alias_info is not None and parameter.alias_info.is_write:
-                target = args[position] if position < len(args) else kwargs.get(parameter.name)
-                for tensor in self._tensors:
-                    if shares_memory(target, tensor):
-                        self._snapshot.save(tensor)
-        return func(*args, **kwargs)
+def _small(arrays: Iterable[Any]) -> list[Any]:
+    room, chosen = _EAGER_COPY_BYTES, []
+    for array in arrays:
+        size = sum(stop - start for start, stop in map(span, memory_of(array)))
+        if size <= room or not isinstance(array, torch.Tensor):
+            room -= size
+            chosen.append(array)
+    return chosen

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import math
+import types
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,9 @@ Block = tuple[slice, ...]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_INTEGERS = {*_INTEGERS.values(), torch.bool, torch.int8, torch.uint16, torch.uint32, torch.uint64}
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
+_NO_STATE = (type(None), int, float, str, bytes, type, types.ModuleType, types.FunctionType, torch.dtype)
+_REFERENCES = ("__self__", "_obj", "_objects")  # Of a bound method, of `ctypes.byref`, and of a `ctypes` pointer.
+_MOST_OBJECTS = 20_000
 
 
 def wraps_tensor(value: object) -> bool:
@@ -23,17 +28,49 @@ def wraps_tensor(value: object) -> bool:
     return not isinstance(value, _ARRAY_TYPES) and isinstance(getattr(value, "base", None), torch.Tensor)
 
 
+def leaves_in(value: Any) -> Iterator[Any]:
+    """The values inside tuples, lists, dicts, dataclasses and descriptors, which may refer back to themselves."""
+    pending, seen = [value], set()
+    while pending:
+        if isinstance(value := pending.pop(), _ARRAY_TYPES) or not (items := _items_of(value)):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += reversed(items)
+
+
 def arrays_in(value: Any) -> Iterator[torch.Tensor | np.ndarray[Any, Any]]:
-    """The tensors and arrays in `value`, also inside tuples, lists, dicts, dataclasses and descriptors."""
-    if isinstance(value, _ARRAY_TYPES):
-        yield value
-    elif isinstance(value, (tuple, list, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from arrays_in(item)
-    elif wraps_tensor(value):
-        yield from arrays_in(value.base)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from arrays_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, _ARRAY_TYPES))
+
+
+def holds_arrays(value: Any) -> bool:
+    return next(arrays_in(value), None) is not None
+
+
+def objects_in(values: list[Any]) -> list[Any]:
+    """The objects that can be reached from these values, nearest first, through containers and also attributes."""
+    found, pending = dict[int, Any](), deque(values)
+    while pending and len(found) < _MOST_OBJECTS:
+        if isinstance(value := pending.popleft(), _NO_STATE) or id(value) in found:
+            continue
+        found[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            pending.append(value.grad if value.is_leaf else None)
+            continue
+        pending += _items_of(value) if isinstance(value, (tuple, list, dict)) else ()
+        for name in ("__dict__", *_REFERENCES, *getattr(type(value), "__slots__", ())):
+            with contextlib.suppress(AttributeError):  # Not `getattr`, which may run the user's `__getattr__`.
+                pending.append(object.__getattribute__(value, name))
+    return list(found.values())
+
+
+def _items_of(value: Any) -> Sequence[Any]:
+    if isinstance(value, (tuple, list, Mapping)):
+        return list(value.values() if isinstance(value, Mapping) else value)
+    if wraps_tensor(value):
+        return [value.base]
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return [getattr(value, field.name, None) for field in dataclasses.fields(value)] if is_dataclass else []
 
 
 def has_data(array: object) -> bool:
@@ -43,38 +80,48 @@ def has_data(array: object) -> bool:
     return not array.is_meta and type(array).__name__ not in ("FakeTensor", "FunctionalTensor")
 
 
-def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:
+def map_arrays(change: Callable[[Any], Any], value: Any, _inside: tuple[int, ...] = ()) -> Any:
     """`value` with `change` applied to each tensor and array, also inside tuples, lists and dicts."""
     if isinstance(value, _ARRAY_TYPES):
         return change(value)
-    if next(arrays_in(value), None) is None:
+    if id(value) in _inside or not holds_arrays(value):
         return value
     if isinstance(value, (tuple, list)):
-        items = [map_arrays(change, item) for item in value]
+        items = [map_arrays(change, item, (*_inside, id(value))) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if type(value) is dict:
-        return {key: map_arrays(change, item) for key, item in value.items()}
+        return {key: map_arrays(change, item, (*_inside, id(value))) for key, item in value.items()}
     return value
 
 
 def memory_of(value: Any) -> list[torch.Tensor]:
     """Plain, non-complex views of the writable memory in `value`. Autograd does not see writes to these views."""
-    return [view for array in arrays_in(value) for view in _views(array) if view.numel()]
+    return [view for array in arrays_in(value) for view in _views(array)]
+
+
+def dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The strided tensors that hold a tensor's values: itself, or those inside a subclass or a sparse tensor."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        yield from (part for each in inner if isinstance(each, torch.Tensor) for part in dense_parts(each))
+    elif tensor.layout != torch.strided or tensor.is_nested:
+        if not tensor.is_mkldnn:
+            yield tensor._values() if tensor.is_sparse else tensor.values()
+    elif has_data(tensor) and torch._C._has_storage(tensor):
+        yield tensor
 
 
 def _views(array: torch.Tensor | np.ndarray[Any, Any]) -> Iterator[torch.Tensor]:
     if isinstance(array, np.ndarray):
-        if array.flags.writeable and not array.dtype.hasobject:
-            yield from _views(_from_numpy(array))
-    elif hasattr(array, "__tensor_flatten__"):
-        for name in array.__tensor_flatten__()[0]:
-            yield from memory_of(getattr(array, name))
-    elif array.layout != torch.strided:
-        yield from _views(array._values() if array.is_sparse else array.values())
-    elif has_data(array):
-        dtype = _INTEGERS[array.element_size()] if _is_opaque(array.dtype) else array.dtype
-        view = torch.empty(0, dtype=dtype, device=array.device)
-        view.set_(array.untyped_storage(), array.storage_offset(), array.shape, array.stride())
+        if not array.flags.writeable or array.dtype.hasobject:
+            return
+        array = _from_numpy(array)
+    for part in dense_parts(array):
+        if not part.numel() or part.untyped_storage().nbytes() < span(part)[1]:  # Its storage has been freed.
+            continue
+        dtype = _INTEGERS[part.element_size()] if _is_opaque(part.dtype) else part.dtype
+        view = torch.empty(0, dtype=dtype, device=part.device)
+        view.set_(part.untyped_storage(), part.storage_offset(), part.shape, part.stride())
         yield torch.view_as_real(view) if view.is_complex() else view
 
 
@@ -173,6 +220,10 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if _is_words(first) and _is_words(second):
         first, second = first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)
     return all(_equal(first[block], second[block]) for block in blocks(first.shape, _BLOCK_ELEMENTS))
+
+
+def is_constant(tensor: torch.Tensor) -> bool:
+    return same_bits(tensor, tensor[(0,) * tensor.ndim].expand(tensor.shape))
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class Tolerance:
 
 _from_gpu = contextvars.ContextVar("from_gpu", default=False)
 _MASK_VALUE = -1e4
+_CHANGE_TOLERANCE = 0.1
 # A comparison holds two widened blocks and a few masks. GPU blocks are large, since each operation is a launch.
 # Host blocks are small, since the host's allocator is slow to reuse what each block has freed.
 _GPU_BLOCK_BYTES, _HOST_BLOCK_ELEMENTS = 32 << 20, 1 << 18
@@ -115,6 +117,27 @@ def mismatches(out: torch.Tensor, ref: torch.Tensor, tolerance: Tolerance) -> to
     for piece in compare(out, ref, tolerance):
         mask[piece.block] = piece.bad
     return mask
+
+
+def wrong_changes(out: torch.Tensor, ref: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """A mask of the elements of an in-place update that moved otherwise than the reference's did.
+
+    An optimizer's step may be far smaller than the tolerance of the values. Elements that are not finite pass.
+    """
+    dtype, mask = _wide_dtype(out, ref), torch.empty(out.shape, dtype=torch.bool, device=out.device)
+    for block in _blocks_of(out, ref):
+        got, expected, start = (_copy(tensor[block], dtype, out.device) for tensor in (out, ref, before))
+        error, change = got.sub_(expected).abs_(), expected.sub_(start).abs_()
+        bound = change.clamp_(min=rms(change)).mul_(_CHANGE_TOLERANCE)
+        rounding = start.abs_().mul_(2 * torch.finfo(out.dtype).eps).add_(torch.finfo(out.dtype).smallest_normal)
+        mask[block] = error > bound.add_(rounding)
+    return mask
+
+
+def is_blank(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds only zeros, NaN, infinities and mask values. Real data shows in the first elements."""
+    parts = itertools.chain([next(blocks(tensor.shape, 4096))], _blocks_of(tensor))
+    return not any(_ordinary(tensor[block]).any() for block in parts)
 
 
 def count(mask: torch.Tensor) -> int:

@@ -22,9 +22,10 @@ class Opaque:
     kernel: Any = None
     parameter_names: tuple[str, ...] = ()
     binary: Hashable = None  # Equal for configs that compile to the same code, if that is known.
+    is_function: bool = True
 
     reads = writes = None
-    allocates = True
+    allocates, writes_indirectly = True, False
 
     def load(self) -> None:
         pass

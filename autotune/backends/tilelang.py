@@ -32,14 +32,14 @@ class LazyBackend(_TileLangBackend, FactoryBackend):
         names = [program.buffer_map[p].name if p in program.buffer_map else p.name for p in program.params]
         allocated = {index % len(names) for index in made.out_idx or ()}
         passed = tuple(str(name) for index, name in enumerate(names) if index not in allocated)
-        return Opaque(made, made, passed, binary=program.script())
+        return Opaque(made, made, passed, binary=program.script(), is_function=False)
 
 
 class EagerBackend(_TileLangBackend):
     def build(self, config: Config, call: Call) -> Opaque:
         # The call would compile on the calling thread. After this, it finds the kernel in TileLang's cache.
         kernel = self.fn.compile(*call.args, **call.kwargs, **config)
-        return Opaque(functools.partial(self.fn, **config), kernel)
+        return Opaque(functools.partial(self.fn, **config), kernel, is_function=False)
 
 
 class TileLangToolchain(Toolchain):

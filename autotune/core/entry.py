@@ -90,6 +90,7 @@ class Entry:
     winner: str | None  # The id of a record.
     records: tuple[Record, ...]
     revision: str | None  # New with every commit.
+    recheck_on: tuple[str, ...] = ()  # The arguments whose placeholder values kept the check from failing.
 
     def following(self, other: Entry) -> Entry:
         """This entry with the revision of `other`, so that a commit replaces `other`."""
@@ -111,6 +112,7 @@ def dumps(entry: Entry) -> str:
         "format": FORMAT,
         **_fields_of(entry.key, _KEY_FIELDS),
         **_fields_of(entry, _ENTRY_FIELDS),
+        **({"recheck_on": entry.recheck_on} if entry.recheck_on else {}),
         "best": next((record.config for record in entry.records if record.id == entry.winner), None),
     }
     lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
@@ -133,7 +135,9 @@ def loads(content: bytes) -> Entry:
     winner = None if body["best"] is None else config_id(body["best"])
     if winner is not None and not any(record.id == winner and record.status == "ok" for record in records):
         raise DamagedEntry("its best config is not among its successful trials")
-    return Entry(key=Key(**_read(data, _KEY_FIELDS)), winner=winner, records=records, **_read(data, _ENTRY_FIELDS))
+    fields = _read(data, _ENTRY_FIELDS)
+    fields["recheck_on"] = tuple(map(str, _read({"recheck_on": []} | data, {"recheck_on": list})["recheck_on"]))
+    return Entry(key=Key(**_read(data, _KEY_FIELDS)), winner=winner, records=records, **fields)
 
 
 def record_fields(record: Record) -> dict[str, Json]:

@@ -66,6 +66,14 @@ class Compiled(Protocol):
         """The arguments that a launch may write, or None if that is not known."""
 
     @property
+    def is_function(self) -> bool:
+        """Whether a launch runs the user's host code, which may write anywhere, and not just a compiled kernel."""
+
+    @property
+    def writes_indirectly(self) -> bool:
+        """Whether the compiled kernel is known to write through an address that is not an argument."""
+
+    @property
     def allocates(self) -> bool:
         """Whether a launch may make new tensors. Checked runs fill those with NaN first."""
 
@@ -107,6 +115,7 @@ class RunResult:
 
     trials: list[Trial]
     no_majority: bool = False  # The configs voted on the right output, and no majority agreed.
+    recheck_on: tuple[str, ...] = ()  # The arguments whose placeholder values kept the check from failing.
     compiled: Compiled | None = None  # The winner, if it was built in this process.
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 from autotune.base.bounded import remember
 from autotune.core.codegen import CodeBuilder, GuardExprs, Handler, unpack
-from autotune.frontend.untraced import untraced
+from profiler.untraced import untraced
 
 _VARIED_AFTER = 16
 # Makes a handler from the guards. A variable that is itself a guard has the same value in all the handler's calls.
@@ -40,7 +40,7 @@ class Dispatcher:
     """A table of handlers. `entry` calls the handler of an earlier call with equal guards, or else `miss`."""
 
     def __init__(self, guards: GuardExprs, name_at: Callable[[int], str], miss: Handler) -> None:
-        self._guards, self._name_at, self._miss = guards, name_at, miss
+        self._guards, self.name_at, self.miss = guards, name_at, miss
         self._forms: dict[Hashable, _Form] = {}
         self._form_numbers = itertools.count()
         self.table: dict[Hashable, Handler] = {}
@@ -84,12 +84,12 @@ class Dispatcher:
             handler = self.table[form.key_of(args, kwargs)]
             self.entry = form.entry
         except Exception:  # If the arguments are invalid, `miss` raises a clear error.
-            handler = self._miss
+            handler = self.miss
         return handler(grid, args, kwargs)
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], misses: int) -> _Form:
         code = CodeBuilder(varied=misses >= _VARIED_AFTER)
-        slots, lines = unpack(args, kwargs, self._name_at)
+        slots, lines = unpack(args, kwargs, self.name_at)
         guards = dict.fromkeys([code.constant(next(self._form_numbers)), *self._guards(slots, code)])
         key = f"({', '.join(guards)},)"
         key_of = code.function("args, kwargs", [*lines, f"return {key}"])

@@ -22,13 +22,13 @@ from autotune.core.signature import hashable
 from autotune.core.toolchains import Reduction
 from autotune.frontend.dispatch import Dispatcher
 from autotune.frontend.kernel import TunedKernel, validate
-from autotune.frontend.untraced import untraced
 from autotune.runners.compile_pool import build_all
 from autotune.runners.locks import storage_lock
 from autotune.tuning.policy import Policy, default_policy
 from autotune.tuning.winners import Selection
 from profiler.device import Device, Gpu, device_of
 from profiler.tensors import arrays_in
+from profiler.untraced import untraced
 
 
 class PythonKernel(TunedKernel):

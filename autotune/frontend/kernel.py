@@ -1,12 +1,14 @@
 """The base class of decorated Triton kernels, functions and factories, and the checks of their options."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from autotune.base.bounded import remember
 from autotune.base.errors import require_known
 from autotune.core.call import Call, Parameters
+from autotune.core.codegen import Handler, unpack
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, parse_configs
 from autotune.core.options import Options
@@ -20,6 +22,7 @@ from autotune.tuning.policy import Policy
 from autotune.tuning.request import KernelSpec
 from autotune.tuning.tuner import Tuner
 from autotune.tuning.winners import Selection
+from profiler.ambient import unobserved
 from profiler.closeness import validate_tolerance
 
 
@@ -96,12 +99,37 @@ class TunedKernel:
     def __reduce_for_worker__(self) -> Reduction:
         return _rebuild, (type(self), type(self._backend), self.fn, self.tuner.config_set.declared, self._options)
 
+    @unobserved()
     def _warm(
         self, table: Dispatcher, call: Call, selection: Selection, policy: Policy, handler_for: HandlerFactory
     ) -> None:
         """Send later calls like this one straight to a handler."""
-        add = functools.partial(table.remember, call.args, dict(call.kwargs), handler_for, selection.key_id)
+
+        def watched(guards: Collection[str]) -> Handler:
+            return self._watching(handler_for(guards), table, selection.recheck_on)
+
+        factory = watched if selection.recheck_on else handler_for
+        add = functools.partial(table.remember, call.args, dict(call.kwargs), factory, selection.key_id)
         self.tuner.winners.warm(table, selection, policy, add)
+
+    def _watching(self, handler: Handler, table: Dispatcher, placeholders: Sequence[str]) -> Handler:
+        """A handler for an unchecked winner, which takes the cold path when a placeholder argument gets real data.
+
+        Looking waits for the device, so after the first calls it looks only eight times as their number doubles.
+        """
+        calls = itertools.count(1)
+
+        @unobserved()
+        def can_recheck(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+            named = {slot.name: slot.value for slot in unpack(args, kwargs, table.name_at)[0]}
+            return self.tuner.spec.can_recheck(Call(args, kwargs, named, grid), placeholders)
+
+        def watch(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            number = next(calls)
+            is_due = 16 * (number & -number) > number and can_recheck(grid, args, kwargs)
+            return (table.miss if is_due else handler)(grid, args, kwargs)
+
+        return watch
 
     def _config_set(self, declared: Any) -> ConfigSet:
         """Read the configs, and check all the names against the kernel's."""
@@ -127,6 +155,7 @@ class TunedKernel:
             )
         return named
 
+    @unobserved()
     def _publish(self, selection: Selection, compiled: Compiled, call: Call) -> Any:
         """Record a selection in Triton's attributes. Returns the new `best_config`."""
         self.best_config, self.kernel = self._show(selection.config), compiled.kernel

@@ -25,12 +25,12 @@ from autotune.core.results import Report, TuningError
 from autotune.frontend.dispatch import Dispatcher
 from autotune.frontend.kernel import TunedKernel, validate
 from autotune.frontend.torch_compile import patches
-from autotune.frontend.untraced import untraced
 from autotune.runners import locks
 from autotune.runners.compile_pool import build_all
 from autotune.runners.locks import storage_lock
 from autotune.tuning.policy import default_policy
 from autotune.tuning.winners import Selection
+from profiler.untraced import untraced
 
 
 class TritonTuningError(TuningError, AutotunerError):  # type: ignore[misc]

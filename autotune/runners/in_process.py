@@ -9,7 +9,9 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -30,6 +32,9 @@ from autotune.runners.timers import Job, Time, Timer, timer_for
 _CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS_WHILE_COMPILING = 1.0, 30.0
 _SLOWEST_HEALTHY_BUILD_SECONDS = 120.0
 _MOST_EARLIER_FINALISTS = 8
+
+# By key id. A context variable, so that compile threads share it and the program's other threads do not.
+tunings_under_way: ContextVar[Mapping[str, TrialLauncher]] = ContextVar("tunings", default=MappingProxyType({}))
 
 
 class InProcessRunner:
@@ -53,9 +58,12 @@ class InProcessRunner:
             name, observer = self._request.name, self._observer
             launcher = TrialLauncher(name, self._device, self._call, self._options, observer, self._guard)
             self._launcher = stack.enter_context(launcher)
+            under_way = {**tunings_under_way.get(), self._request.key_id: launcher}
+            stack.callback(tunings_under_way.reset, tunings_under_way.set(under_way))
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())
             self._check = self._request.check(self._launcher)
+            stack.callback(vars(self._check).clear)
             self._stack = stack.pop_all()
         return self
 
@@ -99,7 +107,7 @@ class InProcessRunner:
         final = [self._trial(trial.config) for trial in trials]
         best = fastest(final)
         winner = self._running[self._duplicate_of.get(best.config.id, best.config).id].compiled if best else None
-        return RunResult(final, self._check.no_majority, winner)
+        return RunResult(final, self._check.no_majority, self._check.recheck_on, winner)
 
     def _load_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
         """Load and check each config. Yields the config, and whether other configs are still compiling."""

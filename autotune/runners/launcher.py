@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -18,18 +20,22 @@ from autotune.core.faults import ConfigFailed, ContextCorrupted, corrupts_contex
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled, Observer, Stage, step
 from autotune.core.results import ran_out_of_memory
+from autotune.runners.addresses import arguments_with_addresses
 from autotune.runners.memory_guard import MemoryGuard
 from autotune.runners.timers import Timer
 from profiler.clocks import Task
 from profiler.device import Device
 from profiler.poison import poisoning_new_tensors
 from profiler.snapshot import Snapshot
-from profiler.tensors import map_arrays, memory_of, shares_memory
+from profiler.tensors import holds_arrays, leaves_in, map_arrays, memory_of, shares_memory
+from profiler.writes import WriteTracker
 
 # How far outside a view writes are looked for. A kernel that means to write far away does so under every config,
 # so the first config shows it. A missing mask, which only some configs may have, writes close to the view.
 _FIRST_MARGIN_BYTES, _LATER_MARGIN_BYTES = 1 << 30, 4 << 20
+_STATELESS = (type, FunctionType, Enum)
 _T = TypeVar("_T")
+_Around = Callable[[], contextlib.AbstractContextManager[None]] | None
 
 
 @dataclass(eq=False)
@@ -39,8 +45,12 @@ class LoadedConfig:
     config: Config
     compiled: Compiled
     call: Call
-    saved: dict[str, list[torch.Tensor]] = field(default_factory=dict)  # The memory that the config may write.
+    saved: list[str] = field(default_factory=list)  # The arguments that the config may write.
     written: list[str] = field(default_factory=list)  # The arguments written, by its IR or by observation.
+    is_contained: bool = False  # Every write is known and will be undone, so the config may run on altered inputs.
+
+    def memory(self, names: Iterable[str]) -> list[torch.Tensor]:
+        return memory_of([self.call.named[name] for name in names])
 
 
 class TrialLauncher:
@@ -54,7 +64,8 @@ class TrialLauncher:
         self._zeroed = () if options.pre_hook else options.reset_to_zero
         self._result_sizes: list[tuple[int, torch.device]] = []
         self._margin_bytes = _FIRST_MARGIN_BYTES
-        self.snapshot = Snapshot(value for value in call.named.values() if isinstance(value, torch.Generator))
+        self.snapshot = Snapshot(call.named.values())
+        self.config: Config | None = None  # That of the latest step.
         self.offloader, self._can_free_memory = self.snapshot.offloader, False
 
     def __enter__(self) -> TrialLauncher:
@@ -103,6 +114,7 @@ class TrialLauncher:
 
     @contextlib.contextmanager
     def blaming(self, config: Config, stage: Stage) -> Iterator[None]:
+        self.config = config
         with step(self._observer, config, stage):
             try:
                 yield
@@ -147,22 +159,42 @@ class TrialLauncher:
             listed.update(self._options.argument_names[option])
         self.snapshot.restore()
         for name, value in named.items():
-            if (compiled.writes is None or name in compiled.writes or name in listed) and (memory := memory_of(value)):
+            if (compiled.writes is None or name in compiled.writes or name in listed) and holds_arrays(value):
                 self.snapshot.save(value)
-                loaded.saved[name] = memory
+                loaded.saved.append(name)
         return loaded
 
     def first_run(self, loaded: LoadedConfig) -> Any:
-        """Run a config that was just admitted, record which arguments it writes, and return its result."""
-        with self.snapshot.saving_margins(loaded.saved, self._margin_bytes):
-            result = self._run_once(loaded, lambda: None)
+        """Run a config that was just admitted, record what it writes, and return its result."""
+        compiled, named, snapshot = loaded.compiled, loaded.call.named, self.snapshot
+        tracker = WriteTracker(snapshot, follows_addresses=True)
+        with snapshot.keeping_changes():
+            snapshot.save_margins_in_case(loaded.memory(loaded.saved), self._margin_bytes)
+            snapshot.save_objects()
+            result = self._launch(loaded, lambda: None, tracker)
         self._margin_bytes = _LATER_MARGIN_BYTES
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.
-        writes, reads = loaded.compiled.writes or (), loaded.compiled.reads or ()
-        maybe = [name for name in loaded.saved if loaded.compiled.writes is None or name in writes]
-        stored = {name for name in writes if name not in reads}
-        loaded.written = [name for name in maybe if name in stored or self.snapshot.changed(loaded.saved[name])]
-        return result
+        maybe = [name for name in loaded.saved if compiled.writes is None or name in compiled.writes]
+        changed = {name for name in maybe if snapshot.changed(named[name])}
+        stored = {name for name in compiled.writes or () if name not in (compiled.reads or ())}
+        if compiled.is_function:
+            seen = {name for name in maybe if tracker.wrote(named[name])}
+            loaded.is_contained = changed <= seen and tracker.saw_everything(result, named)
+            stored |= seen if loaded.is_contained else set()
+        else:
+            loaded.is_contained = not compiled.writes_indirectly and not arguments_with_addresses(named)
+        loaded.written = [name for name in maybe if name in stored | changed]
+        return self._kept(loaded, result)
+
+    def has_hidden_state(self, loaded: LoadedConfig) -> bool:
+        """Whether the arguments lead to state that code outside torch could write unseen: objects, or addresses."""
+        objects = (value for value in leaves_in(loaded.call.named) if hasattr(value, "__dict__"))
+        has_objects = any(not holds_arrays(each) and not isinstance(each, _STATELESS) for each in objects)
+        return has_objects or loaded.compiled.writes_indirectly or bool(arguments_with_addresses(loaded.call.named))
+
+    def resets_arguments(self, loaded: LoadedConfig) -> bool:
+        """Whether a trial may start from other values than the caller's."""
+        return bool(self._zeroed or self._options.pre_hook or loaded.config.pre_hook)
 
     def reset(self, loaded: LoadedConfig) -> None:
         """Put the arguments in the state that every trial starts from."""
@@ -172,49 +204,61 @@ class TrialLauncher:
     def run(self, loaded: LoadedConfig, prepare: Callable[[], object] = lambda: None) -> Any:
         """Reset the arguments, call `prepare`, launch the config once, wait, and return the launch's result."""
         self.snapshot.restore()
-        return self._run_once(loaded, prepare)
+        return self._kept(loaded, self._launch(loaded, prepare, WriteTracker(self.snapshot)))
 
     def expect_results_like(self, result: Any) -> None:
         self._result_sizes = [(view.nbytes, view.device) for view in memory_of(result)] or self._result_sizes
 
     def timed_task(self, loaded: LoadedConfig) -> Task:
         """The task to time for a config. Before each run it restores the arguments that are both read and written."""
-        if self._poisons_new_tensors(loaded) and "torch._dynamo" in sys.modules:
-            # Outside the poisoning mode of checked runs, torch.compile compiles again. That must not be timed.
-            self.snapshot.restore()
-            self._zero(loaded)
+        if loaded.compiled.allocates and "torch._dynamo" in sys.modules:
+            # Outside the torch modes of checked runs, torch.compile compiles again. That must not be timed.
+            self.reset(loaded)
             self.attempt(loaded.config, self._task(loaded, restore=lambda: None))
+        self.snapshot.restore()
         reads, writes, named = loaded.compiled.reads, loaded.compiled.writes or (), loaded.call.named
         read = [value for name, value in named.items() if reads is None or name in reads]
-        updated = [name for name in (*loaded.written, *writes) if shares_memory(loaded.saved.get(name), read)]
-        state = [memory for name, memory in loaded.saved.items() if name in (*self._options.restore_value, *updated)]
-        restore = self.snapshot.restorer(state)
+        updated = [name for name in (*loaded.written, *writes) if shares_memory(named.get(name), read)]
+        state = loaded.memory(name for name in loaded.saved if name in (*self._options.restore_value, *updated))
+        restore, zeroed = self.snapshot.restorer(state, arguments=named), loaded.memory(self._zeroed)
 
         def reset() -> None:
             restore()
-            self._zero(loaded)
+            for tensor in zeroed:
+                tensor.zero_()
 
         return self._task(loaded, reset)
+
+    @contextlib.contextmanager
+    def undoing_writes(self, loaded: LoadedConfig) -> Iterator[None]:
+        """Save what a hook or a reference writes in the `with` block, so that the next reset undoes it."""
+        self.snapshot.save_small(loaded.call.named.values())
+        with WriteTracker(self.snapshot):
+            yield
 
     def finish(self, winner: LoadedConfig) -> None:
         """Call `pre_hook` a last time, as Triton does, to reset hidden state. The arguments are restored afterwards."""
         if hook := self._options.pre_hook:
             self.snapshot.restore()
-            with self.snapshot.saving_before_writes(winner.call.named.values()):
+            with self.undoing_writes(winner):
                 hook(winner.call.hook_arguments(winner.config), reset_only=True)
 
-    def _run_once(self, loaded: LoadedConfig, prepare: Callable[[], object]) -> Any:
-        def launch() -> Any:
-            poisons = self._poisons_new_tensors(loaded)
-            with poisoning_new_tensors(self._result_sizes) if poisons else contextlib.nullcontext():
-                return self._task(loaded, restore=lambda: None)()
+    def _launch(self, loaded: LoadedConfig, prepare: Callable[[], object], tracker: WriteTracker) -> Any:
+        @contextlib.contextmanager
+        def around_launch() -> Iterator[None]:
+            with contextlib.ExitStack() as modes:
+                if self._options.check and loaded.compiled.allocates:
+                    modes.enter_context(poisoning_new_tensors(self._result_sizes))
+                if loaded.compiled.is_function:
+                    modes.enter_context(tracker)
+                yield
 
-        has_hooks = loaded.config.pre_hook or self._options.pre_hook or self._options.post_hook
-        unsaved = [value for name, value in loaded.call.named.items() if has_hooks and name not in loaded.saved]
-        with self.snapshot.saving_before_writes(unsaved):
-            self._zero(loaded)
-            prepare()
-            result = self.attempt(loaded.config, launch)
+        self._zero(loaded)
+        prepare()
+        task = self._task(loaded, lambda: None, around_launch, lambda: self.undoing_writes(loaded))
+        return self.attempt(loaded.config, task)
+
+    def _kept(self, loaded: LoadedConfig, result: Any) -> Any:
         self.expect_results_like(result)
         if not self.offloader.on_host:
             return result
@@ -233,24 +277,27 @@ class TrialLauncher:
             if violation := self._guard.violation():
                 raise ContextCorrupted(config, violation)
 
-    def _task(self, loaded: LoadedConfig, restore: Callable[[], None]) -> Task:
-        config, compiled, call = loaded.config, loaded.compiled, loaded.call
-        pre_hook, post_hook = self._options.pre_hook, self._options.post_hook
+    def _task(
+        self, loaded: LoadedConfig, restore: Callable[[], None], around: _Around = None, around_hooks: _Around = None
+    ) -> Task:
+        config, call, options = loaded.config, loaded.call, self._options
+        hooks = (_inside(around_hooks, hook) for hook in (config.pre_hook, options.pre_hook, options.post_hook))
+        (config_hook, pre_hook, post_hook), run = hooks, _inside(around, loaded.compiled.launch)
         arguments = call.hook_arguments(config)
 
         def before() -> None:
             restore()
             if pre_hook:
-                if config.pre_hook:  # Triton's order.
-                    config.pre_hook(arguments)
+                if config_hook:  # Triton's order.
+                    config_hook(arguments)
                 pre_hook(arguments)
 
         def launch() -> Any:
             try:
                 # The config's hook runs before every real launch, so it is part of the config's time.
-                if config.pre_hook and not pre_hook:
-                    config.pre_hook(arguments)
-                return compiled.launch(call)
+                if config_hook and not pre_hook:
+                    config_hook(arguments)
+                return run(call)
             except Exception as error:
                 if post_hook:
                     post_hook(arguments, exception=error)
@@ -262,10 +309,16 @@ class TrialLauncher:
 
         return Task(launch, before, after)
 
-    def _poisons_new_tensors(self, loaded: LoadedConfig) -> bool:
-        return self._options.check and loaded.compiled.allocates
-
     def _zero(self, loaded: LoadedConfig) -> None:
-        for name in self._zeroed:
-            for tensor in loaded.saved.get(name, ()):
-                tensor.zero_()
+        for tensor in loaded.memory(self._zeroed):
+            tensor.zero_()
+
+
+def _inside(context: _Around, fn: Callable[..., Any] | None) -> Any:
+    """The function, made to run inside a context manager if there is one."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with context():  # type: ignore[misc]
+            return fn(*args, **kwargs)  # type: ignore[misc]
+
+    return wrapped if context and fn else fn

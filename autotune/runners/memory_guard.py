@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from profiler.saved import Region
 from profiler.snapshot import Snapshot
 from profiler.tensors import memory_of, overlap, span
 
@@ -20,7 +21,7 @@ class MemoryGuard:
         self._inputs = [each for name in arguments for each in _checksums(arguments[name], where(name))]
         self._protected: list[Any] = []
         self._copies: list[_Checksum] = []
-        self._regions, self._on_host = 0, False
+        self._regions, self._on_host = set[Region](), False
 
     def protect(self, value: Any) -> None:
         self._protected.append(value)
@@ -30,10 +31,10 @@ class MemoryGuard:
         """Stop watching the memory that the snapshot has saved, and start watching the snapshot's copies."""
         if self._on_host != snapshot.offloader.on_host:  # The copies have moved.
             self._copies, self._on_host = _checksums(self._protected), snapshot.offloader.on_host
-        if regions := snapshot.regions[self._regions :]:
-            self._regions += len(regions)
-            self.protect([saved for _, saved in regions])
-            self._inputs = [each for each in self._inputs if not any(overlap(each.tensor, live) for live, _ in regions)]
+        if regions := [region for region in snapshot.regions if region not in self._regions]:
+            self._regions.update(regions)
+            self.protect([region.saved for region in regions])
+            self._inputs = [each for each in self._inputs if not any(overlap(each.tensor, r.live()) for r in regions)]
 
     def violation(self) -> str | None:
         watched = [*self._margins, *self._copies, *self._inputs]

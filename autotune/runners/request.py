@@ -18,6 +18,7 @@ class RunRequest:
     backend: Backend
     call: Call
     options: Options
+    key_id: str = ""
     mentions: Collection[str] = ()  # The names in the kernel's code.
     vote_weights: Mapping[str, int] = field(default_factory=dict)  # By config id, where more than 1.
     hooks: Sequence[object] = ()  # The configs' hooks, sent first so that an unpicklable hook is reported at once.

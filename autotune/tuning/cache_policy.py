@@ -8,6 +8,7 @@ from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Entry, Key, Record
 from autotune.core.options import DEFAULT_TIMEOUT
+from autotune.core.protocols import RunResult
 from autotune.core.results import Report, Source, Trial, fastest, ran_out_of_memory
 
 UNCHECKED, CONSENSUS = "off", "consensus"
@@ -29,7 +30,16 @@ class TuningSettings:
 class CacheLookup:
     """An entry, or the lack of one, judged for one call. `own` says that this process made the entry."""
 
-    def __init__(self, entry: Entry | None, allowed: ConfigView, settings: TuningSettings, *, own: bool) -> None:
+    def __init__(
+        self,
+        entry: Entry | None,
+        allowed: ConfigView,
+        settings: TuningSettings,
+        *,
+        own: bool,
+        can_recheck: bool = False,
+    ) -> None:
+        self._can_recheck = can_recheck  # This call has real data where the tuning had placeholders.
         self.entry, self.allowed, self.settings, self.own = entry, allowed, settings, own
         # Times from another timer cannot be compared with ours, but a crash counts under any timer.
         same_timer = entry is not None and entry.timer == settings.timer
@@ -44,6 +54,11 @@ class CacheLookup:
     def verified(self) -> bool:
         """Whether there is a best config, and it was checked at least as strictly as is now asked."""
         return self.best is not None and self._is_verified(self.records[self.best.id])
+
+    @property
+    def servable(self) -> bool:
+        """Whether a mode that never measures may launch the best config: it is verified, or its check was in vain."""
+        return self.verified or (self.best is not None and self.records[self.best.id].check == self.settings.check)
 
     @property
     def sufficient(self) -> bool:
@@ -123,6 +138,8 @@ class CacheLookup:
         return record.status == "error" and not self.own and ran_out_of_memory(record.message)
 
     def _is_verified(self, record: Record) -> bool:
+        if self._can_recheck and record.checked == "none":
+            return False
         if is_verified(record, self.settings.check):
             return True
         # If the check could not fail on this process's data, only the next process repeats it.
@@ -191,9 +208,9 @@ class ResumePlan:
     def record(self, trial: Trial) -> Record:
         return Record.of(trial, self._settings.check, self._settings.timeout or DEFAULT_TIMEOUT)
 
-    def new_entry(self, key: Key, trials: Sequence[Trial], *, seconds: float, is_complete: bool) -> Entry:
+    def new_entry(self, key: Key, result: RunResult, *, seconds: float, is_complete: bool) -> Entry:
         """The entry with these trials added. A stored winner that this call may not use stays the winner."""
-        cached, winner = self.cached, self.cached.winner_id
+        cached, winner, trials = self.cached, self.cached.winner_id, result.trials
         if winner not in cached.records or any(trial.config.id == winner for trial in trials):
             winner = best.config.id if (best := fastest(trials)) else None
         return Entry(
@@ -206,6 +223,7 @@ class ResumePlan:
             winner=winner,
             records=tuple((cached.records | {trial.config.id: self.record(trial) for trial in trials}).values()),
             revision=cached.revision,
+            recheck_on=result.recheck_on,
         )
 
     def _repeats(self, config: Config) -> bool:

@@ -10,6 +10,7 @@ from autotune.core.config_set import ConfigSet
 from autotune.core.entry import Entry, Key, distance
 from autotune.core.faults import describe
 from autotune.core.results import Trial, reasons
+from autotune.runners.in_process import tunings_under_way
 from autotune.store.cache import Store
 from autotune.store.tuned_files.index import winners_of
 from autotune.tuning.request import Request
@@ -43,7 +44,22 @@ def cache_entry(request: Request) -> Selection | None:
         return None
     if cached.entry is not None and request.winners.add_entry(request.key, cached.entry):
         request.log_loaded(cached)
-    return request.select(cached)
+    selection = request.select(cached)
+    if not request.policy.measures and selection.report.checked == "none" and request.spec.options.check:
+        log.warn(
+            f"{request.key.kernel}: the winner for {request.key.shown_signature} was stored unchecked. Tune it on real "
+            "data, with a reference if the configs disagree.",
+            once=(request.key.kernel, "unchecked entry"),
+        )
+    return selection
+
+
+def own_trial(request: Request) -> Selection | None:
+    """For a function that calls itself while it is being tuned: the config under trial."""
+    launcher = tunings_under_way.get().get(request.key.id) if tunings_under_way.get() else None
+    if launcher is None or launcher.config is None:
+        return None
+    return dataclasses.replace(Selection.unmeasured(launcher.config), cacheable=False)
 
 
 def only_allowed(request: Request) -> Selection | None:
@@ -88,6 +104,7 @@ def temporary_fallback(request: Request) -> Selection | None:
 SOURCES: tuple[Callable[[Request], Selection | None], ...] = (
     single_config,
     mode_off,
+    own_trial,
     tuned_files,
     cache_entry,
     only_allowed,

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.base import log, settings
@@ -19,6 +19,7 @@ from autotune.core.options import Options
 from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, Trial, TuningError
 from autotune.runners import locks
+from autotune.runners.checks.inputs import is_placeholder
 from autotune.runners.timers import timer_id
 from autotune.store.cache import FileStore, Store
 from autotune.tuning.cache_policy import CONSENSUS, UNCHECKED, CacheLookup, TuningSettings
@@ -70,6 +71,12 @@ class KernelSpec:
         if self.backend.device(call).capturing():
             return "while a graph is being captured"
         return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors"
+
+    def can_recheck(self, call: Call, placeholders: Sequence[str]) -> bool:
+        """Whether an argument that held placeholder values at tuning has real values in this call."""
+        if not placeholders or not self.options.check or self.cannot_measure_reason(call):
+            return False
+        return not all(is_placeholder(call.named[name]) for name in placeholders if name in call.named)
 
     def failure(self, problem: str, trials: Iterable[Trial] = ()) -> TuningError:
         report = Report(best={}, trials=tuple(trials), source="tuned", checked="none")
@@ -139,20 +146,27 @@ class Request:
         return self.judge(known.entry if known else None, own=bool(known and known.own))
 
     def judge(self, entry: Entry | None, *, own: bool) -> CacheLookup:
-        return CacheLookup(entry, self.allowed, self.spec.settings, own=own)
+        placeholders = entry.recheck_on if entry and self.policy.measures and self.may_measure else ()
+        can_recheck = self.spec.can_recheck(self.call, placeholders)
+        return CacheLookup(entry, self.allowed, self.spec.settings, own=own, can_recheck=can_recheck)
 
     def accepts(self, cached: CacheLookup) -> bool:
         """Whether the entry's best config may be launched. A mode that measures also requires nothing left to try."""
         if cached.best is None or self.is_broken(cached.best):
             return False
-        return cached.sufficient if self.policy.measures else cached.verified
+        return cached.sufficient if self.policy.measures else cached.servable
 
     def select(self, cached: CacheLookup, config: Config | None = None, compiled: Compiled | None = None) -> Selection:
         """The selection of a config in an entry: by default its best."""
         config = cached.best if config is None else config
         assert config is not None
         report = cached.report(self.spec.config_set, "tuned" if cached.own else "cache", config)
-        return Selection(config, report, compiled=compiled, key_id=self.key.id, entry=cached.entry)
+        recheck_on = (
+            cached.entry.recheck_on if cached.entry and self.policy.measures and report.checked == "none" else ()
+        )
+        return Selection(
+            config, report, compiled=compiled, key_id=self.key.id, entry=cached.entry, recheck_on=recheck_on
+        )
 
     def log_loaded(self, cached: CacheLookup) -> None:
         key = self.key

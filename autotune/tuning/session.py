@@ -31,7 +31,7 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
     """Run the trials that neither the entry nor the journal has."""
     spec, allowed, key, options = request.spec, request.allowed, request.key, request.spec.options
     started, strategy = time.perf_counter(), strategy_for(options, allowed, spec.settings.budget)
-    extras = {"vote_weights": plan.vote_weights, "screens": strategy == "model"}
+    extras = {"key_id": key.id, "vote_weights": plan.vote_weights, "screens": strategy == "model"}
     run = recovery.run_request(spec, request.call, request.policy, **extras)
     recorder = _JournalObserver(request, plan, journal, bar := ProgressBar(delay=1.0))
     with (
@@ -53,7 +53,7 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
                 rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
                 result = tune(rest, runner, recorder.ended, result.trials)
     seconds = time.perf_counter() - started
-    entry = plan.new_entry(key, result.trials, seconds=seconds, is_complete=search.is_exhausted)
+    entry = plan.new_entry(key, result, seconds=seconds, is_complete=search.is_exhausted)
     return Outcome(result, entry, seconds)
 
 

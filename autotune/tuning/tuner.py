@@ -22,6 +22,7 @@ from autotune.tuning.recovery import name_reader
 from autotune.tuning.request import KernelSpec, Request
 from autotune.tuning.session import Outcome, measure
 from autotune.tuning.winners import Selection, Winners
+from profiler.ambient import unobserved
 
 _MANY_TUNINGS = 32
 _HOW_TO_RETRY = (
@@ -39,6 +40,7 @@ class Tuner:
         self.seconds: float | None = None  # How long the latest tuning took.
         self._tuned: list[Mapping[str, Json]] = []
 
+    @unobserved()
     def resolve(self, call: Call, policy: Policy, *, may_measure: bool = True) -> tuple[Selection, Compiled]:
         """Select the call's config, tuning if the policy allows that, and build it."""
         device, signature = self.spec.backend.device(call), self.key_builder.signature(call)
@@ -53,10 +55,12 @@ class Tuner:
                 if compiled is None:
                     selection = self._select(request(broken=selection.config))
             compiled = compiled or selection.compiled or self.spec.build(selection.config, call)
-        self.winners.set_selection(dispatch_key, selection)
+        if not selection.recheck_on:  # That one depends on the call's values.
+            self.winners.set_selection(dispatch_key, selection)
         self.report = selection.report
         return selection, compiled
 
+    @unobserved()
     def retune(self, call: Call, policy: Policy) -> tuple[Selection, Compiled]:
         """Tune now, whatever is stored, unless the policy forbids measuring."""
         if not policy.measures:
@@ -68,6 +72,7 @@ class Tuner:
             self.report = selection.report
             return selection, selection.compiled or self.spec.build(selection.config, call)
 
+    @unobserved()
     def learn_names(self, call: Call, policy: Policy) -> tuple[tuple[str, ...], Compiled | None]:
         """Build one config of a factory. Returns the callable's parameter names, and the build if it was local."""
         assert call.factory is not None

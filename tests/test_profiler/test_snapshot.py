@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from profiler import snapshot
+from profiler.saved import Region
 from profiler.snapshot import Snapshot
 from profiler.tensors import memory_of
 
@@ -39,15 +39,15 @@ def test_any_kind_of_tensor_or_array_is_restored(make):
 
 
 def test_a_second_ctrl_c_does_not_cut_the_restore_short(monkeypatch):
-    x, saved, restore = torch.ones(2), Snapshot(), snapshot._Region.restore
+    x, saved, restore = torch.ones(2), Snapshot(), Region.restore
     saved.save(x)
     x += 1
 
     def interrupted(region):
-        monkeypatch.setattr(snapshot._Region, "restore", restore)
+        monkeypatch.setattr(Region, "restore", restore)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(snapshot._Region, "restore", interrupted)
+    monkeypatch.setattr(Region, "restore", interrupted)
     with pytest.raises(KeyboardInterrupt):
         saved.close()
     assert x.tolist() == [1, 1]

@@ -110,7 +110,7 @@ class CompiledTriton:
     backend: TritonBackend
     config: Config
     kernel: Any
-    allocates = False
+    allocates = is_function = False
     parameter_names = ()
 
     @property
@@ -120,6 +120,10 @@ class CompiledTriton:
     @property
     def reads(self) -> frozenset[str] | None:
         return self._access.reads
+
+    @property
+    def writes_indirectly(self) -> bool:
+        return self._access.indirect
 
     def load(self) -> None:
         if self.kernel is not None:

@@ -23,7 +23,8 @@ def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     try:
         selection, built = kernel.tuner.resolve(sample, policy := default_policy(), may_measure=False)
         # A fallback of the mode "cached" or "off" must not stay in the graph after the mode ends.
-        is_final = selection.cacheable and (selection.report.source != "fallback" or policy.measures)
+        is_lasting = selection.cacheable and not selection.recheck_on
+        is_final = is_lasting and (selection.report.source != "fallback" or policy.measures)
         is_launchable = is_final and _is_plain(built, sample) and _torch_can_run_its_heuristics(built, sample)
         if is_launchable and _torch_keeps_its_writes(built, traced, sample):
             return kernel._announce(selection, built, sample)

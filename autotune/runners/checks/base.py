@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from autotune.core.results import Checked
-from autotune.runners.launcher import LoadedConfig
+from autotune.runners.launcher import LoadedConfig, TrialLauncher
 
 _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
 
@@ -15,6 +15,7 @@ class Check:
 
     needs_all = False  # Whether `review` needs every config that has passed, and not just the likely winners.
     no_majority = False  # After `review`: the configs disagree, and more configs might give a majority.
+    recheck_on: tuple[str, ...] = ()  # After `recheck`: the placeholder arguments, if the check could not have failed.
 
     def prepare(self, loaded: LoadedConfig) -> None:
         """Do what must come before a config's first run."""
@@ -51,3 +52,11 @@ def rechecks() -> Iterator[int]:
         if run > _LEAST_RECHECKS and time.monotonic() > deadline:
             return
         yield run
+
+
+def warn_unchecked(launcher: TrialLauncher, reason: str) -> None:
+    launcher.warn(
+        f"{reason}, so the check would pass a wrong config, or a kernel that did nothing. The winner is unchecked "
+        "until it is tuned on real data, which happens when a placeholder argument gets real values, or by tune().",
+        once="unchecked",
+    )

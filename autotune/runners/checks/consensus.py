@@ -1,5 +1,6 @@
 """The default check, which compares configs with each other."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -9,15 +10,18 @@ import torch
 
 from autotune.core.options import Options
 from autotune.core.results import Checked
-from autotune.runners.checks.base import Check, rechecks
+from autotune.runners.checks.base import Check, rechecks, warn_unchecked
+from autotune.runners.checks.inputs import Inputs
 from autotune.runners.checks.outputs import Outputs, holds_numbers
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
-from profiler.consensus import Vote, Voter
+from profiler.agreement import Output
+from profiler.consensus import Context, Verdict, Vote, Voter
 from profiler.device import Gpu
-from profiler.tensors import map_arrays
-from profiler.tolerance import chosen_tolerance
+from profiler.tensors import holds_arrays, map_arrays
+from profiler.tolerance import gpu_tolerances
 
 _RANDOM = re.compile(r"^rand|seed|philox|dropout|bernoulli|(^|_)rng|^(normal|uniform)_?$", re.IGNORECASE)
+_TOLERANCE = "rtol", "atol", "max_mismatch"
 _QUORUM, _LAST_EARLY_VOTE = 5, 16
 _ADVICE = "Give a reference to decide what is right, or outputs=[...] to leave out scratch arguments."
 
@@ -36,8 +40,9 @@ class ConsensusCheck(Check):
         self._returns = self._has_warned = False
         self._returned_arguments: dict[str, None] = {}
         self._vote: Vote | None = None
-        self._confirmed: set[LoadedConfig] = set()
-        self._excused: set[LoadedConfig] = set()
+        self._inputs: Inputs | None = None
+        self._verdicts: dict[LoadedConfig, Verdict] = {}
+        self._can_fail = True
 
     def judge(self, loaded: LoadedConfig, result: Any) -> None:
         self._outputs.observe(loaded, result)
@@ -47,79 +52,100 @@ class ConsensusCheck(Check):
 
     def screen(self, configs: Sequence[LoadedConfig], fresh: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
         """Judge new configs by the first configs' vote, since a search could give a fast, wrong answer a majority."""
-        if self._vote is not None and self._vote.majority:
-            verdicts = {loaded: self._vote.judge(Voter(functools.partial(self._run, loaded))) for loaded in fresh}
-            objections = {loaded: verdict.objection for loaded, verdict in verdicts.items() if verdict.objection}
-            self._warn_of(objections)
-            return objections
+        if self._vote is not None and any(answer.is_majority for answer in self._vote.answers.values()):
+            with self._tolerances():
+                verdicts = {loaded: self._vote.judge(self._voter(loaded)) for loaded in fresh}
+            is_overturned = any(verdict.refuted for verdict in verdicts.values())
+            return self._hold_vote(configs) if is_overturned else self._objections(verdicts)
         votes = sum(self._vote_weights.get(loaded.config.id, 1) for loaded in configs)
         return self._hold_vote(configs) if votes >= _QUORUM and len(configs) <= _LAST_EARLY_VOTE else {}
 
     def review(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
-        objections = self._hold_vote(configs)
-        if self.no_majority:
-            self._launcher.warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
-        return objections
+        return self._hold_vote(configs)
 
     def recheck(self, winner: LoadedConfig) -> str | None:
-        if self._vote is not None and winner in self._confirmed:
-            voter = Voter(functools.partial(self._run, winner))
+        if self._vote is not None and self.checked(winner) == "consensus":
             for run in rechecks():
-                if objection := self._vote.judge(voter, has_agreed=True).objection:
-                    self._warn_of({winner: objection})
+                with self._tolerances():
+                    verdict = self._vote.judge(self._voter(winner), has_agreed=True)
+                if objection := self._objections({winner: verdict}).get(winner):
                     return f"on repeat {run}, after agreeing before: {objection}"
-        elif winner in self._excused:
-            self._launcher.warn(
-                f"the fastest config, {winner.config}, disagrees with most, in a way that another layout or another "
-                f"order could explain. It wins unchecked. {_ADVICE}"
-            )
+                if verdict.doubt:
+                    self._verdicts[winner] = verdict
+        if self._vote is not None and self._inputs is not None:
+            has_data = holds_arrays(winner.call.named) and not self._vote.answers
+            reason = "no config changed any output" if has_data else self._inputs.why_no_check(winner)
+            if reason:
+                self._can_fail, self.recheck_on = False, self._inputs.placeholders()
+                warn_unchecked(self._launcher, reason)
+            else:
+                self._warn_of_doubts(winner)
         return None
 
     def checked(self, loaded: LoadedConfig) -> Checked:
-        return "consensus" if loaded in self._confirmed else "none"
+        return "consensus" if self._can_fail and self._verdicts.get(loaded, Verdict()).confirmed else "none"
 
     def _hold_vote(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
-        self._vote, self._confirmed = None, set()
-        weights = {loaded: self._vote_weights.get(loaded.config.id, 1) for loaded in configs}
-        if sum(weights.values()) < 2 or not (self._returns or self._names(configs[0])):
+        self._vote, self._verdicts = None, {}
+        if sum(self._vote_weights.get(loaded.config.id, 1) for loaded in configs) < 2:
             return {}
-        voters = {loaded: Voter(functools.partial(self._run, loaded), weights[loaded]) for loaded in configs}
-        vote = self._open_vote(configs)
-        verdicts = vote.hold(list(voters.values()))
-        vote.majority = map_arrays(self._launcher.offloader.adopt, vote.majority)
-        self.no_majority = bool(vote.votes) and not vote.majority
-        self._vote = vote
-        self._confirmed = {loaded for loaded, voter in voters.items() if verdicts[voter].confirmed}
-        self._excused = {loaded for loaded, voter in voters.items() if verdicts[voter].excused}
-        objections = {loaded: why for loaded, voter in voters.items() if (why := verdicts[voter].objection)}
-        self._warn_of(objections)
-        return objections
+        vote, voters = Vote(self._context(configs)), {loaded: self._voter(loaded) for loaded in configs}
+        with self._tolerances():
+            verdicts = vote.hold(list(voters.values()))
+        for answer in vote.answers.values():
+            answer.value = self._launcher.offloader.adopt(answer.value)
+        self._vote, self._verdicts = vote, {loaded: verdicts[voter] for loaded, voter in voters.items()}
+        self.no_majority = bool(vote.answers) and not any(answer.is_majority for answer in vote.answers.values())
+        return self._objections(self._verdicts)
 
-    def _open_vote(self, configs: Sequence[LoadedConfig]) -> Vote:
-        first, options = configs[0], self._options
+    def _context(self, configs: Sequence[LoadedConfig]) -> Context:
+        first, options, launcher = configs[0], self._options, self._launcher
         for loaded in configs:
             self._outputs.learn_poison(loaded, self._names(loaded))
-        self._launcher.reset(first)
+        launcher.reset(first)
+        inputs = self._inputs = Inputs(launcher, self._outputs, first, self._read_outputs)
         self._outputs.poisoner.apply()
-        return Vote(
-            map_arrays(self._launcher.offloader.clone, self._outputs.tensors(first, self._names(first))),
-            on_gpu=isinstance(self._launcher.device, Gpu),
-            random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
-            tolerance=chosen_tolerance(options.rtol, options.atol),
+        before = map_arrays(launcher.offloader.clone, self._outputs.tensors(first, self._names(first)))
+        updated, tolerance = self._outputs.updated(first), {name: getattr(options, name) for name in _TOLERANCE}
+        return Context(
+            output=lambda name: Output(before=before.get(name), is_updated=name in updated, **tolerance),
+            inputs=inputs.read_only,
+            probes=functools.cache(lambda: inputs.probes(configs)),
+            lengths=lambda: inputs.lengths,
+            is_random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
             no_scratch=bool(options.outputs),
-            max_mismatch=options.max_mismatch,
         )
+
+    def _voter(self, loaded: LoadedConfig) -> Voter:
+        assert self._inputs is not None
+        weight = self._vote_weights.get(loaded.config.id, 1)
+        return Voter(functools.partial(self._inputs.run, loaded), loaded.config, weight)
+
+    def _tolerances(self) -> contextlib.AbstractContextManager[None]:
+        return gpu_tolerances() if isinstance(self._launcher.device, Gpu) else contextlib.nullcontext()
 
     def _names(self, loaded: LoadedConfig) -> list[str]:
         return list(self._returned_arguments) if self._returns else self._outputs.names(loaded)
 
-    def _run(self, loaded: LoadedConfig) -> dict[str, torch.Tensor]:
-        result = self._launcher.run(loaded, self._outputs.poisoner.apply)
+    def _read_outputs(self, loaded: LoadedConfig, result: Any) -> dict[str, torch.Tensor]:
         return self._outputs.results(loaded, self._names(loaded), result if self._returns else None)
 
-    def _warn_of(self, objections: Mapping[LoadedConfig, str]) -> None:
+    def _objections(self, verdicts: Mapping[LoadedConfig, Verdict]) -> dict[LoadedConfig, str]:
+        objections = {loaded: verdict.objection for loaded, verdict in verdicts.items() if verdict.objection}
         if objections and not self._has_warned:
             self._has_warned = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1
             also = f" and {others} more" if others else ""
             self._launcher.warn(f"rejected the config {first.config}{also}: {why.splitlines()[0]}. {_ADVICE}")
+        return objections
+
+    def _warn_of_doubts(self, winner: LoadedConfig) -> None:
+        doubts = {loaded: verdict.doubt for loaded, verdict in self._verdicts.items() if verdict.doubt}
+        if self.no_majority:
+            self._launcher.warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
+        elif doubts:
+            odd = winner if winner in doubts else next(iter(doubts))
+            self._launcher.warn(
+                f"the config {odd.config} disagrees with others on {doubts[odd]}, in a way that rounding, chance or "
+                f"another layout could explain. {'It wins unchecked. ' * (odd is winner)}{_ADVICE}"
+            )

@@ -14,12 +14,22 @@ from autotune.base.errors import first_line, require_known
 from autotune.core.faults import describe, release_frames
 from autotune.core.options import Options
 from autotune.core.results import Checked, ran_out_of_memory
-from autotune.runners.checks.base import Check, rechecks
-from autotune.runners.checks.outputs import Outputs, holds_arrays, holds_numbers
+from autotune.runners.checks.base import Check, rechecks, warn_unchecked
+from autotune.runners.checks.inputs import Inputs
+from autotune.runners.checks.outputs import Outputs, holds_numbers
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
-from profiler.closeness import deviation, is_numeric
-from profiler.tensors import arrays_in, as_tensor, map_arrays, shares_memory, to_host, wraps_tensor
-from profiler.tolerance import gpu_tolerances
+from profiler.closeness import deviation, is_numeric, pairs
+from profiler.tensors import (
+    arrays_in,
+    as_tensor,
+    holds_arrays,
+    map_arrays,
+    memory_of,
+    shares_memory,
+    to_host,
+    wraps_tensor,
+)
+from profiler.tolerance import chosen_tolerance, gpu_tolerances, wrong_changes
 
 _NOT_YET: Any = object()
 _Move = Callable[[Any], Any]  # Puts the tensors in a value where a check is to run.
@@ -35,6 +45,7 @@ class ExplicitCheck(Check):
         self._outputs = Outputs(launcher, options.outputs)
         self._expected = _NOT_YET if options.reference else None
         self._has_rejected = self._can_fail = self._on_cpu = self._is_given_up = False
+        self._is_change_followed = False  # Some config updates in place as the reference does, so all must.
         self._deviations: dict[LoadedConfig, float | None] = {}
 
     def prepare(self, loaded: LoadedConfig) -> None:
@@ -58,9 +69,11 @@ class ExplicitCheck(Check):
         return None
 
     def review(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
-        # Only now are all the elements known that a correct config stores, and that may therefore be poisoned.
-        problems = {loaded: self._run(loaded) for loaded in configs if self._outputs.poisoner.version}
-        return {loaded: problem for loaded, problem in problems.items() if problem}
+        # Only now is it known which elements may be poisoned, and whether any config follows the reference's changes.
+        is_needed = self._outputs.poisoner.version or any(map(self._outputs.updated, configs))
+        followed = self._is_change_followed
+        problems = {loaded: problem for loaded in configs if is_needed and (problem := self._run(loaded))}
+        return problems if followed == self._is_change_followed else self.review(configs) | problems
 
     def recheck(self, winner: LoadedConfig) -> str | None:
         for run in rechecks():
@@ -71,13 +84,12 @@ class ExplicitCheck(Check):
         if not self._options.manual_check:
             pair = self._comparable(self._select(winner, self._launcher.run(winner))[0])
             self._deviations[winner] = self._where_it_fits(lambda move: deviation(*move(pair)))
-        self._can_fail = self._has_rejected or not self._passes_without_launch(winner)
-        if not self._can_fail:
-            self._launcher.warn(
-                "on these arguments the check would pass a kernel that did nothing, so the winner is unchecked. "
-                "It is checked again by the next process, or by tune() on real data.",
-                once="idle",
-            )
+        inputs = Inputs(self._launcher, self._outputs, winner, self._read_outputs)
+        is_idle = not self._has_rejected and self._passes_without_launch(winner)
+        reason = inputs.why_no_check(winner) or ("these arguments already hold the answer" if is_idle else None)
+        self._can_fail, self.recheck_on = reason is None, inputs.placeholders() if reason else ()
+        if reason:
+            warn_unchecked(self._launcher, reason)
         return None
 
     def checked(self, loaded: LoadedConfig) -> Checked:
@@ -117,8 +129,8 @@ class ExplicitCheck(Check):
     def _run_reference(self, loaded: LoadedConfig, move: _Move) -> Any:
         reference, call = self._options.reference, loaded.call
         assert reference is not None
-        with self._launcher.snapshot.saving_before_writes(call.named.values()), contextlib.ExitStack() as modes:
-            self._launcher.reset(loaded)
+        self._launcher.reset(loaded)
+        with self._launcher.undoing_writes(loaded), contextlib.ExitStack() as modes:
             for kind in "cpu", "cuda":
                 if torch.is_autocast_enabled(kind):
                     modes.enter_context(torch.autocast(kind, enabled=False))
@@ -126,7 +138,8 @@ class ExplicitCheck(Check):
             expected = reference(views, views.named)
         if expected is None:
             raise ValueError("reference returned None; it must return the right answer, not write it in place")
-        return map_arrays(lambda array: _copy(array) if shares_memory(array, call.named) else array, expected)
+        restored = [call.named, *(region.live() for region in self._launcher.snapshot.regions)]
+        return map_arrays(lambda array: _copy(array) if shares_memory(array, restored) else array, expected)
 
     def _run(self, loaded: LoadedConfig) -> str | None:
         return self._problem(loaded, self._launcher.run(loaded, self._outputs.poisoner.apply))
@@ -152,6 +165,28 @@ class ExplicitCheck(Check):
             return
         tolerance = {"rtol": options.rtol, "atol": options.atol}
         profiler.assert_close(*move(self._comparable(out)), **tolerance, max_mismatch=options.max_mismatch)
+        if chosen_tolerance(options.rtol, options.atol) is None:
+            self._compare_changes(loaded, *self._comparable(out), move)
+
+    def _compare_changes(self, loaded: LoadedConfig, out: Any, expected: Any, move: _Move) -> None:
+        """Compare the updates of in-place arguments, since a small step is within the tolerance of the values."""
+        updated = loaded.memory(self._outputs.updated(loaded) & loaded.call.named.keys())
+        is_compared = False
+        for path, got, wanted in pairs(out, expected, ""):
+            for view in memory_of(got) if shares_memory(got, updated) else ():
+                before, wanted = self._launcher.snapshot.original(view), as_tensor(wanted)
+                if before is None or not view.is_floating_point() or view.shape != wanted.shape:
+                    continue
+                wrong, is_compared = int(wrong_changes(move(view), wanted, before).sum()), True
+                if wrong > self._options.max_mismatch * view.numel():
+                    if not self._is_change_followed:
+                        return
+                    raise profiler.Mismatch(f"output{path}: {wrong} of {view.numel()} elements get another update")
+        self._is_change_followed |= is_compared
+
+    def _read_outputs(self, loaded: LoadedConfig, result: Any) -> dict[str, torch.Tensor]:
+        out, names = self._select(loaded, result)
+        return self._outputs.results(loaded, names, out)
 
     def _comparable(self, out: Any) -> tuple[Any, Any]:
         names, expected = self._options.outputs, self._expected
@@ -190,9 +225,7 @@ class ExplicitCheck(Check):
         """Whether a kernel that did nothing would pass."""
         out, names = self._select(winner, self._launcher.run(winner))
         if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)) or not names:
-            # For a new result, doing nothing means returning zeros.
-            arrays = self._launcher.offloader.beside_copies(list(arrays_in(out)))
-            return bool(arrays) and not any(is_numeric(array) and as_tensor(array).ne(0).any() for array in arrays)
+            return False  # A new result holds NaN if nothing is written to it.
         self._launcher.reset(winner)
         self._outputs.poisoner.apply()
         try:

@@ -59,8 +59,8 @@ class IsolatedRunner:
         while True:
             trials = [self._triage.faulty.get(trial.config.id, trial) for trial in trials]
             with self._handling_crashes(configs):
-                records, no_majority = self._worker().call("finalize", trials, about=configs)
-                return RunResult(list(map(Record.trial, records, configs)), no_majority)
+                records, *findings = self._worker().call("finalize", trials, about=configs)
+                return RunResult(list(map(Record.trial, records, configs)), *findings)
 
     def read_names(self, config: Config) -> tuple[str, ...]:
         """The parameter names of the callable that a factory builds. Raises `RuntimeError` if the build fails."""

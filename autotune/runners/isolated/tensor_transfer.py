@@ -1,14 +1,13 @@
-"""Copies the memory of tensors and arrays to a worker, keeping overlaps and alignment, and detects raw addresses.
+"""Copies the memory of tensors and arrays to a worker, keeping overlaps and alignment.
 
 The bytes go through the socket. CUDA IPC would be faster, but would expose the caller's whole allocator segment.
 """
 
-import bisect
 import contextlib
 import ctypes
 import pickle
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ import numpy as np
 import torch
 
 from autotune.core.toolchains import Reduction
-from profiler.tensors import blocks, memory_of
 
 _CHUNK_BYTES = 16 << 20
 _ALIGNMENT = 1024
@@ -191,34 +189,3 @@ def _with_grad(make: Any, arguments: tuple[Any, ...], grad: torch.Tensor) -> Any
     tensor = make(*arguments)
     tensor.grad = grad
     return tensor
-
-
-_LOWEST_ADDRESS = 1 << 36  # Below this, ordinary numbers are far more common.
-_SAMPLE = 1024
-
-
-def arguments_with_addresses(arguments: Mapping[str, Any]) -> list[str]:
-    """The arguments whose large integers mostly lie in this process's memory map, which includes GPU memory."""
-    large = {name: [n for n in _integers(value) if n >= _LOWEST_ADDRESS] for name, value in arguments.items()}
-    edges = _mapped_edges() if any(large.values()) else []
-    return [name for name, ns in large.items() if 2 * sum(bisect.bisect(edges, n) % 2 for n in ns) > len(ns)]
-
-
-def _integers(value: Any) -> Iterator[int]:
-    if isinstance(value, int):
-        yield value
-    elif isinstance(value, (tuple, list, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _integers(item)
-    else:
-        for tensor in memory_of(value):
-            if tensor.dtype in (torch.int64, torch.uint64):
-                yield from tensor.view(torch.int64)[next(blocks(tensor.shape, _SAMPLE))].flatten().tolist()
-
-
-def _mapped_edges() -> list[int]:
-    """The start and the end of each mapping, in order."""
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/self/maps").read_bytes().splitlines()
-        return sorted(int(edge, 16) for line in lines for edge in line.split()[0].split(b"-"))
-    return []

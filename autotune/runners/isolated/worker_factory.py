@@ -10,12 +10,13 @@ from autotune.core import toolchains
 from autotune.core.config import Config
 from autotune.core.faults import WorkerError
 from autotune.core.protocols import Observer
+from autotune.runners.addresses import arguments_with_addresses
 from autotune.runners.isolated import worker_pool
 from autotune.runners.isolated.client import CannotPack, WorkerClient
 from autotune.runners.isolated.environment import WorkerEnv
 from autotune.runners.isolated.pickling import WorkerPickler
 from autotune.runners.isolated.steps import WorkerCrash
-from autotune.runners.isolated.tensor_transfer import NoRoom, Span, arguments_with_addresses
+from autotune.runners.isolated.tensor_transfer import NoRoom, Span
 from autotune.runners.request import RunRequest
 from profiler.tensors import memory_of
 

@@ -18,7 +18,7 @@ from triton.runtime._async_compile import AsyncCompileMode
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune import Space, TuningError, autotune
-from profiler import snapshot
+from profiler.saved import Region
 from tests.support import InOrder, blocks, statuses
 
 pytestmark = [pytest.mark.standin, pytest.mark.usefixtures("cuda")]
@@ -157,7 +157,7 @@ def test_each_timed_run_is_queued_behind_a_restore_a_flush_and_a_spin(cuda, monk
     def bump(x, BLOCK: tl.constexpr):
         tl.store(x + tl.arange(0, BLOCK), tl.load(x + tl.arange(0, BLOCK)) + 1)
 
-    monkeypatch.setattr(snapshot._Region, "restore", lambda region: cuda.note("restore"))
+    monkeypatch.setattr(Region, "restore", lambda region, live=None: cuda.note("restore"))
     monkeypatch.setattr(torch.Tensor, "zero_", lambda tensor: cuda.note("flush"), raising=False)
     monkeypatch.setattr(knobs.runtime, "launch_enter_hook", lambda metadata: cuda.note("launch"))
     bump.tune(torch.ones(64), grid=(1,))  # A first load can take so long that timing starts between the two checks.

@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
-
-from autotune.core.bytecode import nested
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -22,6 +21,7 @@ def untraced(fn: _Function) -> _Function:
         from torch._C._dynamo import eval_frame
 
         skip = eval_frame._FrameAction.SKIP
-        for code in nested(fn.__code__):
+        for code in (codes := [fn.__code__]):
+            codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
             eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
     return fn

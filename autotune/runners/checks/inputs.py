@@ -1,0 +1,160 @@
+"""A kernel's inputs: running a config on altered copies of them, and whether they let a check fail at all."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autotune.core.call import copy_descriptor, is_descriptor
+from autotune.core.faults import ConfigFailed
+from autotune.runners.checks.outputs import Outputs
+from autotune.runners.launcher import LoadedConfig, TrialLauncher
+from profiler.dependence import Probe, ProbeFailed, Results
+from profiler.poison import can_poison
+from profiler.tensors import bits, is_constant, leaves_in, memory_of, shares_memory
+from profiler.tolerance import is_blank
+
+_MOST_PROBED, _LARGEST_STORAGE_BYTES, _PROBING_SECONDS = 4, 1 << 30, 30.0
+_MOST_LENGTHS = 256  # An integer tensor of more elements is not taken for a list of lengths.
+
+
+class Inputs:
+    """The arguments that a config may read. `read_outputs(loaded, result)` gives the outputs of a launch."""
+
+    def __init__(
+        self,
+        launcher: TrialLauncher,
+        outputs: Outputs,
+        loaded: LoadedConfig,
+        read_outputs: Callable[[LoadedConfig, Any], Results],
+    ) -> None:
+        self._launcher, self._outputs, self._loaded, self._read_outputs = launcher, outputs, loaded, read_outputs
+        named, reads = loaded.call.named, loaded.compiled.reads
+        self._written = [named[name] for name in outputs.written]
+        self._copies: dict[str, torch.Tensor] = {}
+        self._seconds = 0.0
+        memory = {name: memory_of(value) for name, value in named.items() if reads is None or name in reads}
+        self.tensors = {name: views[0] for name, views in memory.items() if len(views) == 1}
+        self.read_only = {name: view for name, view in self.tensors.items() if not shares_memory(view, self._written)}
+
+    @property
+    def lengths(self) -> set[int]:
+        """The integers in the call, also in small tensors."""
+        integers = (tensor for tensor in self.read_only.values() if tensor.dtype in (torch.int32, torch.int64))
+        values = leaves_in([self._loaded.call.named, *(t.tolist() for t in integers if t.numel() <= _MOST_LENGTHS)])
+        return {value for value in values if type(value) is int}
+
+    def probes(self, configs: Sequence[LoadedConfig]) -> list[Probe]:
+        """A probe for each of the largest inputs that may be altered."""
+        if self._launcher.offloader.on_host or not all(loaded.is_contained for loaded in configs):
+            return []
+        names = sorted(filter(self._may_alter, self.tensors), key=lambda name: -self.tensors[name].numel())
+        originals = {name: self._original(name) for name in names[:_MOST_PROBED]}
+        return [Probe(name, values) for name, values in originals.items() if values is not None]
+
+    def run(self, loaded: LoadedConfig, values: Results) -> Results:
+        """Launch a config with other values for some inputs. A read-only input is replaced, and never written."""
+        if not values:
+            return self._read_outputs(loaded, self._launcher.run(loaded, self._outputs.poisoner.apply))
+        if self._seconds > _PROBING_SECONDS:
+            raise ProbeFailed
+        named, in_place, started = loaded.call.named, values.keys() - self.read_only, time.monotonic()
+        copies = {id(named[name]): self._copy(name, values[name]) for name in values.keys() - in_place}
+        call = loaded.call.map(lambda value: _holding(value, copies[id(value)]) if id(value) in copies else value)
+
+        def prepare() -> None:
+            self._outputs.poisoner.apply()
+            for name in in_place:
+                self.tensors[name].copy_(values[name])
+
+        try:
+            result = self._launcher.run(dataclasses.replace(loaded, call=call), prepare)
+        except ConfigFailed:
+            raise ProbeFailed from None
+        results = dict(self._read_outputs(loaded, result))
+        self._seconds += time.monotonic() - started
+        for name in in_place:  # An element that was left alone does not depend on itself.
+            results[name] = (out := bits(results[name])).where(out != bits(values[name]), 0).view(values[name].dtype)
+        return results
+
+    def why_no_check(self, winner: LoadedConfig) -> str | None:
+        """Why a wrong config could have given the winner's outputs on these inputs, or None."""
+        outputs = self.run(winner, {}).values()
+        has_no_values = all(map(is_blank, outputs))
+        is_uniform = all(is_constant(out) and out.numel() > 1 for out in outputs)
+        self._launcher.reset(winner)
+        data = {name: tensor for name, tensor in (self.read_only or self.tensors).items() if _is_data(tensor)}
+        blank = [name for name, tensor in data.items() if is_blank(self._launcher.offloader.beside_copies(tensor))]
+        if has_no_values and outputs and self.tensors:
+            return "the outputs hold only zeros or NaN"
+        if not blank or not (self.read_only or is_uniform):
+            return None
+        if len(blank) < len(data):  # A bias of zeros is no matter, but a factor of zeros hides the other inputs.
+            is_hiding = blank[0] == next(iter(data))
+            with contextlib.suppress(ProbeFailed):
+                if probes := [probe for probe in self.probes([winner]) if probe.name in data]:
+                    is_hiding = not all(probe.is_used_by(functools.partial(self.run, winner)) for probe in probes)
+            if not is_hiding:
+                return None
+        return f"{blank[0]} holds only zeros or NaN"
+
+    def placeholders(self) -> tuple[str, ...]:
+        """The inputs whose values look like those of a warm-up call."""
+        self._launcher.reset(self._loaded)
+        named = self._loaded.call.named
+        floats = [name for name, tensor in self.tensors.items() if tensor.is_floating_point()]
+        names = [*(self.read_only or floats), *(name for name, value in named.items() if type(value) is int)]
+        return tuple(name for name in names if is_placeholder(named[name]))
+
+    def _may_alter(self, name: str) -> bool:
+        tensor, call = self.tensors[name], self._loaded.call
+        if name in self.read_only:
+            value = call.named[name].base if is_descriptor(call.named[name]) else call.named[name]
+            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype == tensor.dtype
+            is_passed = call.factory is None or name not in call.factory.named
+            is_replaceable = is_plain and is_passed and tensor.untyped_storage().nbytes() <= _LARGEST_STORAGE_BYTES
+        else:
+            is_replaceable = name in self._outputs.names(self._loaded) and name not in self._outputs.poisoner
+        return is_replaceable and _is_data(tensor) and can_poison(tensor) and tensor.dtype is not torch.bool
+
+    def _original(self, name: str) -> torch.Tensor | None:
+        """An input's values, if they are finite and span a range."""
+        tensor = self.tensors[name]
+        values = tensor if name in self.read_only else self._launcher.snapshot.original(tensor)
+        return None if values is None or is_constant(values) or not math.isfinite(values.double().sum()) else values
+
+    def _copy(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """An input with these values, in a copy of its whole storage, since a kernel may read outside the view."""
+        if name not in self._copies:
+            tensor = self.tensors[name]
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            self._copies[name] = tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
+        return self._copies[name].copy_(values)
+
+
+def is_placeholder(value: Any) -> bool:
+    """Whether an argument is all one float, or all one integer that is 0 or less, as in a warm-up or a padded call."""
+    if type(value) is int:
+        return value <= 0
+    return all(is_constant(view) and (view.is_floating_point() or _first(view) <= 0) for view in memory_of(value))
+
+
+def _first(tensor: torch.Tensor) -> float:
+    return float(tensor[(0,) * tensor.ndim].item())
+
+
+def _is_data(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds values. Integers wider than a byte may be indices or lengths."""
+    return tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.uint8)
+
+
+def _holding(argument: Any, tensor: torch.Tensor) -> Any:
+    if not is_descriptor(argument):
+        return tensor
+    (descriptor := copy_descriptor(argument)).base = tensor
+    return descriptor

@@ -1,0 +1,150 @@
+"""The kinds of state that a snapshot saves. None keeps a tensor alive, since some turn out to be temporaries."""
+
+import array
+import ctypes
+import mmap
+import weakref
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from profiler.offload import Offloader
+from profiler.tensors import has_data, same_bits
+
+
+class Saved(Protocol):
+    @property
+    def key(self) -> Hashable:
+        """What is saved, or None if that no longer exists."""
+
+    def changed(self) -> bool: ...
+
+    def restore(self) -> None: ...
+
+
+def place_of(storage: torch.UntypedStorage, start: int, stop: int) -> Hashable:
+    return storage.device, storage.data_ptr() + start, stop - start
+
+
+class Region:
+    """A range of bytes in one storage, and a copy of those bytes."""
+
+    def __init__(self, storage: torch.UntypedStorage, start: int, stop: int, offloader: Offloader) -> None:
+        # A storage that cannot be resized may be a temporary wrapper of memory that lives on, such as NumPy's.
+        self._storage: Any = weakref.ref(storage) if storage.resizable() else lambda: storage
+        self._start, self._stop, self._storage_bytes = start, stop, storage.nbytes()
+        self.saved = offloader.clone(self.live())
+
+    @staticmethod
+    def takes(value: object) -> bool:
+        return isinstance(value, (torch.Tensor, np.ndarray))
+
+    @property
+    def key(self) -> Hashable:
+        return None if (storage := self._storage()) is None else place_of(storage, self._start, self._stop)
+
+    def live(self) -> torch.Tensor:
+        if (storage := self._storage()).nbytes() < self._storage_bytes:  # A hook has freed it, as FSDP does.
+            storage.resize_(self._storage_bytes)
+        view = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        return view.set_(storage, self._start, (self._stop - self._start,), (1,))
+
+    def changed(self) -> bool:
+        return not same_bits(self.live(), self.saved)
+
+    def restore(self, live: torch.Tensor | None = None) -> None:
+        live = self.live() if live is None else live
+        if self.saved.device != live.device and torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("a graph cannot restore an argument whose copy had no room on the GPU")
+        live.copy_(self.saved)
+
+
+class Attributes:
+    """A tensor's storage, shape, `grad` and version counter."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor: Any = weakref.ref(tensor)
+        self._layout, self._version, self._grad = _layout(tensor), _version(tensor), _grad(tensor)
+        self._data = tensor.data if self._layout else None
+
+    @property
+    def key(self) -> Hashable:
+        return None if (tensor := self._tensor()) is None else (Attributes, id(tensor))
+
+    def changed(self) -> bool:
+        tensor = self._tensor()
+        return _layout(tensor) != self._layout or _version(tensor) != self._version or _grad(tensor) is not self._grad
+
+    def restore(self) -> None:
+        if _layout(tensor := self._tensor()) != self._layout:
+            tensor.data = self._data
+        if _grad(tensor) is not self._grad:
+            tensor.grad = self._grad
+        if self._version is not None:
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (self._version,))
+
+
+class Bindings:
+    """A dict that holds tensors, such as an object's attributes, for code like `self.mean = self.mean + x`.
+
+    If a tensor is replaced, all the items are restored, since the others may describe that tensor.
+    """
+
+    def __init__(self, items: dict[Any, Any]) -> None:
+        self.key, self._live, self._saved = (Bindings, id(items)), items, dict(items)
+
+    @staticmethod
+    def takes(value: object) -> bool:
+        return isinstance(value, dict) and any(map(Region.takes, list(value.values())))
+
+    def changed(self) -> bool:
+        return any(Region.takes(value) and self._live.get(name) is not value for name, value in self._saved.items())
+
+    def restore(self) -> None:
+        for name in self._live.keys() - self._saved.keys():
+            del self._live[name]
+        self._live.update(self._saved)
+
+
+class Buffer:
+    """A `bytearray`, a `ctypes` object or the like. No view of it is kept, which would forbid resizing it."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.key, self._live, self._saved = (Buffer, id(buffer)), buffer, bytes(memoryview(buffer))
+
+    @staticmethod
+    def takes(value: Any) -> bool:
+        kinds = bytearray, memoryview, array.array, mmap.mmap, ctypes.Array.__base__  # That of all `ctypes` data.
+        try:
+            return isinstance(value, kinds) and not memoryview(value).readonly  # type: ignore[arg-type]
+        except (ValueError, TypeError):  # Closed or released.
+            return False
+
+    def changed(self) -> bool:
+        return bytes(memoryview(self._live)) != self._saved
+
+    def restore(self) -> None:
+        live: Any = self._live
+        if type(live) in (bytearray, array.array):  # Its length may have changed.
+            live[:] = self._saved if type(live) is bytearray else array.array(live.typecode, self._saved)
+        elif (view := memoryview(live)).c_contiguous:
+            np.frombuffer(view, np.uint8)[:] = np.frombuffer(self._saved, np.uint8)
+        else:
+            np.asarray(view).flat[:] = np.frombuffer(self._saved, view.format)
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
+        return None
+    has_storage = has_data(tensor) and torch._C._has_storage(tensor)
+    return has_storage and (tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _grad(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
