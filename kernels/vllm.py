@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from autotune.base import log
 from autotune.base.errors import BadInput
-from autotune.core.entry import Entry, Key
+from autotune.core.entry import Entry, Key, Record
 from autotune.store.tuned_files import updating
+from autotune.store.tuned_files.export import warn_unchecked
 from autotune.store.tuned_files.rows import place_of
 
 Configs = dict[str, dict[str, int]]
+_Trials = dict[str, list[tuple[Key, Record]]]  # By batch size: the chosen config's trial in each GEMM.
 
 # vLLM has one name for every H200, and names these AMD cards by a PCI id that several models may share.
 _RENAMED = {
@@ -49,26 +51,28 @@ def export(out: Path, entries: Iterable[Entry], append: bool) -> list[Path]:
     if not files:
         raise BadInput("the cache has no results for fused_moe; tune some with `autotune run fused_moe`")
     if out.suffix.lower() != ".json":
-        paths = {out / name: configs for name, configs in files.items()}
+        paths = {out / name: trials for name, trials in files.items()}
     elif out.name in files or (len(files) == 1 and not out.name.startswith("E=")):
         paths = {out: files.get(out.name) or next(iter(files.values()))}
     else:
         raise BadInput(f"vLLM takes a file for each layer. Name a folder, or one of these: {' '.join(files)}")
-    for path, configs in paths.items():
+    for path, trials in paths.items():
+        configs = {tokens: _config(both[0][1]) for tokens, both in trials.items()}
         updating.require_writable(path)
         with updating.locked(path):
             present = _read(path)  # This refuses a file that is not one of vLLM's.
             merged = present | configs if append else configs
             order = sorted(merged, key=lambda name: int(name) if name.isdecimal() else -1)
             updating.replace(path, json.dumps({name: merged[name] for name in order}, indent=4).encode() + b"\n")
+    warn_unchecked(trial for trials in paths.values() for both in trials.values() for trial in both)
     return list(paths)
 
 
-def _files(entries: Iterable[Entry]) -> dict[str, Configs]:
-    layers: dict[_Layer, Configs] = {}
+def _files(entries: Iterable[Entry]) -> dict[str, _Trials]:
+    layers: dict[_Layer, _Trials] = {}
     for layer, tokens, gate, down in _pairs(entries):
-        if config := _best_for_both(gate, down):
-            layers[layer] = layers.pop(layer, {}) | {str(tokens): config}
+        if both := _best_for_both(gate, down):
+            layers[layer] = layers.pop(layer, {}) | {str(tokens): both}
         else:
             log.warn(f"{layer.file_name}: no config passed in both GEMMs at {tokens} tokens, which is left out")
     newest = {layer.file_name: layer for layer in layers}
@@ -99,13 +103,18 @@ def _device_name(model: str) -> str:
     return next(renamed, re.sub(r"[\s/]+", "_", model))
 
 
-def _best_for_both(gate: Entry, down: Entry) -> dict[str, int] | None:
-    """The config with the lowest total time in both GEMMs, since vLLM launches both with the same config."""
-    second = {record.id: record.us for record in down.records if record.status == "ok"}
+def _best_for_both(gate: Entry, down: Entry) -> list[tuple[Key, Record]]:
+    """The trials of the config with the lowest total time in both GEMMs, since vLLM launches both with one config."""
+    second = {record.id: record for record in down.records if record.status == "ok"}
     both = [record for record in gate.records if record.status == "ok" and record.id in second]
     if not both:
-        return None
-    best = min(both, key=lambda record: (record.us or 0) + (second[record.id] or 0)).config
+        return []
+    best = min(both, key=lambda record: (record.us or 0) + (second[record.id].us or 0))
+    return [(gate.key, best), (down.key, second[best.id])]
+
+
+def _config(record: Record) -> dict[str, int]:
+    best = record.config
     tile = {f"BLOCK_SIZE_{axis}": best[f"BLOCK_{axis}"] for axis in "MNK"}
     # Our kernel goes along each row of tiles, which is a group size of 1.
     return {**tile, "GROUP_SIZE_M": 1, "num_warps": best["num_warps"], "num_stages": best["num_stages"]}

@@ -76,6 +76,10 @@ class ConfigSet:
         axes = [encode(list(product.axes.items())) for product in products]
         return len(self._by_id) + sum(product.size for product in products), digest(repr([axes, sorted(self._by_id)]))
 
+    def parts(self) -> list[dict[str, list[Json]]]:
+        """As `ConfigView.parts`, for every declared config."""
+        return [*(product.encoded for product in self._products), *_Listed(self._listed).parts()]
+
     def watches(self, name: str) -> bool:
         """Whether some `where` looks at this argument."""
         return any(f.takes_all or name in f.names for f in self.filters)
@@ -237,7 +241,7 @@ class _Filtered(ConfigView):
         return [part.verdicts for part in self._parts]
 
     def parts(self) -> list[dict[str, list[Json]]]:
-        return [{name: encode(axis) for name, axis in product.axes.items()} for product in self._products]
+        return [product.encoded for product in self._products]
 
     @functools.cached_property
     def id(self) -> str:

@@ -26,6 +26,10 @@ class Product:
     def size(self) -> int:
         return math.prod(map(len, self.axes.values()))
 
+    @property
+    def encoded(self) -> dict[str, list[Json]]:
+        return {name: encode(axis) for name, axis in self.axes.items()}
+
     def points(self) -> Iterator[dict[str, Any]]:
         for values in itertools.product(*self.axes.values()):
             point = dict(zip(self.axes, values, strict=True))

@@ -80,7 +80,7 @@ def test_a_tuned_moe_layer_is_exported_for_vllm(tmp_path):
     assert path.name.startswith("E=2,N=4,device_name=interpreter") and list(json.loads(path.read_text())) == ["4"]
 
 
-def store_layer(cache, tokens, experts=8, model="NVIDIA H100 80GB HBM3"):
+def store_layer(cache, tokens, experts=8, model="NVIDIA H100 80GB HBM3", checked="reference"):
     """BLOCK_M=32 wins neither GEMM, and is the best for both."""
     halves = [({"N": 384, "K": 1024}, [1, 2, 9]), ({"N": 1024, "K": 384, "scale.dtype": "float32"}, [9, 2, 1])]
     for sizes, times in halves:
@@ -88,7 +88,7 @@ def store_layer(cache, tokens, experts=8, model="NVIDIA H100 80GB HBM3"):
         where = {"device": f"{model} (sm_90a, 132 CUs)", "compiler": "triton 3.9.0+0"}
         key = Key(kernel="grouped_gemm_kernel", code="0" * 16, signature=signature, **where)
         rest = {"BLOCK_N": 64, "BLOCK_K": 128, "num_warps": 4, "num_stages": 3}
-        trial = {"status": "ok", "spread_us": None, "metric": None, "message": "", "check": "", "checked": "reference"}
+        trial = {"status": "ok", "spread_us": None, "metric": None, "message": "", "check": "", "checked": checked}
         records = [Record(config={"BLOCK_M": 16 << i, **rest}, us=us, **trial) for i, us in enumerate(times)]
         spent = {"timer": "race", "space": "", "declared_count": 3, "declared": "", "seconds": 1.0, "revision": None}
         FileStore(cache).commit(key, Entry(key=key, winner=records[times.index(1)].id, records=records, **spent))
@@ -102,6 +102,16 @@ def test_vllm_gets_for_each_batch_size_the_config_that_is_best_for_both_gemms(ca
     tile = {"BLOCK_SIZE_M": 32, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128}
     config = {**tile, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3}
     assert path.read_text() == json.dumps({"24": config, "64": {"BLOCK_SIZE_M": 1}, "128": config}, indent=4) + "\n"
+
+
+def test_vllms_export_warns_of_the_unchecked_configs_that_it_writes(cache, tmp_path, logged):
+    store_layer(cache, 1)
+    store_layer(cache, 2, checked="none")
+    store_layer(cache, 3, experts=72, checked="none")
+    path = tmp_path / "E=8,N=384,device_name=NVIDIA_H100_80GB_HBM3.json"
+    assert main(["export", str(path), "--format", "vllm"]) == 0
+    [warning] = logged()
+    assert "2 unchecked winners" in warning and warning.count("tokens=2") == warning.count("tokens=") == 2
 
 
 @pytest.mark.parametrize("content", ['{"name": "mine"}', "[]", "notes"])

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from autotune.base import settings
+from autotune.base import log, settings
 from autotune.base.errors import BadInput, suggestion
-from autotune.core.entry import Entry
+from autotune.base.text import count
+from autotune.core.entry import Entry, Key, Record
 from autotune.core.fingerprint import Json
 from autotune.store import query
 from autotune.store.tuned_files import formats, updating
 from autotune.store.tuned_files.rows import BUILD, Row, row_for, slot, texts, value_of
+
+_NAMED_FOR_A_KERNEL = 10
 
 
 def winners(kernel: str | None) -> list[Entry]:
@@ -25,7 +28,8 @@ def winners(kernel: str | None) -> list[Entry]:
 def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
     """Write these entries' winners to a tuned file, and return how many rows the file has."""
     updating.require_writable(path)
-    fresh = {_identity(row): row for row in map(_row, entries)}
+    winning = [(entry.key, next(each for each in entry.records if each.id == entry.winner)) for entry in entries]
+    fresh = {_identity(row): row for row in (row_for(key, record, _shape(key.signature)) for key, record in winning)}
     with updating.locked(path):
         present = updating.to_update(path, updating.present_bytes(path))  # Only a tuned file is ever replaced.
         contents = present if append else formats.Contents()
@@ -33,12 +37,24 @@ def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
         columns = formats.widened(contents.columns, ordered)
         lines = (formats.render_row(path, columns, row) for row in ordered)
         updating.replace(path, formats.render(path, columns, lines, contents.comments))
+    warn_unchecked(winning)
     return len(ordered)
 
 
-def _row(entry: Entry) -> Row:
-    record = next(record for record in entry.records if record.id == entry.winner)
-    return row_for(entry.key, record, _shape(entry.key.signature))
+def warn_unchecked(exported: Iterable[tuple[Key, Record]]) -> None:
+    """Count and name, in one warning, the exported configs that passed no check."""
+    by_kernel: dict[str, list[str]] = {}
+    for key, record in exported:
+        if record.checked == "none":
+            by_kernel.setdefault(key.kernel, []).append(key.shown_signature)
+    lines = []
+    for kernel, signatures in by_kernel.items():
+        lines += [f"\n  {kernel} for {signature}" for signature in signatures[:_NAMED_FOR_A_KERNEL]]
+        if rest := signatures[_NAMED_FOR_A_KERNEL:]:
+            lines.append(f"\n  {kernel} for {count(len(rest), 'more signature')}")
+    if total := sum(map(len, by_kernel.values())):
+        advice = "Tune on real data, with a reference if the configs disagree"
+        log.warn(f'exported {count(total, "unchecked winner")} (checked is "none"). {advice}:{"".join(lines)}')
 
 
 def _shape(signature: Mapping[str, Json]) -> dict[str, Json]:

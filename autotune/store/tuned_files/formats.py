@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,10 +17,12 @@ from autotune.base.errors import BadInput
 from autotune.core.fingerprint import Json
 from autotune.store.tuned_files import csv_reader
 from autotune.store.tuned_files.csv_reader import MOST_ROWS
-from autotune.store.tuned_files.rows import COLUMNS, FORMAT, OWN_COLUMNS, REQUIRED, Row
+from autotune.store.tuned_files.rows import COLUMNS, FORMAT, OWN_COLUMNS, REQUIRED, Row, composed
 
-_JSON_START = re.compile(r'\s*(\[\s*[{\]]|\{\s*["}])')
+_AROUND_JSON = re.compile(r"^[ \t]*(?:(//.*)|```\w*[ \t]*)$", re.MULTILINE)  # A comment, or a Markdown fence.
+_JSON_START = re.compile(r'\s*(?:(?://|```).*\n\s*)*(\[\s*[{\]]|\{\s*["}])')
 _NUMERIC = ("format", "num_cu", "config_id", "us", "tflops", "gbps", "error", "metric")
+_POINT_IN_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -31,13 +34,16 @@ class Contents:
     comments: list[str] = field(default_factory=list)
 
     def add(self, line: int, row: Row) -> None:
-        for column in _NUMERIC:  # As text, perhaps with a decimal comma.
-            if isinstance(text := row.get(column), str) and is_number(number := from_cell(text.replace(",", "."))):
-                row[column] = number
+        for column in _NUMERIC:  # As text. If `1,250` is a time, it is read as 1.25. It never chooses a config.
+            numbers = numbers_in(text) if isinstance(text := row.get(column), str) else []
+            if len(numbers) == 1 or (numbers and column != "config_id"):
+                row[column] = min(numbers, key=abs)
         if problem := _problem_with(row):
             self.unreadable.append((line, problem))
-        else:
-            self.rows.append((line, row))
+            return
+        if names := row.get("parameters"):
+            row["parameters"] = list(map(composed, names))
+        self.rows.append((line, row))
 
     def require_whole(self, path: Path) -> None:
         if self.unreadable:
@@ -76,7 +82,7 @@ def render_row(path: Path, columns: Sequence[str], row: Row) -> str:
 def render(path: Path, columns: Sequence[str], rows: Iterable[str], comments: Sequence[str] = ()) -> bytes:
     """A whole file, from the results of `render_row`."""
     if path.suffix.lower() == ".json":
-        return "\n".join(["[", ",\n".join(rows), "]", ""]).encode()
+        return "\n".join([*(line for line in comments if line.startswith("//")), "[", ",\n".join(rows), "]", ""]).encode()
     remarks = [line if line.startswith("#") else f"# {line}" for line in comments]
     return "\n".join([*remarks, render_row(path, columns, {name: name for name in columns}), *rows, ""]).encode()
 
@@ -114,6 +120,7 @@ def _parse_table(path: Path, text: str) -> Contents:
     table = csv_reader.find_table(path, text, lacks)
     columns = _headings(path, table.header_line, table.header)
     contents = Contents(list(filter(None, columns)), comments=table.comments)
+    read = _from_semicolon_cell if table.separator == ";" else from_cell
     for line, cells in table.rows():
         if not cells[0].isdecimal() and not lacks(cells):  # Files that were joined end to end.
             columns = _headings(path, line, cells)
@@ -121,8 +128,13 @@ def _parse_table(path: Path, text: str) -> Contents:
         elif len(cells) > len(columns):
             contents.unreadable.append((line, f"it has {len(cells)} cells, and the header has {len(columns)}"))
         else:
-            contents.add(line, {name: from_cell(cell) for name, cell in zip(columns, cells) if cell and name})  # noqa: B905
+            contents.add(line, {name: read(cell) for name, cell in zip(columns, cells) if cell and name})  # noqa: B905
     return contents
+
+
+def _from_semicolon_cell(cell: str) -> Json:
+    """The value of a cell. Where semicolons separate, `1.000` may be a thousand, so it stays text."""
+    return cell if _POINT_IN_THOUSANDS.fullmatch(cell) else from_cell(cell)
 
 
 def _headings(path: Path, line: int, cells: Sequence[str]) -> list[str]:
@@ -133,8 +145,8 @@ def _headings(path: Path, line: int, cells: Sequence[str]) -> list[str]:
 
 
 def _parse_json(path: Path, text: str) -> Contents:
-    contents = Contents()
-    for line, item in _items(path, text):
+    contents = Contents(comments=list(filter(None, _AROUND_JSON.findall(text))))
+    for line, item in _items(path, _AROUND_JSON.sub("", text)):
         if isinstance(item, dict):
             contents.add(line, {_column(name): value for name, value in item.items()})
         else:
@@ -166,18 +178,35 @@ def _items(path: Path, text: str) -> Iterator[tuple[int, object]]:
 
 def _column(name: str) -> str:
     plain = name.lower().replace(" ", "_")
-    return plain if plain in OWN_COLUMNS else name
+    return plain if plain in OWN_COLUMNS else composed(name)
 
 
 _TEXT_MARK = "'"  # What spreadsheets themselves use to say that text follows.
 _SPECIAL_STARTS = (*"=+-@\uff1d\uff0b\uff0d\uff20", *'#"[{', _TEXT_MARK)
 _NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
+# A sign, digits that may be in groups, a fraction and an exponent: for a decimal point, and for a decimal comma.
+_SPELLINGS = [
+    re.compile(rf"([-+]?)(\d*|[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}})(?:{mark}(\d*))?(e[-+]?\d+)?", re.I)
+    for group, mark in [(", _'\u2019", r"\."), (". _'\u2019", ",")]
+]
 _BOOLEANS = {"true": True, "false": False}
 
 
 def is_number(value: object) -> TypeGuard[float]:
     """Whether a value is an int or a float, and not a bool."""
     return type(value) in (int, float)
+
+
+def numbers_in(text: str) -> list[float]:
+    """The numbers that a text can mean, with a decimal point or a decimal comma. `4,096` can mean two."""
+    plain = text if re.search("[²³¹⁰-₉]", text) else unicodedata.normalize("NFKC", text)
+    numbers = []
+    for spelling in _SPELLINGS:
+        if (found := spelling.fullmatch(plain.strip().replace("\N{MINUS SIGN}", "-"))) and (found[2] or found[3]):
+            sign, whole, fraction, exponent = found.groups("")
+            digits = re.sub(r"\D", "", whole) or "0"
+            numbers.append(from_cell(f"{sign.strip('+')}{digits}{fraction and '.'}{fraction}{exponent}"))
+    return list(filter(is_number, dict.fromkeys(numbers)))
 
 
 def to_cell(value: Json) -> str:

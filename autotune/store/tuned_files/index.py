@@ -1,6 +1,7 @@
 """Reads the tuned files that `AUTOTUNE_CONFIGS` names, and indexes their rows. A bad file or row costs a warning."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Iterator, Mapping
@@ -72,7 +73,20 @@ def _read(path: Path, version: object) -> dict[str, dict[str, list[PlacedRow]]]:
     for line, row in contents.rows:
         placed = PlacedRow(f"{path}, line {line}", key_of(row), row)
         rows.setdefault(placed.key.kernel, {}).setdefault(canonical(row["signature"]), []).append(placed)
+    for by_signature in rows.values():  # A program may have saved a signature's numbers as text.
+        for same in list(by_signature.values()):
+            signature = {path: _as_numbers(value) for path, value in same[0].key.signature.items()}
+            if signature != same[0].key.signature:
+                read = [PlacedRow(p.place, dataclasses.replace(p.key, signature=signature), p.row) for p in same]
+                by_signature.setdefault(canonical(signature), read)
     return rows
+
+
+def _as_numbers(value: Json) -> Json:
+    """A size or a shape, with text that is a number read as that number."""
+    items = value if isinstance(value, list) else [value]
+    read = [n if isinstance(item, str) and is_number(n := formats.from_cell(item)) else item for item in items]
+    return read if isinstance(value, list) else read[0]
 
 
 def warn_skipped(place: str, reason: str, once: Hashable = None) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -71,6 +72,7 @@ def column_for(name: str, kind: str, taken: Collection[str] = ()) -> str:
 
 def value_of(row: Row, name: str, kind: str) -> Json:
     """What `row_for` stored for a size or a parameter."""
+    name = composed(name)
     if (qualified := row.get(f"{kind}.{name}")) is not None or name.lower() in OWN_COLUMNS:
         return qualified
     if name in row or (kind == "config" and name not in (row.get("parameters") or ())):
@@ -94,12 +96,18 @@ def slot(row: Row) -> tuple[str, ...]:
 def texts(row: Row, *columns: str) -> tuple[str, ...]:
     """These cells as text for comparing, since another program may have saved 132 as 132.0."""
     values = (row.get(column) for column in columns)
-    return tuple("" if v is None else str(v).removesuffix(".0") if type(v) is float else str(v) for v in values)
+    shown = ("" if v is None else str(v).removesuffix(".0") if type(v) is float else str(v) for v in values)
+    return tuple(composed(text).replace("\N{NO-BREAK SPACE}", " ") for text in shown)
+
+
+def composed(text: str) -> str:
+    """The text with each accent joined to its letter. Some systems save them apart."""
+    return unicodedata.normalize("NFC", text)
 
 
 def canonical(value: Json) -> str:
     """A value as JSON for comparing. 8 and 8.0 are the same, since tools that rewrite JSON confuse them."""
-    return _POINT_ZERO.sub("", json.dumps(value, sort_keys=True))
+    return _POINT_ZERO.sub("", composed(json.dumps(value, sort_keys=True, ensure_ascii=False)))
 
 
 def rounded(number: float | None) -> float | None:

@@ -43,6 +43,20 @@ def test_append_merges_under_one_header_with_no_repeats(tmp_path, cache, suffix)
     assert exported(path, "--kernel", "second") == merged[2:]
 
 
+def test_one_warning_counts_and_names_the_unchecked_winners(tmp_path, logged):
+    tune(first, "A", 1)
+    exported(tmp_path / "tuned.csv")
+    assert not logged()
+    for fn, name, sizes in (first, "A", [2]), (second, "B", range(12)):
+        kernel = autotune(Space(**{name: [1, 2]}), key=["n"], do_bench=InOrder(), check=False)(fn)
+        for n in sizes:
+            kernel(torch.ones(2), n)
+    assert len(exported(tmp_path / "tuned.csv")) == 14
+    [warning] = logged()
+    assert "13 unchecked winners" in warning and "second for 2 more signatures" in warning
+    assert warning.count("first for") == 1 and "first for (x.dtype=float32, n=2)" in warning
+
+
 def test_an_empty_cache_does_not_empty_the_file(tmp_path, cache, capsys):
     tune(first, "A", 1)
     before = exported(tmp_path / "tuned.csv")

@@ -105,6 +105,41 @@ def test_an_unusable_row_is_skipped_with_its_file_line_and_reason(ship, logged, 
     assert warning.startswith(f"{path}, line 2 is skipped") and reason in warning
 
 
+@pytest.mark.parametrize("name", ["cached", "strict"])
+@pytest.mark.parametrize("options", [{}, {"reference": None}])
+def test_a_mode_that_never_measures_serves_an_unchecked_row_with_one_warning(ship, logged, name, options):
+    path = ship(options=options, checked="none", BLOCK=4)
+    with mode(name):
+        assert chosen(**options) == chosen(**options) == 4
+    [warning] = logged()
+    assert warning.startswith("double") and "unchecked" in warning and f"{path}, line 2" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("tune", {"reference": None}),
+        ("strict", {"reference": None, "check": False}),
+        ("strict", {"configs": Space(BLOCK=BLOCKS).where(lambda BLOCK: BLOCK == 2)}),
+    ],
+)
+def test_an_unchecked_row_costs_no_warning_when_tuning_or_with_no_check_or_no_choice(ship, logged, name, options):
+    ship(options=options, checked="none")
+    before = logged()
+    with mode(name):
+        assert chosen(**options) == 2
+    assert logged() == before
+
+
+def test_an_unchecked_row_is_not_served_under_another_check_nor_before_a_checked_row(ship, monkeypatch):
+    paths = ship("checked.csv", BLOCK=1, us=9), ship(checked="none", BLOCK=4, us=1)
+    with mode("strict"):
+        with pytest.raises(TuningError):
+            chosen(rtol=0.5)
+        monkeypatch.setenv("AUTOTUNE_CONFIGS", ":".join(map(str, paths)))
+        assert chosen() == 1
+
+
 def test_rows_for_other_devices_are_passed_over_in_silence_beside_one_for_this(ship, logged, monkeypatch):
     paths = ship("other.csv", device="another", BLOCK=4, us=1), ship()
     monkeypatch.setenv("AUTOTUNE_CONFIGS", ":".join(map(str, paths)))
