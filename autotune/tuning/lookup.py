@@ -14,7 +14,7 @@ from autotune.runners.in_process import tunings_under_way
 from autotune.store.cache import Store
 from autotune.store.tuned_files.index import winners_of
 from autotune.tuning.request import Request
-from autotune.tuning.tuned_rows import usable_rows
+from autotune.tuning.tuned_rows import neighbours_config, usable_rows
 from autotune.tuning.winners import Selection, StoredWinner
 
 
@@ -149,7 +149,7 @@ def _safe_configs(request: Request, neighbours: Iterable[StoredWinner] = ()) -> 
         yield cached.best
         own = _winners_in([cached.entry] if cached.entry else [])
         for _, encoded in sorted([*own, *neighbours], key=lambda winner: distance(key, winner[0])):
-            yield request.allowed.find(encoded, config_id(encoded))
+            yield neighbours_config(encoded, request)
         yield from request.allowed
 
     unfinished = request.store.journal(key, "", is_ours=False).recovered
