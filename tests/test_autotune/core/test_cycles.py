@@ -5,9 +5,11 @@ import dataclasses
 import pytest
 import torch
 
+from autotune import Space, autotune
 from autotune.core.call import Call
 from autotune.core.fingerprint import encode
 from autotune.core.signature import KeyBuilder, hashable
+from tests.support import InOrder
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,6 +83,27 @@ def test_the_signature_of_an_argument_in_the_key_goes_by_its_content(make):
     assert encode(first) == encode(again) != encode(other)
     assert len({hashable(first), hashable(first), hashable(other)}) == 2
     assert Call((first,), {}, {"value": first}).with_own_descriptors().describe()
+
+
+@pytest.mark.parametrize("make", MAKERS)
+@pytest.mark.parametrize("use", ["plain", "key", "where", "factory"])
+def test_it_tunes_once_and_is_then_served(make, use):
+    space, timer, value, x = Space(BLOCK=[1, 2]), InOrder(), make(1), torch.arange(3.0)
+    space = space.where(lambda value: True) if use == "where" else space
+    tuned = autotune(space, key=["value"] if use == "key" else None, factory=use == "factory", do_bench=timer)
+    if use == "factory":
+        factory = tuned(lambda value, BLOCK: lambda x: x * 2)
+        kernel = lambda x, value: factory(value)(x)
+    else:
+        kernel = tuned(lambda x, value, BLOCK: x * 2)
+    assert kernel(x, value).tolist() == kernel(x, value).tolist() == [0, 2, 4] and timer.calls == 2
+
+
+def test_they_reach_a_worker():
+    kernel = autotune(Space(BLOCK=[1, 2]), key=["values"], isolate=True, warmup_iters=0, iters=1)
+    kernel = kernel(lambda x, values, BLOCK: x * values[0][1][1][0])
+    assert kernel(torch.arange(3.0), [make(2) for make in MAKERS]).tolist() == [0, 2, 4]
+    assert [trial.status for trial in kernel.report.trials] == ["ok", "ok"]
 
 
 def test_sharing_without_a_cycle_changes_nothing():
