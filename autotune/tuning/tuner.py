@@ -89,7 +89,7 @@ class Tuner:
         raise spec.failure(f"has no allowed config that builds for {call.describe()}") from error
 
     def _request(self, call: Call, signature: Mapping[str, Json], policy: Policy, **flags: Any) -> Request:
-        allowed = self.config_set.allowed(call)
+        allowed = self.config_set.allowed(call, self.spec.backend.device(call).name)
         return Request(self.spec.under(policy), policy, self.winners, call, signature, allowed, **flags)
 
     def _select(self, request: Request) -> Selection:
