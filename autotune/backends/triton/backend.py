@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -19,7 +18,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 from autotune.backends.triton.ir_access import Access, access_of
-from autotune.base import log
+from autotune.base import forks, log
 from autotune.core.call import Call, is_descriptor
 from autotune.core.config import Config
 from autotune.core.fingerprint import digest
@@ -28,7 +27,7 @@ from profiler.device import Device, device_of, triton_device
 from profiler.tensors import arrays_in
 
 # The interpreter patches `triton.language`, and keeps the program id in a global.
-_interpreter_lock = threading.RLock()
+_interpreter_lock = forks.lock()
 CONFIG_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")  # Those of `triton.Config`.
 _LAUNCH_OPTIONS = ("launch_cooperative_grid", "launch_pdl", "global_scratch_size")
 

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from autotune import Space, autotune, mode
+from autotune.backends.triton import backend
 from autotune.base import bounded, forks, progress
 from autotune.base.files import LockHeld, file_lock
 from autotune.base.patches import SharedPatch
@@ -112,7 +113,7 @@ def test_a_child_waits_for_its_parents_lease_and_takes_the_winner():
 def test_the_short_locks_are_free_in_a_child():
     kernel = add_one()
     held = [bounded._lock, policy._lock, locks._changed, locks._storages_changed, kernel.tuner.winners._lock]
-    held += [getattr(type(kernel.tuner.spec).code, "lock", forks.lock())]
+    held += [backend._interpreter_lock, getattr(type(kernel.tuner.spec).code, "lock", forks.lock())]
 
     def hold(stop):
         with contextlib.ExitStack() as stack:
@@ -121,7 +122,7 @@ def test_the_short_locks_are_free_in_a_child():
             stop()
 
     def in_child():
-        with mode("tune"):
+        with mode("tune"), backend._interpreter_lock:
             kernel(torch.ones(2))
 
     with another_thread(hold):
