@@ -82,7 +82,9 @@ def render_row(path: Path, columns: Sequence[str], row: Row) -> str:
 def render(path: Path, columns: Sequence[str], rows: Iterable[str], comments: Sequence[str] = ()) -> bytes:
     """A whole file, from the results of `render_row`."""
     if path.suffix.lower() == ".json":
-        return "\n".join([*(line for line in comments if line.startswith("//")), "[", ",\n".join(rows), "]", ""]).encode()
+        return "\n".join(
+            [*(line for line in comments if line.startswith("//")), "[", ",\n".join(rows), "]", ""]
+        ).encode()
     remarks = [line if line.startswith("#") else f"# {line}" for line in comments]
     return "\n".join([*remarks, render_row(path, columns, {name: name for name in columns}), *rows, ""]).encode()
 
