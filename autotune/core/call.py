@@ -182,8 +182,12 @@ class Callback:
         self._takes_args = not leading and not named and any(p.kind is _Kind.VAR_POSITIONAL for p in parameters)
         self._positional_only = [p.name for p in named if p.kind is _Kind.POSITIONAL_ONLY]
         self._taken = set(taken)
+        self._is_plain = not (self.takes_all or self._takes_args or self._positional_only)
+        self._name_set = set(self.names)
 
     def __call__(self, call: Call | None, values: Mapping[str, Any], *leading: Any) -> Any:
+        if self._is_plain and values.keys() >= self._name_set:  # The usual case. A filter may get millions of calls.
+            return self.fn(*leading, **{name: values[name] for name in self.names})
         chosen = {name: values[source] for name, source in self.sources(call, values).items()}
         first = [chosen.pop(name) for name in self._positional_only if name in chosen]
         if self._takes_args and call is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
@@ -210,13 +209,20 @@ class _Part:
         point, verdicts, left = self.product.point(number), self.verdicts, self.product
         if verdicts is not None:
             if verdicts[number] == _NOT_ASKED:
-                # A filter may rely on an earlier one to keep a point from it. Then all are asked below, in order.
-                with contextlib.suppress(Exception):
-                    verdicts[number] = _ACCEPTED if all(f(None, point) for f in self._fixed) else REJECTED
+                verdicts[number] = self._ask(point)
             if verdicts[number] == REJECTED:
                 return None
             left = self._rest if verdicts[number] == _ACCEPTED else left
         return Config(point) if left.accepts(point, self._call) else None
+
+    def _ask(self, point: Mapping[str, Any]) -> int:
+        try:
+            for where in self._fixed:
+                if not where(None, point):
+                    return REJECTED
+        except Exception:  # It may rely on an earlier filter to keep this point from it. So all are asked, in order.
+            return _NOT_ASKED
+        return _ACCEPTED
 
 
 class _Filtered(ConfigView):

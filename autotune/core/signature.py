@@ -16,7 +16,7 @@ from autotune.core.codegen import SCALARS, CodeBuilder, Slot
 from autotune.core.fingerprint import Json, encode
 from autotune.core.options import Bucket
 from autotune.core.toolchains import is_device_function
-from profiler.tensors import arrays_in
+from profiler.tensors import wraps_tensor
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _PLAIN = frozenset({*SCALARS, bool})
@@ -137,9 +137,29 @@ def _facts(path: str, value: Any, counts: _Counts, visits: Visits | None = None)
         elif counts is _Counts.VALUES:
             yield path, name
     elif counts < _Counts.VALUES and dataclasses.is_dataclass(value):
-        yield from _facts(path, tuple(arrays_in(value)) or None, min(counts, _Counts.SHAPES))
+        yield from _facts(path, tuple(_each_array(value)) or None, min(counts, _Counts.SHAPES))
     elif counts is _Counts.VALUES or is_device_function(value):  # A helper that is passed in is the kernel's code.
         yield path, value
+
+
+def _each_array(value: Any) -> Iterator[Any]:
+    """The tensors and arrays in a dataclass. Those in a container that it holds twice count twice, as stored."""
+    visits, pending = Visits(), [(value, False)]
+    while pending:
+        value, is_done = pending.pop()
+        if is_done:
+            visits.leave(value)
+        elif isinstance(value, _ARRAYS) or wraps_tensor(value):
+            yield value if isinstance(value, _ARRAYS) else value.base
+        elif (items := _items_in(value)) and not visits.enter(value):
+            pending += [(value, True), *((item, False) for item in reversed(items))]
+
+
+def _items_in(value: Any) -> list[Any]:
+    if isinstance(value, (tuple, list, Mapping)):
+        return list(value.values() if isinstance(value, Mapping) else value)
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(type(value)) else ()
+    return [getattr(value, field.name, None) for field in fields]
 
 
 def _dtype_of(value: Any) -> Any:

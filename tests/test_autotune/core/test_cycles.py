@@ -110,4 +110,7 @@ def test_sharing_without_a_cycle_changes_nothing():
     shared = [1, torch.ones(2)]
     assert signature([shared, {"a": shared}]) == signature([list(shared), {"a": list(shared)}])
     assert hashable([shared, shared]) == hashable([list(shared), list(shared)])
+    unkeyed = KeyBuilder(None, {}, False, lambda name: False)
+    paths = unkeyed.signature(Call((), {}, {"node": Node(0, [shared, shared])}))
+    assert list(paths) == ["node.0.dtype", "node.0.shape", "node.1.dtype", "node.1.shape"]
     assert encode([row := [1, 2], row]) == [[1, 2], [1, 2]]
