@@ -1,5 +1,6 @@
 """How two configs' values for one output compare: close, apart by rounding, or apart in a way that chance explains."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -8,12 +9,20 @@ import torch
 from profiler.closeness import difference
 from profiler.mismatch import describe
 from profiler.tensors import bits, same_bits
-from profiler.tolerance import Tolerance, chosen_tolerance, default_tolerance, mismatches, wrong_changes
+from profiler.tolerance import (
+    Tolerance,
+    chosen_tolerance,
+    default_tolerance,
+    mismatches,
+    without_garbage,
+    wrong_changes,
+)
 
 _ROUGH = 0.1
 _TIPPED = 0.001  # The share of elements that rounding may tip over a threshold, and so change entirely.
 _WIDE_RANGE = 16  # Integers that span this many values may be rounded reals.
 _OTHER_PLACES = 0.05
+_MOST_PARTS = 16  # Along a longer axis, a local error would leave the maximum as it is.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +31,7 @@ class Output:
 
     before: torch.Tensor | None  # An argument's values before a launch.
     is_updated: bool  # The kernel is known to read those values.
+    is_from_floats: bool  # Some input is of floats, so rounding may change an integer.
     rtol: float | None
     atol: float | None
     max_mismatch: float
@@ -35,44 +45,83 @@ class Output:
             return False
         if result.dtype == agreed.dtype and same_bits(result, agreed):
             return True
-        if difference(result, agreed, self.rtol, self.atol, self.max_mismatch):
+        if difference(*self._compared(result, agreed), self.rtol, self.atol, self.max_mismatch):
             return self._is_rounded_integer(result, agreed, share=10 * _TIPPED)
         return int(self._wrong_changes(result, agreed).sum()) <= self.max_mismatch * result.numel()
 
     def is_near(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether rounding could explain the difference, in a kernel that computes in low precision."""
-        if result.shape != agreed.shape:
-            return False
-        disputed = self.disputed(result, agreed)
-        is_few = int(disputed.sum()) <= max(self.max_mismatch, _TIPPED) * int(self._written(agreed).sum())
-        return is_few and not (disputed & (~self._written(result) | (result != result))).any()
+        return result.shape == agreed.shape and self._is_few(self._disputed(result, agreed), result, agreed)
 
-    def disputed(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
-        """A mask of the elements that differ by more than rounding."""
+    def is_tipped(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
+        """Whether the only differences are those of a value that rounding tipped over a threshold."""
         if self._is_rounded_integer(result, agreed, share=0.75):
-            return torch.zeros_like(result, dtype=torch.bool)
-        usual = default_tolerance(result.dtype, on_gpu=result.is_cuda)
-        left_out = mismatches(result, agreed, usual) & ~self._written(result)
-        return mismatches(result, agreed, self._rough(result)) | left_out | self._wrong_changes(result, agreed)
+            return True
+        return self._is_few(self.errors(result, agreed) != 0, result, agreed)
+
+    def errors(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
+        """The `difference` where an element is not close, and elsewhere zero."""
+        wrong = mismatches(*self._compared(result, agreed), self._tolerance(result)) | self._wrong_changes(
+            result, agreed
+        )
+        return self.difference(result, agreed).where(wrong, 0.0)
+
+    def difference(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
+        """The result less the answer, or 1 where they differ and that says nothing."""
+        gap = (result.double() - agreed.double()).nan_to_num(0.0, 0.0, 0.0)
+        return gap.where(gap != 0, (bits(result) != bits(agreed.to(result.dtype))).double())
+
+    def odd_elements(self, result: torch.Tensor, agreed: torch.Tensor) -> list[int]:
+        """The flat indices of the last and the first element whose errors are among the larger ones."""
+        errors = self.errors(result, agreed).abs().flatten()
+        larger = (errors >= errors[errors > 0].median().nan_to_num(0.0)).nonzero()
+        return list(dict.fromkeys([int(larger[-1]), int(larger[0])]))
+
+    def relative_error(self, result: torch.Tensor, agreed: torch.Tensor) -> float:
+        size = torch.linalg.vector_norm(self.written_values(agreed).nan_to_num(0.0, 0.0, 0.0))
+        return float(torch.linalg.vector_norm(self.errors(result, agreed)) / size)
 
     def describe(self, result: torch.Tensor, agreed: torch.Tensor) -> str:
-        if mismatches(result, agreed, self._rough(result)).any():
-            return describe(result, agreed, self._rough(result))
-        return f"{int(self.disputed(result, agreed).sum())} of {result.numel()} elements get another update, or none"
+        if mismatches(*(pair := self._compared(result, agreed)), self._tolerance(result)).any():
+            return describe(*pair, self._tolerance(result))
+        wrong = int(self.errors(result, agreed).count_nonzero())
+        return (
+            difference(*pair, self.rtol, self.atol, 0.0) or f"{wrong} of {result.numel()} elements get another update"
+        )
 
     def only_writes_more(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result differs only where `agreed` has no answer: in padding, or where `agreed` overflowed."""
-        has_answer = self._written(agreed) & (agreed == agreed)
-        return not (self.disputed(result, agreed) & has_answer).any()
+        return not self.errors(result, agreed).where(self._written(agreed) & (agreed == agreed), 0.0).any()
+
+    def destroys(self, result: torch.Tensor, agreed: torch.Tensor, is_unusual: bool) -> bool:
+        """Whether the extra writes change data: by updating it, or, if that `is_unusual`, by replacing it."""
+        extra = (self.errors(result, agreed) != 0) & ~self._written(agreed)
+        return self.before is not None and (self.is_updated or is_unusual) and bool((extra & (self.before != 0)).any())
 
     def has_other_values(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result differs in what it writes, and not just in what it leaves out."""
-        return bool((self.disputed(result, agreed) & self._written(result) & (result != 0)).any())
+        both = self._written(result) & self._written(agreed) & (result != 0)
+        is_elsewhere = (self._written(result) & ~self._written(agreed)).any() and (self._written(agreed) & ~both).any()
+        return bool(is_elsewhere or self.errors(result, agreed).where(both, 0.0).any())
 
     def writes_elsewhere(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result has other values in another set of places."""
         ours, theirs = self._written(result), self._written(agreed)
-        return self.has_other_values(result, agreed) and int((ours != theirs).sum()) > _OTHER_PLACES * int(theirs.sum())
+        is_moved = int((ours != theirs).sum()) > _OTHER_PLACES * int(theirs.sum())
+        return is_moved and self.has_other_values(result, agreed)
+
+    def reduces_alike(self, result: torch.Tensor, agreed: torch.Tensor, *, is_split: bool) -> bool:
+        """Whether two different results could be partial results of one sum, maximum, minimum or log-sum-exp."""
+        ours, theirs = self.written_values(result), self.written_values(agreed)
+        if not self.has_other_values(result, agreed) or is_permutation(ours, theirs, result.dtype):
+            return False
+        if _reduce_alike(ours, theirs):
+            return True
+        parts = [each.double().where(self._written(each) & (each == each), -math.inf) for each in (result, agreed)]
+        # One equal maximum says little, unless probes have shown that the input `is_split` otherwise.
+        most = min(_MOST_PARTS, result.numel() // (1 if is_split else 4))
+        axes = [axis for axis, size in enumerate(result.shape) if 1 < size <= most]
+        return result.is_floating_point() and any(torch.equal(*(each.amax(axis) for each in parts)) for axis in axes)
 
     def written_values(self, result: torch.Tensor) -> torch.Tensor:
         # As bits, since CUDA cannot index uint16, uint32 or uint64.
@@ -83,23 +132,37 @@ class Output:
             return torch.ones_like(result, dtype=torch.bool)
         return (bits(result) != bits(self.before)) & (result != self.before)  # Each misjudges one of NaN and -0.0.
 
-    def _rough(self, result: torch.Tensor) -> Tolerance:
-        usual = default_tolerance(result.dtype, on_gpu=result.is_cuda)
-        rough = Tolerance(relative=max(_ROUGH, usual.relative), absolute=usual.absolute)
-        return chosen_tolerance(self.rtol, self.atol) or (rough if result.is_floating_point() else usual)
+    def _compared(self, result: torch.Tensor, agreed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return (result, agreed) if self.before is None else without_garbage(result, agreed, self.before)
+
+    def _is_few(self, wrong: torch.Tensor, result: torch.Tensor, agreed: torch.Tensor) -> bool:
+        share = max(self.max_mismatch, _TIPPED * self.is_from_floats)
+        is_few = int(wrong.sum()) <= share * int(self._written(agreed).sum())
+        return is_few and not (wrong & (~self._written(result) | (result != result))).any()
+
+    def _disputed(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
+        if self._is_rounded_integer(result, agreed, share=0.75):
+            return torch.zeros_like(result, dtype=torch.bool)
+        pair, close = self._compared(result, agreed), self._tolerance(result)
+        is_rough = result.is_floating_point() and self.rtol is None and self.atol is None
+        rough = dataclasses.replace(close, relative=max(_ROUGH, close.relative)) if is_rough else close
+        one_sided = mismatches(*pair, close) & (self._written(result) != self._written(agreed))
+        return mismatches(*pair, rough) | one_sided | self._wrong_changes(result, agreed)
+
+    def _tolerance(self, result: torch.Tensor) -> Tolerance:
+        return chosen_tolerance(self.rtol, self.atol) or default_tolerance(result.dtype, on_gpu=result.is_cuda)
 
     def _wrong_changes(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
-        before, has_tolerance = self.before, chosen_tolerance(self.rtol, self.atol) is not None
+        before, is_default = self.before, self.rtol is None and self.atol is None
+        is_comparable = is_default and result.is_floating_point() and getattr(before, "shape", None) == result.shape
         # If the argument already held the answer, the change is only rounding error.
-        if before is None or has_tolerance or not result.is_floating_point() or before.shape != result.shape:
-            return result.new_zeros((), dtype=torch.bool)
-        if not self.is_updated and not difference(agreed, before, None, None, 0.0):
-            return result.new_zeros((), dtype=torch.bool)
-        return wrong_changes(result, agreed, before)
+        if before is not None and is_comparable and (self.is_updated or difference(agreed, before, None, None, 0.0)):
+            return wrong_changes(result, agreed, before)
+        return result.new_zeros((), dtype=torch.bool)
 
     def _is_rounded_integer(self, result: torch.Tensor, agreed: torch.Tensor, share: float) -> bool:
         """Whether integers of a wide range are off by one, in at most this share of their elements."""
-        if result.is_floating_point() or chosen_tolerance(self.rtol, self.atol):
+        if result.is_floating_point() or not self.is_from_floats or chosen_tolerance(self.rtol, self.atol):
             return False
         values = self.written_values(agreed)
         if not values.numel() or values.max() - values.min() < _WIDE_RANGE:
@@ -114,8 +177,7 @@ def is_permutation(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype
     return first.shape == second.shape and not mismatches(first.sort().values, second.sort().values, tolerance).any()
 
 
-def reduce_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two lists could be partial results of one sum, maximum, minimum or log-sum-exp."""
+def _reduce_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     first, second = first[first.isfinite()], second[second.isfinite()]
     if not first.numel() or not second.numel():
         return False
@@ -140,7 +202,7 @@ def same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def picks_equal_values(result: torch.Tensor, agreed: torch.Tensor, source: torch.Tensor) -> bool:
-    """Whether two results are indices along an axis of `source` that pick equal values, and so break ties otherwise."""
+    """Whether two results are indices of the least or greatest values along an axis, and differ only in ties."""
     if result.dtype not in (torch.int32, torch.int64) or not source.numel():
         return False
     first, second = (indices.long().to(source.device) for indices in (result, agreed))
@@ -148,8 +210,9 @@ def picks_equal_values(result: torch.Tensor, agreed: torch.Tensor, source: torch
         rows = source.movedim(axis, -1).reshape(-1, size)
         is_in_range = all(indices.min() >= 0 and indices.max() < size for indices in (first, second))
         if is_in_range and first.numel() % len(rows) == 0 and size > 2:
-            ours, theirs = (bits(rows).gather(1, indices.reshape(len(rows), -1)) for indices in (first, second))
-            is_distinct = bool(first.reshape(len(rows), -1).sort().values.diff().all())
-            if torch.equal(ours, theirs) and is_distinct:
-                return True
+            ours, theirs = (rows.double().gather(1, each.reshape(len(rows), -1)) for each in (first, second))
+            picked, ordered = ours.sort().values, rows.double().sort().values
+            ends = ordered[:, : picked.shape[1]], ordered[:, -picked.shape[1] :]
+            if torch.equal(ours, theirs) and any(torch.equal(picked, end) for end in ends):
+                return bool(first.reshape(len(rows), -1).sort().values.diff().all())
     return False

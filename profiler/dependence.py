@@ -4,23 +4,28 @@ Two configs that give different answers may both be right, if they divide the wo
 elements that depend on inputs that the other's do not. A config that depends on an input nowhere has skipped it.
 """
 
+from __future__ import annotations
+
 import bisect
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from profiler.tensors import bits
-from profiler.tolerance import Tolerance, mismatches
+from profiler.tolerance import Tolerance, mismatches, rms
 
 Results = Mapping[str, torch.Tensor]
 Run = Callable[[Results], Results]  # Launches a config with these values for some inputs, and returns its outputs.
 
-_JITTER = 1 / 32
+_JITTER = 1 / 64
+_RUN_SAMPLES = 8
+_QUANTISED = 4  # Integers that are usually larger than this may be rounded reals, so a change by one says little.
 _ROUNDING_STEPS = 4  # A smaller change in one config may have been rounded away in another.
 _LARGE_CHANGE = 2.0**-7  # This one shows even in a config that computes in bfloat16.
 
@@ -33,11 +38,15 @@ class ProbeFailed(Exception):
 class Skipped:
     """An input element that one config uses, and on which no output of another config depends."""
 
-    input: str
-    index: tuple[int, ...]
+    probe: Probe
+    index: int
     is_certain: bool  # The first config responds to a rise and to a fall. A maximum would respond to only one.
-    stop: int | None  # Where the other config stops along some axis, if it uses the start of that axis.
-    extent: int  # How far the first config is known to go along that axis.
+    stop: int | None = None  # Where the other config stops along some axis, if it uses the start of that axis.
+    extent: int = 0  # How far the first config is known to go along that axis.
+    is_long: bool = False  # Samples show an unbroken run on each side of `stop`, which dropout would not give.
+
+    def __str__(self) -> str:
+        return f"{self.probe.name}{self.probe.position(self.index)}"
 
 
 @dataclass
@@ -53,16 +62,25 @@ class Findings:
         return set.intersection(*self.only_in.values()) if len(self.only_in) == 2 else set()
 
 
+class _Plain(NamedTuple):
+    """An output with the input unaltered."""
+
+    value: torch.Tensor
+    noise: float  # The most that an element differs between two runs.
+    size: float  # The root mean square of the elements that depend on the input.
+
+
 class Probe:
     """Alters one input. Every value that it makes lies between the input's least and greatest, so is as valid."""
 
     def __init__(self, name: str, values: torch.Tensor) -> None:
         self.name, self._values = name, values
-        self._plain: dict[Run, tuple[Results, dict[str, float]]] = {}
+        self._last_used: dict[Run, int | None] = {}
+        self._plain: dict[Run, dict[str, _Plain]] = {}
 
-    def jittered(self) -> torch.Tensor:
+    def jittered(self, seed: int) -> torch.Tensor:
         """The input with a little noise, which breaks ties."""
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         noise = torch.rand(self._values.shape, generator=generator, device="cpu").to(self._values.device)
         low, high = self._range
         return self._values.float().lerp(low + (high - low) * noise, _JITTER).to(self._values.dtype)
@@ -74,20 +92,32 @@ class Probe:
     def size(self) -> int:
         return self._values.numel()
 
-    def forget(self, run: Run) -> None:
-        self._plain.pop(run, None)
+    def position(self, index: int) -> list[int]:
+        return [int(at) for at in np.unravel_index(index, self._values.shape)]
 
-    def test_element(self, runs: tuple[Run, Run], index: int, findings: Findings) -> None:
-        """Record whether one of two configs skips this element."""
+    def forget_all_but(self, kept: Run) -> None:
+        self._plain = {run: plain for run, plain in self._plain.items() if run is kept}
+
+    def uses(self, run: Run, index: int) -> bool:
+        """Whether any output of a config depends on one element."""
+        return any(_any(self._changes(run, index, index + 1, to)) for to in self._range)
+
+    def test_last_used(self, runs: tuple[Run, Run], findings: Findings) -> None:
+        """Record whether one of two configs stops before the last element that the other uses."""
+        theirs = self._edge(runs[1], None, 0, is_end=1, guess=self._last_used.get(runs[1], self.size))
+        ours = self._edge(runs[0], None, 0, is_end=1, guess=theirs)
+        self._last_used[runs[1]] = theirs
+        if ours != theirs:
+            self._test_element(runs, max(ours or 0, theirs or 0) - 1, findings)
+
+    def _test_element(self, runs: tuple[Run, Run], index: int, findings: Findings) -> None:
         for user, other in runs, runs[::-1]:
-            if other not in findings.skipped_by and not self._uses(other, index):
+            if other not in findings.skipped_by and not self.uses(other, index):
                 responses = [_any(self._changes(user, index, index + 1, to, _LARGE_CHANGE)) for to in self._range]
                 if any(responses):
-                    position = tuple(map(int, np.unravel_index(index, self._values.shape)))
-                    stop, extent = self._stop(other, position)
-                    findings.skipped_by[other] = Skipped(self.name, position, all(responses), stop, extent)
+                    findings.skipped_by[other] = Skipped(self, index, all(responses), *self._stop(other, index))
 
-    def test_edges(self, runs: tuple[Run, Run], output: str, element: int, findings: Findings) -> Iterator[None]:
+    def test_edges(self, runs: tuple[Run, Run], output: str, element: int, findings: Findings) -> Iterator[bool]:
         """Compare two configs at the ends of the input range that an output element depends on. Yields after each."""
         for is_end in 0, 1:
             previous = None
@@ -98,8 +128,8 @@ class Probe:
                     previous, inside = edge, edge - is_end
                     for start, stop in (0, edge), (edge, self.size), (inside, inside + 1):
                         self._test_range(runs, start, stop, findings)
-                    self.test_element(runs, inside, findings)
-                    yield
+                    self._test_element(runs, inside, findings)
+                    yield True
 
     def _test_range(self, runs: tuple[Run, Run], start: int, stop: int, findings: Findings) -> None:
         slight, clear = {}, {}
@@ -112,14 +142,15 @@ class Probe:
                 if theirs is None or theirs.shape != ours.shape or (ours & ~theirs).any():
                     findings.only_in.setdefault(run, set()).add(name)
 
-    def _edge(self, run: Run, output: str, element: int, is_end: int, guess: int | None) -> int | None:
-        """The start, or the end, of the range of the flattened input that an output element depends on."""
+    def _edge(self, run: Run, output: str | None, element: int, is_end: int, guess: int | None) -> int | None:
+        """The start or end of the range of the flattened input that an output element, or any output, depends on."""
 
         @functools.cache
         def is_past(edge: int) -> bool:
             changes = self._changes(run, edge, self.size) if is_end else self._changes(run, 0, edge + 1)
-            responds = output in changes and bool(changes[output].flatten()[element : element + 1].any())
-            return responds != bool(is_end)
+            if output is not None:
+                changes = {output: changes[output].flatten()[element : element + 1]} if output in changes else {}
+            return _any(changes) != bool(is_end)
 
         if guess is not None and is_past(guess) and not is_past(guess - 1):
             return guess
@@ -127,19 +158,22 @@ class Probe:
             return None
         return bisect.bisect_left(range(self.size), True, key=is_past)
 
-    def _stop(self, run: Run, position: tuple[int, ...]) -> tuple[int | None, int]:
-        for axis in reversed(range(len(position))):
+    def _stop(self, run: Run, index: int) -> tuple[int | None, int, bool]:
+        position = self.position(index)
+        for axis, last in reversed(list(enumerate(position))):
 
             def skips(at: int, axis: int = axis) -> bool:
-                index = np.ravel_multi_index((*position[:axis], at, *position[axis + 1 :]), self._values.shape)
-                return not self._uses(run, int(index))
+                return not self.uses(run, index + (at - position[axis]) * math.prod(self._values.shape[axis + 1 :]))
 
-            if position[axis] and not skips(0):
-                return bisect.bisect_left(range(position[axis]), True, key=skips), position[axis] + 1
-        return None, 0
-
-    def _uses(self, run: Run, index: int) -> bool:
-        return any(_any(self._changes(run, index, index + 1, to)) for to in self._range)
+            if last and not skips(0):
+                stop = bisect.bisect_left(range(last), True, key=skips)
+                near = range(stop - _RUN_SAMPLES, stop + _RUN_SAMPLES)
+                return (
+                    stop,
+                    last + 1,
+                    near[0] >= 0 and near[-1] <= last and all(skips(at) == (at >= stop) for at in near),
+                )
+        return None, 0, False
 
     def _changes(
         self, run: Run, start: int, stop: int, to: float | None = None, relative: float | None = None
@@ -150,28 +184,31 @@ class Probe:
         """Run a config with a range of elements set to one value, or to the least and greatest in turn."""
         if run not in self._plain:
             plain = {name: result.clone() for name, result in run({self.name: self._base}).items()}
-            again = run({self.name: self._base})
-            self._plain[run] = (
-                plain,
-                {name: _ROUNDING_STEPS * _distance(plain[name], again.get(name)) for name in plain},
-            )
+            noise = {name: _distance(plain.get(name), again) for name, again in run({self.name: self._base}).items()}
+            altered = run({self.name: self._altered(0, self.size)})
+            self._plain[run] = {n: _Plain(plain[n], noise.get(n, 0.0), _size(plain[n], altered.get(n))) for n in plain}
+        return run({self.name: self._altered(start, stop, to)})
+
+    def _altered(self, start: int, stop: int, to: float | None = None) -> torch.Tensor:
         values = self._base.clone()
         for parity, value in enumerate(self._range):
             values.view(-1)[start + (start + parity) % 2 : stop : 2] = value if to is None else to
-        return run({self.name: values})
+        return values
 
     def _compare(self, run: Run, results: Results, relative: float | None = None) -> dict[str, torch.Tensor]:
         """For each output, the elements that have changed: at all, or by more than rounding and `relative`."""
-        plain, noise = self._plain[run]
         changes = {}
         for name, result in results.items():
-            if name not in plain or plain[name].shape != result.shape:
+            if (plain := self._plain[run].get(name)) is None or plain.value.shape != result.shape:
                 changes[name] = torch.ones_like(result, dtype=torch.bool)
                 continue
-            bound = 0.0
+            share, least = 0.0, _ROUNDING_STEPS * plain.noise
             if relative is not None and result.is_floating_point():
-                bound = max(relative, _ROUNDING_STEPS * torch.finfo(result.dtype).eps)
-            changes[name] = mismatches(result, plain[name], Tolerance(relative=bound, absolute=noise[name]))
+                share = max(relative, _ROUNDING_STEPS * torch.finfo(result.dtype).eps)
+                least += share * plain.size
+            elif relative is not None and plain.size > _QUANTISED:
+                least += 1
+            changes[name] = mismatches(result, plain.value, Tolerance(relative=share, absolute=least, scaled=False))
         return changes
 
     @functools.cached_property
@@ -190,8 +227,14 @@ def _any(masks: Mapping[str, torch.Tensor]) -> bool:
     return any(mask.any() for mask in masks.values())
 
 
-def _distance(first: torch.Tensor, second: torch.Tensor | None) -> float:
-    if second is None or first.shape != second.shape:
+def _size(plain: torch.Tensor, altered: torch.Tensor | None) -> float:
+    if altered is None or altered.shape != plain.shape or not (changed := bits(plain) != bits(altered)).any():
+        return 0.0
+    return rms(bits(plain)[changed].view(plain.dtype))
+
+
+def _distance(first: torch.Tensor | None, second: torch.Tensor) -> float:
+    if first is None or first.shape != second.shape:
         return math.inf
     if torch.equal(bits(first), bits(second)):
         return 0.0

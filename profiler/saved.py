@@ -46,19 +46,23 @@ class Region:
         return None if (storage := self._storage()) is None else place_of(storage, self._start, self._stop)
 
     def live(self) -> torch.Tensor:
-        if (storage := self._storage()).nbytes() < self._storage_bytes:  # A hook has freed it, as FSDP does.
-            storage.resize_(self._storage_bytes)
-        view = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        view = torch.empty(0, dtype=torch.uint8, device=(storage := self._allocated()).device)
         return view.set_(storage, self._start, (self._stop - self._start,), (1,))
 
     def changed(self) -> bool:
         return not same_bits(self.live(), self.saved)
 
     def restore(self, live: torch.Tensor | None = None) -> None:
+        self._allocated()
         live = self.live() if live is None else live
         if self.saved.device != live.device and torch.cuda.is_current_stream_capturing():
             raise torch.OutOfMemoryError("a graph cannot restore an argument whose copy had no room on the GPU")
         live.copy_(self.saved)
+
+    def _allocated(self) -> Any:
+        if (storage := self._storage()).nbytes() < self._storage_bytes:  # A hook has freed it, as FSDP does.
+            storage.resize_(self._storage_bytes)
+        return storage
 
 
 class Attributes:

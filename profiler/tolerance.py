@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from profiler.tensors import Block, blocks
+from profiler.tensors import Block, bits, blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Tolerance:
 _from_gpu = contextvars.ContextVar("from_gpu", default=False)
 _MASK_VALUE = -1e4
 _CHANGE_TOLERANCE = 0.1
+_GARBAGE_FACTOR = 100.0
 # A comparison holds two widened blocks and a few masks. GPU blocks are large, since each operation is a launch.
 # Host blocks are small, since the host's allocator is slow to reuse what each block has freed.
 _GPU_BLOCK_BYTES, _HOST_BLOCK_ELEMENTS = 32 << 20, 1 << 18
@@ -132,6 +133,24 @@ def wrong_changes(out: torch.Tensor, ref: torch.Tensor, before: torch.Tensor) ->
         rounding = start.abs_().mul_(2 * torch.finfo(out.dtype).eps).add_(torch.finfo(out.dtype).smallest_normal)
         mask[block] = error > bound.add_(rounding)
     return mask
+
+
+def without_garbage(out: torch.Tensor, ref: torch.Tensor, before: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """An output and its reference, with ordinary values in place of huge ones that neither of them wrote.
+
+    The tolerance follows the scale of the reference, so leftovers from `torch.empty` would let anything pass.
+    """
+    if not out.is_floating_point() or not out.shape == ref.shape == before.shape or out.dtype != ref.dtype:
+        return out, ref
+    if (scale := rms(ref)) < _GARBAGE_FACTOR:
+        return out, ref
+    ref, before = ref.to(out.device), before.to(out.device)
+    if not (written := bits(ref) != bits(before)).any():
+        return out, ref
+    if _GARBAGE_FACTOR * (usual := rms(bits(ref)[written].view(ref.dtype))) > scale:
+        return out, ref
+    written |= bits(out) != bits(before)
+    return out.where(written, usual), ref.where(written, usual)
 
 
 def is_blank(tensor: torch.Tensor) -> bool:

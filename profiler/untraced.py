@@ -1,6 +1,7 @@
 """Keeps `torch.compile` out of the tuner, whose lookups and trials must really run."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
@@ -25,3 +26,9 @@ def untraced(fn: _Function) -> _Function:
             codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
             eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
     return fn
+
+
+def graphs_compiled() -> int:
+    """How many graphs `torch.compile` has made in this process. Asking does not import it."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))

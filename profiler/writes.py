@@ -36,12 +36,10 @@ class WriteTracker(TorchDispatchMode):
 
     def __enter__(self) -> None:
         _push_mode(self)  # The base class would also set process-wide flags, which two threads could leave set.
-        if self._follows_addresses:
-            self._watcher = _AddressWatcher(self).__enter__()  # type: ignore[no-untyped-call]
+        self._watcher = _AddressWatcher(self).__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: object) -> None:
-        if self._follows_addresses:
-            vars(self).pop("_watcher").__exit__(*error)
+        vars(self).pop("_watcher").__exit__(*error)
         _pop_mode()
 
     @classmethod

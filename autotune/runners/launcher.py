@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -28,6 +27,7 @@ from profiler.device import Device
 from profiler.poison import poisoning_new_tensors
 from profiler.snapshot import Snapshot
 from profiler.tensors import holds_arrays, leaves_in, map_arrays, memory_of, shares_memory
+from profiler.untraced import graphs_compiled
 from profiler.writes import WriteTracker
 
 # How far outside a view writes are looked for. A kernel that means to write far away does so under every config,
@@ -48,6 +48,7 @@ class LoadedConfig:
     saved: list[str] = field(default_factory=list)  # The arguments that the config may write.
     written: list[str] = field(default_factory=list)  # The arguments written, by its IR or by observation.
     is_contained: bool = False  # Every write is known and will be undone, so the config may run on altered inputs.
+    uses_torch_compile: bool = False
 
     def memory(self, names: Iterable[str]) -> list[torch.Tensor]:
         return memory_of([self.call.named[name] for name in names])
@@ -167,12 +168,12 @@ class TrialLauncher:
     def first_run(self, loaded: LoadedConfig) -> Any:
         """Run a config that was just admitted, record what it writes, and return its result."""
         compiled, named, snapshot = loaded.compiled, loaded.call.named, self.snapshot
-        tracker = WriteTracker(snapshot, follows_addresses=True)
+        tracker, graphs = WriteTracker(snapshot, follows_addresses=True), graphs_compiled()
         with snapshot.keeping_changes():
             snapshot.save_margins_in_case(loaded.memory(loaded.saved), self._margin_bytes)
             snapshot.save_objects()
             result = self._launch(loaded, lambda: None, tracker)
-        self._margin_bytes = _LATER_MARGIN_BYTES
+        self._margin_bytes, loaded.uses_torch_compile = _LATER_MARGIN_BYTES, graphs_compiled() != graphs
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.
         maybe = [name for name in loaded.saved if compiled.writes is None or name in compiled.writes]
         changed = {name for name in maybe if snapshot.changed(named[name])}
@@ -211,7 +212,7 @@ class TrialLauncher:
 
     def timed_task(self, loaded: LoadedConfig) -> Task:
         """The task to time for a config. Before each run it restores the arguments that are both read and written."""
-        if loaded.compiled.allocates and "torch._dynamo" in sys.modules:
+        if loaded.uses_torch_compile:
             # Outside the torch modes of checked runs, torch.compile compiles again. That must not be timed.
             self.reset(loaded)
             self.attempt(loaded.config, self._task(loaded, restore=lambda: None))
@@ -220,12 +221,11 @@ class TrialLauncher:
         read = [value for name, value in named.items() if reads is None or name in reads]
         updated = [name for name in (*loaded.written, *writes) if shares_memory(named.get(name), read)]
         state = loaded.memory(name for name in loaded.saved if name in (*self._options.restore_value, *updated))
-        restore, zeroed = self.snapshot.restorer(state, arguments=named), loaded.memory(self._zeroed)
+        restore = self.snapshot.restorer(state, arguments=named)
 
         def reset() -> None:
             restore()
-            for tensor in zeroed:
-                tensor.zero_()
+            self._zero(loaded)
 
         return self._task(loaded, reset)
 

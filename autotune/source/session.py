@@ -81,7 +81,7 @@ def tune_source(
         folder=os.getcwd(),
         check_signals=signals.check,
     )
-    size = sum(1 for _ in zip(range(budget + 1), allowed, strict=False))
+    size = sum(1 for _ in zip(range(budget + 1), _allowed_by(space), strict=False))
     if size == 0:
         raise ValueError("where allows none of the candidates")
 

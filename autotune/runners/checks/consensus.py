@@ -15,7 +15,8 @@ from autotune.runners.checks.inputs import Inputs
 from autotune.runners.checks.outputs import Outputs, holds_numbers
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.agreement import Output
-from profiler.consensus import Context, Verdict, Vote, Voter
+from profiler.ballots import Context, Verdict, Voter
+from profiler.consensus import Vote
 from profiler.device import Gpu
 from profiler.tensors import holds_arrays, map_arrays
 from profiler.tolerance import gpu_tolerances
@@ -54,9 +55,10 @@ class ConsensusCheck(Check):
         """Judge new configs by the first configs' vote, since a search could give a fast, wrong answer a majority."""
         if self._vote is not None and any(answer.is_majority for answer in self._vote.answers.values()):
             with self._tolerances():
-                verdicts = {loaded: self._vote.judge(self._voter(loaded)) for loaded in fresh}
-            is_overturned = any(verdict.refuted for verdict in verdicts.values())
-            return self._hold_vote(configs) if is_overturned else self._objections(verdicts)
+                verdicts = {voter: self._vote.judge(voter) for voter in map(self._voter, fresh)}
+            if any(verdict.rejected.keys() - {voter} for voter, verdict in verdicts.items()):  # The first were wrong.
+                return self._hold_vote(configs)
+            return self._objections(dict(zip(fresh, verdicts.values(), strict=True)))
         votes = sum(self._vote_weights.get(loaded.config.id, 1) for loaded in configs)
         return self._hold_vote(configs) if votes >= _QUORUM and len(configs) <= _LAST_EARLY_VOTE else {}
 
@@ -73,8 +75,10 @@ class ConsensusCheck(Check):
                 if verdict.doubt:
                     self._verdicts[winner] = verdict
         if self._vote is not None and self._inputs is not None:
-            has_data = holds_arrays(winner.call.named) and not self._vote.answers
-            reason = "no config changed any output" if has_data else self._inputs.why_no_check(winner)
+            # A kernel that writes through a table of pointers has had a warning of its own.
+            is_idle = not self._vote.answers and not winner.compiled.writes_indirectly
+            reason = self._inputs.why_no_check(winner) if self._vote.answers else None
+            reason = "no config changed any output" if is_idle and holds_arrays(winner.call.named) else reason
             if reason:
                 self._can_fail, self.recheck_on = False, self._inputs.placeholders()
                 warn_unchecked(self._launcher, reason)
@@ -106,9 +110,11 @@ class ConsensusCheck(Check):
         inputs = self._inputs = Inputs(launcher, self._outputs, first, self._read_outputs)
         self._outputs.poisoner.apply()
         before = map_arrays(launcher.offloader.clone, self._outputs.tensors(first, self._names(first)))
-        updated, tolerance = self._outputs.updated(first), {name: getattr(options, name) for name in _TOLERANCE}
+        updated, settings = self._outputs.updated(first), {name: getattr(options, name) for name in _TOLERANCE}
+        data = inputs.read_only.values() or inputs.tensors.values()
+        settings["is_from_floats"] = not data or any(tensor.is_floating_point() for tensor in data)
         return Context(
-            output=lambda name: Output(before=before.get(name), is_updated=name in updated, **tolerance),
+            output=lambda name: Output(before=before.get(name), is_updated=name in updated, **settings),
             inputs=inputs.read_only,
             probes=functools.cache(lambda: inputs.probes(configs)),
             lengths=lambda: inputs.lengths,
@@ -131,7 +137,7 @@ class ConsensusCheck(Check):
         return self._outputs.results(loaded, self._names(loaded), result if self._returns else None)
 
     def _objections(self, verdicts: Mapping[LoadedConfig, Verdict]) -> dict[LoadedConfig, str]:
-        objections = {loaded: verdict.objection for loaded, verdict in verdicts.items() if verdict.objection}
+        objections = {loaded: why for loaded, verdict in verdicts.items() for why in verdict.rejected.values()}
         if objections and not self._has_warned:
             self._has_warned = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1

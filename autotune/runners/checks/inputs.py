@@ -16,10 +16,10 @@ from autotune.runners.checks.outputs import Outputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.dependence import Probe, ProbeFailed, Results
 from profiler.poison import can_poison
-from profiler.tensors import bits, is_constant, leaves_in, memory_of, shares_memory
+from profiler.tensors import bits, is_constant, leaves_in, memory_of, same_bits, shares_memory
 from profiler.tolerance import is_blank
 
-_MOST_PROBED, _LARGEST_STORAGE_BYTES, _PROBING_SECONDS = 4, 1 << 30, 30.0
+_MOST_PROBED, _LARGEST_STORAGE_BYTES, _PROBING_SECONDS = 4, 1 << 30, 60.0
 _MOST_LENGTHS = 256  # An integer tensor of more elements is not taken for a list of lengths.
 
 
@@ -92,7 +92,7 @@ class Inputs:
         blank = [name for name, tensor in data.items() if is_blank(self._launcher.offloader.beside_copies(tensor))]
         if has_no_values and outputs and self.tensors:
             return "the outputs hold only zeros or NaN"
-        if not blank or not (self.read_only or is_uniform):
+        if not blank or not (self.read_only or (is_uniform and self._reads(winner, blank[0]))):
             return None
         if len(blank) < len(data):  # A bias of zeros is no matter, but a factor of zeros hides the other inputs.
             is_hiding = blank[0] == next(iter(data))
@@ -102,6 +102,16 @@ class Inputs:
             if not is_hiding:
                 return None
         return f"{blank[0]} holds only zeros or NaN"
+
+    def _reads(self, loaded: LoadedConfig, name: str) -> bool:
+        """Whether a config is seen to read an argument that it also writes, and that holds zeros."""
+        if loaded.compiled.reads is not None or not loaded.is_contained:
+            return loaded.compiled.reads is not None
+        plain = {label: result.clone() for label, result in self.run(loaded, {}).items()}
+        with contextlib.suppress(ConfigFailed):
+            results = self._read_outputs(loaded, self._launcher.run(loaded, lambda: self.tensors[name].fill_(1)))
+            return not all(label in results and same_bits(results[label], plain[label]) for label in plain)
+        return True
 
     def placeholders(self) -> tuple[str, ...]:
         """The inputs whose values look like those of a warm-up call."""

@@ -29,7 +29,7 @@ from profiler.tensors import (
     to_host,
     wraps_tensor,
 )
-from profiler.tolerance import chosen_tolerance, gpu_tolerances, wrong_changes
+from profiler.tolerance import chosen_tolerance, gpu_tolerances, without_garbage, wrong_changes
 
 _NOT_YET: Any = object()
 _Move = Callable[[Any], Any]  # Puts the tensors in a value where a check is to run.
@@ -169,16 +169,21 @@ class ExplicitCheck(Check):
             self._compare_changes(loaded, *self._comparable(out), move)
 
     def _compare_changes(self, loaded: LoadedConfig, out: Any, expected: Any, move: _Move) -> None:
-        """Compare the updates of in-place arguments, since a small step is within the tolerance of the values."""
+        """Compare only what was written. The tolerance of the values would hide a small step, or be set by garbage."""
         updated = loaded.memory(self._outputs.updated(loaded) & loaded.call.named.keys())
-        is_compared = False
+        allowed, is_compared = self._options.max_mismatch, False
         for path, got, wanted in pairs(out, expected, ""):
-            for view in memory_of(got) if shares_memory(got, updated) else ():
+            for view in memory_of(got) if shares_memory(got, loaded.call.named) else ():
                 before, wanted = self._launcher.snapshot.original(view), as_tensor(wanted)
                 if before is None or not view.is_floating_point() or view.shape != wanted.shape:
                     continue
-                wrong, is_compared = int(wrong_changes(move(view), wanted, before).sum()), True
-                if wrong > self._options.max_mismatch * view.numel():
+                now, wanted, before = move((view, wanted, before))
+                if (pair := without_garbage(now, wanted, before))[0] is not now:
+                    profiler.assert_close(*pair, max_mismatch=allowed)
+                if not shares_memory(view, updated):
+                    continue
+                wrong, is_compared = int(wrong_changes(now, wanted, before).sum()), True
+                if wrong > allowed * view.numel():
                     if not self._is_change_followed:
                         return
                     raise profiler.Mismatch(f"output{path}: {wrong} of {view.numel()} elements get another update")

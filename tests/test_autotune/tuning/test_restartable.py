@@ -21,7 +21,7 @@ def add_one(x, BLOCK):
 
 os.environ["PID"] = str(os.getpid())
 with supervising(restartable=contextlib.nullcontext):
-    assert add_one(torch.zeros(2)).tolist() == [1, 1]
+    assert add_one(torch.arange(2.0)).tolist() == [1, 2]
 print(json.dumps({{trial.config["BLOCK"]: trial.status for trial in add_one.report.trials}}))
 """
 

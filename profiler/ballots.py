@@ -1,0 +1,104 @@
+"""The configs in a vote, and the counting that finds the value that most of them give for each output."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from profiler.agreement import Output
+from profiler.dependence import Probe, Results, Run
+
+_MOST_CANDIDATES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Voter:
+    """A config in a vote. `run({})` launches the config from the baseline; the outputs last until the next launch."""
+
+    run: Run
+    config: Mapping[str, Any]
+    weight: int = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    confirmed: bool = False  # The config is close to a majority on every output.
+    doubt: str | None = None  # An output on which it disagrees, with no evidence that it is wrong.
+    rejected: Mapping[Voter, str] = field(default_factory=dict)  # This config, or others that it shows to be wrong.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a vote knows about the call."""
+
+    output: Callable[[str], Output]
+    inputs: Results
+    probes: Callable[[], Sequence[Probe]]  # None if the kernel must not be run on altered inputs.
+    lengths: Callable[[], Collection[int]]  # The call's integers. Any may be the length of a padded tensor's data.
+    is_random: bool
+    no_scratch: bool
+
+
+@dataclass
+class Answer:
+    """The commonest value of one output, and the configs that give it."""
+
+    value: torch.Tensor
+    voters: list[Voter]
+    is_close: bool  # False if those configs agree only roughly.
+    is_majority: bool = False
+
+    def is_independent_of(self, voter: Voter) -> bool:
+        """Whether the configs that agree vary in each parameter in which this voter differs from all of them."""
+        configs = [other.config for other in self.voters]
+        seen = {name: {repr(config.get(name)) for config in configs} for name in {*voter.config, *configs[0]}}
+        return all(len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
+
+
+def weight_of(voters: Collection[Voter]) -> int:
+    return sum(voter.weight for voter in voters)
+
+
+def count(voters: Sequence[Voter], context: Context, *, closely: bool, skip: Collection[str] = ()) -> dict[str, Answer]:
+    """The answer for each output. Each pass over the voters counts those who agree with one more candidate.
+
+    The answer counts as a majority's if more than half give it, or if several do and each other config stands alone.
+    A config has no vote on an output that it leaves unchanged.
+    """
+    camps: dict[str, list[list[Voter]]] = {}
+    answers: dict[str, Answer] = {}
+    waiting: dict[str, list[Voter]] | None = None
+    for turn in range(_MOST_CANDIDATES):
+        candidates: dict[str, Answer] = {}
+        others: dict[str, list[Voter]] = {}
+        # From both ends in turn, since a list often begins with several configs that are too small.
+        for voter in voters[:: -1 if turn % 2 else 1]:
+            if waiting is not None and not any(voter in rest for rest in waiting.values()):
+                continue
+            for name, result in voter.run({}).items():
+                output = context.output(name)
+                if name in skip or (
+                    output.is_untouched(result) if waiting is None else voter not in waiting.get(name, ())
+                ):
+                    continue
+                if name not in candidates:
+                    candidates[name] = Answer(result.clone(), [voter], closely)
+                elif (output.is_close if closely else output.is_near)(result, candidates[name].value):
+                    candidates[name].voters.append(voter)
+                else:
+                    others.setdefault(name, []).append(voter)
+        for name, candidate in candidates.items():
+            camps.setdefault(name, []).append(candidate.voters)
+            if name not in answers or weight_of(candidate.voters) > weight_of(answers[name].voters):
+                answers[name] = candidate
+            answers[name].is_majority = _is_majority(answers[name].voters, camps[name], others.get(name, []))
+        if not (waiting := {name: rest for name, rest in others.items() if not answers[name].is_majority}):
+            break
+    return answers
+
+
+def _is_majority(best: list[Voter], camps: list[list[Voter]], uncounted: list[Voter]) -> bool:
+    rivals = [weight_of(camp) for camp in camps if camp is not best]
+    stands_out = weight_of(best) > 1 and not uncounted and max(rivals, default=1) == 1
+    return stands_out or weight_of(best) > sum(rivals) + weight_of(uncounted)

@@ -1,0 +1,163 @@
+"""Decides whether a config's disagreement with the others shows that either side is wrong.
+
+1. Configs that stop short of input which others use are wrong, however many they are.
+2. A config that differs from a majority is wrong, unless rounding, chance or another layout explains the difference.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from profiler.agreement import is_permutation, picks_equal_values, same_distribution
+from profiler.ballots import Answer, Context, Verdict, Voter, weight_of
+from profiler.dependence import Findings, ProbeFailed, Results, Skipped
+
+_LEAST_BLOCK = 8
+_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
+_SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
+
+
+class Dispute:
+    """One voter's `results` for the outputs on which it is not close to the `answers`."""
+
+    def __init__(
+        self,
+        context: Context,
+        voters: Sequence[Voter],
+        answers: Mapping[str, Answer],
+        voter: Voter,
+        results: Results,
+        *,
+        may_probe: bool,
+    ) -> None:
+        self._context, self._answers, self._voter, self._results = context, answers, voter, results
+        self._is_random = context.is_random and may_probe  # Random streams would not agree on only some runs.
+        self._voters = list(dict.fromkeys([*voters, voter]))
+        self._probes, self._findings = context.probes() if may_probe else (), Findings()
+        self._open = [name for name in results if not self._is_explained_by_values(name)]
+        self._runs = voter.run, answers[next(iter(self._open or results))].voters[0].run
+
+    def verdict(self) -> Verdict:
+        doubt = Verdict(doubt=next(iter(self._open or self._results)))
+        try:
+            self._open = list(filter(self._is_steady, self._open))
+            self._probe()
+            if len(self._findings.skipped_by) == 1 and (verdict := self._judge_skip(doubt)):
+                return verdict
+        except ProbeFailed:
+            self._probes, self._findings = (), Findings()
+            self._open = list(filter(self._is_steady, self._open))
+        finally:
+            for probe in self._probes:
+                probe.forget_all_but(self._runs[1])
+        for name in self._open:
+            if self._answers[name].is_majority and not self._is_other_layout(name) and not self._is_approximation(name):
+                details = self._context.output(name).describe(self._results[name], self._answers[name].value)
+                return Verdict(rejected={self._voter: f"{name} disagrees with most configs: {details}"})
+        return doubt
+
+    def _probe(self) -> None:
+        for probe in self._probes:
+            probe.test_last_used(self._runs, self._findings)
+        for name in self._open:
+            for element in self._context.output(name).odd_elements(self._results[name], self._answers[name].value):
+                tests = (probe.test_edges(self._runs, name, element, self._findings) for probe in self._probes)
+                steps = itertools.chain.from_iterable(tests)
+                while not self._is_decided(name) and next(steps, False):
+                    pass
+                if name in self._findings.responsive or self._is_decided(name):
+                    break
+
+    def _is_decided(self, name: str) -> bool:
+        skip = self._findings.skipped_by.get(self._voter.run)
+        is_short = skip is not None and skip.is_certain and _is_cut(self._voter, skip)
+        return is_short or (bool(self._findings.other_layout) and self._is_other_layout(name))
+
+    def _judge_skip(self, doubt: Verdict) -> Verdict | None:
+        """The verdict on an input element that some configs use and others skip, or None if that proves nothing."""
+        [skip], has_layouts = self._findings.skipped_by.values(), bool(self._findings.other_layout)
+        if has_layouts and not (skip.is_certain or skip.is_long):
+            return None
+        skippers = [voter for voter in self._voters if not skip.probe.uses(voter.run, skip.index)]
+        users = [voter for voter in self._voters if voter not in skippers]
+        is_cut, is_length = all(_is_cut(voter, skip) for voter in skippers), skip.stop in self._context.lengths()
+        if weight_of(skippers) < weight_of(users):
+            if is_length and (skip.stop or 0) % 16:  # No block ends there, so the majority may be reading padding.
+                return doubt
+            is_wrong = is_cut or skip.is_long or not (has_layouts or self._is_random)
+        elif is_length:
+            is_block = all(skip.stop in voter.config.values() for voter in skippers)
+            if weight_of(skippers) == weight_of(users) or is_block or self._is_random:
+                return None
+            return Verdict(rejected=dict.fromkeys(users, f"reads {skip}, and most configs stop at {skip.stop}"))
+        else:
+            is_wrong = is_cut
+        why = f"no output depends on {skip}, which other configs use"
+        return Verdict(rejected=dict.fromkeys(skippers, why)) if is_wrong and skippers and users else None
+
+    def _is_explained_by_values(self, name: str) -> bool:
+        """Whether the values alone show another shape or order, tipped roundings, padding or chance."""
+        output, result, answer = self._context.output(name), self._results[name], self._answers[name]
+        if result.shape != answer.value.shape or output.is_tipped(result, answer.value):
+            return True
+        is_independent = answer.is_independent_of(self._voter)
+        if output.only_writes_more(result, answer.value) and not output.destroys(result, answer.value, is_independent):
+            return True
+        if any(picks_equal_values(result, answer.value, source) for source in self._context.inputs.values()):
+            return True
+        ours, theirs = output.written_values(result), output.written_values(answer.value)
+        if self._is_random and 2 * ours.numel() > theirs.numel() and same_distribution(result, answer.value):
+            return int(output.errors(result, answer.value).count_nonzero()) >= max(_SAMPLES, theirs.numel() / 50)
+        return is_permutation(ours, theirs, result.dtype) and not is_independent
+
+    def _is_steady(self, name: str) -> bool:
+        """Whether the same errors appear after noise is added to the inputs. Rounding errors and ties would move."""
+        output, result, answer = self._context.output(name), self._results[name], self._answers[name]
+        if not (probes := [probe for probe in self._probes if probe.name not in self._answers]):
+            return not output.is_near(result, answer.value)
+        errors = output.errors(result, answer.value)
+        wrong = int(errors.count_nonzero())
+        jitters, kept = min(math.ceil(_SAMPLES / max(wrong, 1)), _MOST_JITTERS), 0
+        for seed in range(jitters):
+            inputs = {probe.name: probe.jittered(seed) for probe in probes}
+            ours = {other: out.clone() for other, out in self._voter.run(inputs).items() if other == name}.get(name)
+            theirs = answer.voters[0].run(inputs).get(name)
+            if ours is not None and theirs is not None and ours.shape == theirs.shape == result.shape:
+                kept += int(((errors != 0) & (output.difference(ours, theirs) / errors > 0.25)).sum())
+        return kept >= _STEADY_SHARE * wrong * jitters
+
+    def _is_approximation(self, name: str) -> bool:
+        output, result, agreed = self._context.output(name), self._results[name], self._answers[name].value
+        depends_otherwise = any(name in names for names in self._findings.only_in.values())
+        is_small = output.is_near(result, agreed) and output.relative_error(result, agreed) < _APPROXIMATION
+        return is_small and not depends_otherwise and not self._answers[name].is_independent_of(self._voter)
+
+    def _is_other_layout(self, name: str) -> bool:
+        """Whether the config may have divided the work differently, or the output is a counter or a flag."""
+        output, result, answer = self._context.output(name), self._results[name], self._answers[name]
+        if not (layouts := self._findings.other_layout):
+            is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
+            is_scratch = is_counter and len(self._answers) > 1 and not self._context.no_scratch
+            return name not in self._findings.responsive and (is_scratch or self._has_partial_results(name))
+        if self._has_partial_results(name):
+            return True
+        if self._is_random and not same_distribution(result, answer.value):  # Masks differ as layouts do.
+            return False
+        # If configs that differ on another output agree on this one, it has only one layout.
+        is_invariant = any(not {*answer.voters} <= {*other.voters} for other in self._answers.values())
+        may_differ = any(map(self._has_partial_results, self._results)) or not answer.is_independent_of(self._voter)
+        return may_differ and (name in layouts or not is_invariant)
+
+    def _has_partial_results(self, name: str) -> bool:
+        output, result, agreed = self._context.output(name), self._results[name], self._answers[name].value
+        if result.shape != agreed.shape or output.writes_elsewhere(result, agreed):
+            return True
+        return output.reduces_alike(result, agreed, is_split=name in self._findings.other_layout)
+
+
+def _is_cut(voter: Voter, skip: Skipped) -> bool:
+    """Whether a config stops after its first block, or after the last whole block."""
+    parameters = (value for name, value in voter.config.items() if name not in _LAUNCH_OPTIONS)
+    sizes, stop = [value for value in parameters if type(value) is int and value >= _LEAST_BLOCK], skip.stop or 0
+    return stop > 0 and any(stop == size or (stop % size == 0 and skip.extent - stop < size) for size in sizes)

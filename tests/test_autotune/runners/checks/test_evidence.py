@@ -1,0 +1,151 @@
+"""What probes let the vote tell apart. The last config is always the fastest."""
+
+import numpy as np
+import pytest
+import torch
+
+from autotune import autotune
+from tests.support import InOrder, statuses
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def verdicts(kernel, sizes, *arguments, **options):
+    configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate(sizes)]
+    report = autotune(configs, do_bench=InOrder(), **options)(kernel).tune(*arguments)
+    return statuses(report), report.checked
+
+
+def row_sum(x, BLOCK, num_warps):
+    return x[:, :BLOCK].sum(1)
+
+
+def row_max(x, BLOCK, num_warps):
+    return x[:, :BLOCK].amax(1)
+
+
+def whole_blocks_only(x, BLOCK, num_warps):
+    return x[:, : x.shape[1] // BLOCK * BLOCK].square().sum(1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sizes", "right"),
+    [
+        (row_sum, (256, 64, 64, 64), 256),
+        (row_sum, (256, 128, 64, 32), 256),
+        (row_max, (256, 64), 256),
+        (whole_blocks_only, (50, 64, 64, 64), 50),
+    ],
+)
+def test_configs_that_stop_short_of_the_input_are_wrong_even_as_the_majority(kernel, sizes, right):
+    found, _ = verdicts(kernel, sizes, torch.randn(8, 200))
+    assert found == {size: "ok" if size == right else "wrong" for size in sizes}
+
+
+def padded_sum(x, n, BLOCK, num_warps):
+    """It has no mask."""
+    return x[:, : -(-n // BLOCK) * BLOCK].sum(1)
+
+
+def test_a_config_that_reads_past_the_length_does_not_overturn_those_that_stop_at_it():
+    assert verdicts(padded_sum, (32, 32, 32, 128), torch.randn(4, 128), 96)[0] == {32: "ok", 128: "wrong"}
+
+
+def test_a_config_that_stops_at_the_length_is_not_outvoted_by_those_that_read_padding(logged):
+    found, _ = verdicts(padded_sum, (64, 128, 64, 25), torch.randn(4, 128), 100)
+    assert found[25] == "ok" and logged()
+
+
+def partial_maxima(x, out, BLOCK, num_warps):
+    out.copy_(x.view(-1, 4, BLOCK).amax((0, 2)))
+
+
+def softmax_state(x, out, BLOCK, num_warps):
+    """Two splits, whose boundary is rounded to a whole block."""
+    for split, part in enumerate(x.split(-(-len(x) // 2 // BLOCK) * BLOCK)):
+        out[split], out[2 + split] = part.max(), (part - part.max()).exp().sum()
+
+
+@pytest.mark.parametrize("sizes", [(16, 16, 16, 64), (64, 64, 64, 16), (8, 16, 32, 64)])
+@pytest.mark.parametrize(("kernel", "size"), [(partial_maxima, 512), (softmax_state, 400)])
+def test_partial_results_are_another_layout(kernel, size, sizes, logged):
+    found, _ = verdicts(kernel, sizes, torch.randn(size), torch.zeros(4))
+    assert set(found.values()) == {"ok"} and len(logged()) == 1
+
+
+def test_partial_maxima_are_not_rejected_where_no_probe_may_run():
+    def kernel(x, BLOCK, num_warps):
+        return x.reshape(-1, 8, BLOCK).max((0, 2))
+
+    assert set(verdicts(kernel, (16, 16, 16, 64), np.random.default_rng(0).normal(size=1024))[0].values()) == {"ok"}
+
+
+def test_partial_sums_must_have_the_total_that_most_layouts_have():
+    def kernel(x, BLOCK, num_warps):
+        return x.view(-1, 4, BLOCK).sum((0, 2)) * (2 if BLOCK == 64 else 1)
+
+    assert verdicts(kernel, (8, 16, 32, 64), torch.randn(1024))[0] == {8: "ok", 16: "ok", 32: "ok", 64: "wrong"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_ties_may_be_broken_either_way(dtype):
+    def argmax(x, BLOCK, num_warps):
+        return x.argmax(1) if BLOCK < 64 else x.shape[1] - 1 - x.flip(1).argmax(1)
+
+    found, checked = verdicts(argmax, (8, 16, 32, 64), torch.randint(5, (32, 64)).to(dtype))
+    assert (set(found.values()), checked) == ({"ok"}, "none")
+
+
+@pytest.mark.parametrize(
+    "wrong", [lambda x: (x <= 0).to(torch.int8), lambda x: (x > 0).to(torch.int8) + 1], ids=["inverted", "plus one"]
+)
+def test_a_mask_may_not_be_off_by_one(wrong):
+    kernel = lambda x, BLOCK, num_warps: wrong(x) if BLOCK == 4 else (x > 0).to(torch.int8)
+    assert verdicts(kernel, (1, 1, 4), torch.randn(512)) == ({1: "ok", 4: "wrong"}, "consensus")
+
+
+def test_a_steady_error_is_wrong_and_rounding_of_the_same_size_is_not():
+    def biased(x, BLOCK, num_warps):
+        return x.sum(1) * (1.005 if BLOCK == 64 else 1)
+
+    def rounded(x, BLOCK, num_warps):
+        return (x.bfloat16().float() if BLOCK == 64 else x).sum(1)
+
+    x = torch.randn(64, 256)
+    assert [verdicts(kernel, (8, 16, 32, 64), x)[0][64] for kernel in (biased, rounded)] == ["wrong", "ok"]
+
+
+@pytest.mark.parametrize("options", [{}, {"reference": lambda p, g: p - 1e-5 * g}])
+@pytest.mark.parametrize("bug", [lambda g: torch.cat([g[:64], 0 * g[64:]]), lambda g: 2 * g], ids=["part", "twice"])
+def test_a_small_step_in_place_is_judged_by_the_change(bug, options):
+    def step(p, g, BLOCK, num_warps):
+        p.sub_(1e-5 * (bug(g) if BLOCK == 64 else g))
+
+    found, _ = verdicts(step, (256, 256, 64), torch.randn(256) / 10, torch.randn(256), **options)
+    assert found == {256: "ok", 64: "wrong"}
+
+
+@pytest.mark.parametrize("options", [{}, {"reference": lambda x, out: torch.cat([2 * x, out[64:]])}])
+def test_garbage_beside_the_output_does_not_widen_the_tolerance(options):
+    def kernel(x, out, BLOCK, num_warps):
+        out[:64] = x * (3 if BLOCK == 4 else 2)
+
+    assert verdicts(kernel, (1, 1, 4), torch.randn(64), torch.full((128,), 1e30), **options)[0] == {1: "ok", 4: "wrong"}
+
+
+def test_overwriting_data_beyond_what_every_block_size_writes_is_wrong():
+    def append(new, cache, BLOCK, num_warps):
+        cache[: -(-len(new) // BLOCK) * BLOCK] = 0
+        cache[: len(new)] = new
+
+    assert verdicts(append, (2, 4, 8, 16), torch.randn(24), torch.randn(64))[0][16] == "wrong"
+
+
+def test_a_disagreement_of_a_loser_is_not_silent(logged):
+    kernel = lambda x, BLOCK, num_warps: x.view(-1, BLOCK).T.flatten()
+    assert verdicts(kernel, (64, 8, 8, 8), torch.randn(256)) == ({64: "ok", 8: "ok"}, "consensus")
+    (warning,) = logged()
+    assert "BLOCK=64" in warning and "disagrees" in warning
