@@ -45,6 +45,10 @@ class Skipped:
     extent: int = 0  # How far the first config is known to go along that axis.
     is_long: bool = False  # Samples show an unbroken run on each side of `stop`, which dropout would not give.
 
+    def as_skipped_by(self, run: Run) -> Skipped:
+        """The same element, with the place where a third config stops."""
+        return Skipped(self.probe, self.index, self.is_certain, *self.probe.stop(run, self.index))
+
     def __str__(self) -> str:
         return f"{self.probe.name}{self.probe.position(self.index)}"
 
@@ -115,7 +119,7 @@ class Probe:
             if other not in findings.skipped_by and not self.uses(other, index):
                 responses = [_any(self._changes(user, index, index + 1, to, _LARGE_CHANGE)) for to in self._range]
                 if any(responses):
-                    findings.skipped_by[other] = Skipped(self, index, all(responses), *self._stop(other, index))
+                    findings.skipped_by[other] = Skipped(self, index, all(responses), *self.stop(other, index))
 
     def test_edges(self, runs: tuple[Run, Run], output: str, element: int, findings: Findings) -> Iterator[bool]:
         """Compare two configs at the ends of the input range that an output element depends on. Yields after each."""
@@ -158,7 +162,8 @@ class Probe:
             return None
         return bisect.bisect_left(range(self.size), True, key=is_past)
 
-    def _stop(self, run: Run, index: int) -> tuple[int | None, int, bool]:
+    def stop(self, run: Run, index: int) -> tuple[int | None, int, bool]:
+        """The last three fields of `Skipped`, for a config that skips this element."""
         position = self.position(index)
         for axis, last in reversed(list(enumerate(position))):
 

@@ -81,7 +81,8 @@ class Dispute:
             return None
         skippers = [voter for voter in self._voters if not skip.probe.uses(voter.run, skip.index)]
         users = [voter for voter in self._voters if voter not in skippers]
-        is_cut, is_length = all(_is_cut(voter, skip) for voter in skippers), skip.stop in self._context.lengths()
+        is_cut = all(_is_cut(voter, skip) or _is_cut(voter, skip.as_skipped_by(voter.run)) for voter in skippers)
+        is_length = skip.stop in self._context.lengths()
         if weight_of(skippers) < weight_of(users):
             if is_length and (skip.stop or 0) % 16:  # No block ends there, so the majority may be reading padding.
                 return doubt
@@ -146,7 +147,10 @@ class Dispute:
             return False
         # If configs that differ on another output agree on this one, it has only one layout.
         is_invariant = any(not {*answer.voters} <= {*other.voters} for other in self._answers.values())
-        may_differ = any(map(self._has_partial_results, self._results)) or not answer.is_independent_of(self._voter)
+        # A few layouts can agree by chance, so only a close agreement of most configs shows that there is just one.
+        is_general = answer.is_close and 2 * weight_of(answer.voters) > weight_of(self._voters)
+        has_one_layout = is_general and answer.is_independent_of(self._voter)
+        may_differ = not has_one_layout or any(map(self._has_partial_results, self._results))
         return may_differ and (name in layouts or not is_invariant)
 
     def _has_partial_results(self, name: str) -> bool:

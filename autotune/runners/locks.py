@@ -21,6 +21,7 @@ import torch
 from autotune.base import forks
 from autotune.base.files import file_lock
 from autotune.core.call import Call
+from profiler.ambient import unobserved
 from profiler.tensors import arrays_in, has_data
 
 # The user's own threads could make a wait into a deadlock. Only accuracy is at risk, so a long wait is given up.
@@ -84,7 +85,8 @@ _own: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("claims", 
 @contextlib.contextmanager
 def storage_lock(call: Call) -> Iterator[None]:
     """Lock the storages of a call's partial views during its tuning and first launch, since tuning restores them."""
-    wanted = {_storage(array) for array in arrays_in(call.named) if _is_partial_view(array)} - _own.get()
+    with unobserved():
+        wanted = {_storage(array) for array in arrays_in(call.named) if _is_partial_view(array)} - _own.get()
     with _storages_changed:
         _storages_changed.wait_for(lambda: _claimed.isdisjoint(wanted), _STORAGE_TIMEOUT_SECONDS)
         _claimed.update(wanted)
