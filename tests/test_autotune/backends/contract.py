@@ -81,7 +81,8 @@ class BackendContract:
         assert {"x", "out"} <= names
         assert compiled.writes is None or {"out"} <= compiled.writes <= names
         assert compiled.reads is None or {"x"} <= compiled.reads <= names
-        assert compiled.allocates in (True, False)
+        assert compiled.allocates in (True, False) and compiled.writes_indirectly is False
+        assert compiled.is_function or case.kind != "function"
 
     def test_launch_keys_are_stable_and_tell_different_launches_apart(self, case):
         backend, call = case.backend, case.call()
