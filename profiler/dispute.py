@@ -141,15 +141,17 @@ class Dispute:
             is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
             is_scratch = is_counter and len(self._answers) > 1 and not self._context.no_scratch
             return name not in self._findings.responsive and (is_scratch or self._has_partial_results(name))
+        # A few layouts can agree by chance, so only a close agreement of most configs shows that there is just one.
+        is_general = answer.is_close and 2 * weight_of(answer.voters) > weight_of(self._voters)
+        has_one_layout = is_general and answer.is_independent_of(self._voter)
+        if has_one_layout and name not in layouts and name in self._findings.only_in[self._runs[1]]:
+            return False  # This output lacks a dependence, and has no other in its place.
         if self._has_partial_results(name):
             return True
         if self._is_random and not same_distribution(result, answer.value):  # Masks differ as layouts do.
             return False
         # If configs that differ on another output agree on this one, it has only one layout.
         is_invariant = any(not {*answer.voters} <= {*other.voters} for other in self._answers.values())
-        # A few layouts can agree by chance, so only a close agreement of most configs shows that there is just one.
-        is_general = answer.is_close and 2 * weight_of(answer.voters) > weight_of(self._voters)
-        has_one_layout = is_general and answer.is_independent_of(self._voter)
         may_differ = not has_one_layout or any(map(self._has_partial_results, self._results))
         return may_differ and (name in layouts or not is_invariant)
 

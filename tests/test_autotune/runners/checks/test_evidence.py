@@ -149,3 +149,22 @@ def test_a_disagreement_of_a_loser_is_not_silent(logged):
     assert verdicts(kernel, (64, 8, 8, 8), torch.randn(256)) == ({64: "ok", 8: "ok"}, "consensus")
     (warning,) = logged()
     assert "BLOCK=64" in warning and "disagrees" in warning
+
+
+def test_a_local_error_among_rounding_errors_is_no_other_layout():
+    def kernel(x, BLOCK, num_warps):
+        out = x.reshape(-1, 256 // BLOCK, BLOCK).sum(2).sum(1)
+        out[1:9] -= 50 * (BLOCK == 64)
+        return out
+
+    x = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
+    x[0] += 1  # This row alone decides the maximum and the log-sum-exp.
+    assert verdicts(kernel, (8, 16, 32, 64), x)[0] == {8: "ok", 16: "ok", 32: "ok", 64: "wrong"}
+
+
+def test_an_output_that_stops_short_is_wrong_though_another_uses_the_whole_row():
+    def quantise(x, BLOCK, num_warps):
+        scale = x[:, :BLOCK].abs().amax(1, keepdim=True) / 127
+        return (x / scale).round().clamp(-127, 127).to(torch.int8), scale
+
+    assert verdicts(quantise, (256, 512, 1024, 64), torch.randn(16, 200))[0][64] == "wrong"
