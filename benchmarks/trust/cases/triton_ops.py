@@ -1,4 +1,4 @@
-"""Held out: Triton kernels."""
+"""Assorted Triton kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Held out: more kernels of fla and Liger."""
+"""More ops of fla and Liger."""
 
 from __future__ import annotations
 

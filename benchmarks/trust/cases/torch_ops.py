@@ -1,4 +1,4 @@
-"""Held out: plain torch functions."""
+"""Assorted plain torch functions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from triton import cdiv
 
 from benchmarks.trust import kinds
 from benchmarks.trust.case import Arguments, Subject, configs, garbage
-from benchmarks.trust.cases.held_out_triton import EPILOGUE
+from benchmarks.trust.cases.triton_ops import EPILOGUE
 
 PRECISION = "accumulator too narrow for its sum"
 
