@@ -115,7 +115,9 @@ class Output:
         ours, theirs = self.written_values(result), self.written_values(agreed)
         if not self.has_other_values(result, agreed) or is_permutation(ours, theirs, result.dtype):
             return False
-        if _reduce_alike(ours, theirs, self._tolerance(result)):
+        differing = mismatches(*self._compared(result, agreed), self._tolerance(result))
+        is_local = 2 * int(differing.sum()) <= max(ours.numel(), theirs.numel())
+        if _reduce_alike(ours, theirs, is_local=is_local):
             return True
         parts = [each.double().where(self._written(each) & (each == each), -math.inf) for each in (result, agreed)]
         # One equal maximum says little, unless probes have shown that the input `is_split` otherwise.
@@ -177,7 +179,7 @@ def is_permutation(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype
     return first.shape == second.shape and not mismatches(first.sort().values, second.sort().values, tolerance).any()
 
 
-def _reduce_alike(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance) -> bool:
+def _reduce_alike(first: torch.Tensor, second: torch.Tensor, *, is_local: bool) -> bool:
     first, second = first[first.isfinite()], second[second.isfinite()]
     if not first.numel() or not second.numel():
         return False
@@ -186,8 +188,8 @@ def _reduce_alike(first: torch.Tensor, second: torch.Tensor, tolerance: Toleranc
     are_probabilities = bool(((second >= 0) & (second <= 1)).all())  # Their total is the same whatever is wrong.
     if abs(first.sum() - second.sum()) < 1e-3 * spread + 1e-6 * second.abs().sum() and not are_probabilities:
         return True
-    if is_same_size and 2 * int(mismatches(first, second, tolerance).sum()) <= first.numel():
-        return False  # A local error leaves the extremes alone.
+    if is_local:  # Such an error leaves the extremes alone.
+        return False
     extremes = ((reduce(first), reduce(second)) for reduce in (torch.max, torch.min))
     is_same_extreme = any(ours == theirs != 0 and (second == theirs).sum() == 1 for ours, theirs in extremes)
     return is_same_extreme or bool(abs(first.logsumexp(0) - second.logsumexp(0)) < 1e-4 * min(spread, 1.0))

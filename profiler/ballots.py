@@ -48,12 +48,14 @@ class Answer:
     voters: list[Voter]
     is_close: bool  # False if those configs agree only roughly.
     is_majority: bool = False
+    is_over_half: bool = False  # Of all the configs. A smaller camp also counts as a majority if it has no rival.
 
     def is_independent_of(self, voter: Voter) -> bool:
-        """Whether the configs that agree vary in each parameter in which this voter differs from all of them."""
+        """Whether most configs agree, and vary in each parameter in which this voter differs from all of them."""
         configs = [other.config for other in self.voters]
         seen = {name: {repr(config.get(name)) for config in configs} for name in {*voter.config, *configs[0]}}
-        return all(len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
+        varies = (len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
+        return self.is_over_half and all(varies)
 
 
 def weight_of(voters: Collection[Voter]) -> int:
@@ -93,6 +95,7 @@ def count(voters: Sequence[Voter], context: Context, *, closely: bool, skip: Col
             if name not in answers or weight_of(candidate.voters) > weight_of(answers[name].voters):
                 answers[name] = candidate
             answers[name].is_majority = _is_majority(answers[name].voters, camps[name], others.get(name, []))
+            answers[name].is_over_half = 2 * weight_of(answers[name].voters) > weight_of(voters)
         if not (waiting := {name: rest for name, rest in others.items() if not answers[name].is_majority}):
             break
     return answers

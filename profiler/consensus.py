@@ -52,8 +52,7 @@ class Vote:
         }
         wrote_nothing = all(self._output(name).is_untouched(result) for name, result in results.items())
         for name in dissent:  # Not every config needs every scratch argument.
-            answer = self.answers[name]
-            is_needed = answer.is_majority and (self._context.no_scratch or answer.is_independent_of(voter))
+            is_needed = self.answers[name].is_majority and self._context.no_scratch
             if name not in written and (wrote_nothing or is_needed):
                 return Verdict(rejected={voter: f"writes nothing to {name}, unlike most configs"})
         # A result that changes from run to run, as with atomics, proves nothing, unless some run gives the answer.

@@ -59,11 +59,16 @@ class Findings:
 
     responsive: set[str] = field(default_factory=set)  # The outputs that depend on an input that was probed.
     only_in: dict[Run, set[str]] = field(default_factory=dict)  # Outputs with a dependence that the other config lacks.
+    firmly_in: dict[Run, set[str]] = field(default_factory=dict)  # Those where no ReLU or threshold hides it.
     skipped_by: dict[Run, Skipped] = field(default_factory=dict)
 
     @property
     def other_layout(self) -> set[str]:
         return set.intersection(*self.only_in.values()) if len(self.only_in) == 2 else set()
+
+    @property
+    def firm_layout(self) -> set[str]:
+        return set.intersection(*self.firmly_in.values()) if len(self.firmly_in) == 2 else set()
 
 
 class _Plain(NamedTuple):
@@ -143,8 +148,21 @@ class Probe:
         for run, other in itertools.permutations(clear, 2):
             for name, ours in clear[run].items():
                 theirs = slight[other].get(name)
-                if theirs is None or theirs.shape != ours.shape or (ours & ~theirs).any():
-                    findings.only_in.setdefault(run, set()).add(name)
+                is_comparable = theirs is not None and theirs.shape == ours.shape
+                if is_comparable and not (ours := ours & ~theirs).any():
+                    continue
+                findings.only_in.setdefault(run, set()).add(name)
+                is_known = name in findings.firmly_in.get(run, ())
+                if is_known or not is_comparable or (ours & self._unmoved(other, name, start, stop)).any():
+                    findings.firmly_in.setdefault(run, set()).add(name)
+
+    def _unmoved(self, run: Run, output: str, start: int, stop: int) -> torch.Tensor:
+        """The elements of an output that are not zero, and stay as they are whether the range rises or falls."""
+        unmoved = self._plain[run][output].value.double() != 0
+        for to in self._range:
+            changed = self._changes(run, start, stop, to).get(output)
+            unmoved &= changed is not None and changed.shape == unmoved.shape and ~changed
+        return unmoved
 
     def _edge(self, run: Run, output: str | None, element: int, is_end: int, guess: int | None) -> int | None:
         """The start or end of the range of the flattened input that an output element, or any output, depends on."""

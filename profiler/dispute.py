@@ -115,7 +115,8 @@ class Dispute:
     def _is_steady(self, name: str) -> bool:
         """Whether the same errors appear after noise is added to the inputs. Rounding errors and ties would move."""
         output, result, answer = self._context.output(name), self._results[name], self._answers[name]
-        if not (probes := [probe for probe in self._probes if probe.name not in self._answers]):
+        probes = [probe for probe in self._probes if probe.name not in self._answers]
+        if not probes or not (output.is_from_floats or result.is_floating_point()):  # Integers do not round.
             return not output.is_near(result, answer.value)
         errors = output.errors(result, answer.value)
         wrong = int(errors.count_nonzero())
@@ -141,9 +142,7 @@ class Dispute:
             is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
             is_scratch = is_counter and len(self._answers) > 1 and not self._context.no_scratch
             return name not in self._findings.responsive and (is_scratch or self._has_partial_results(name))
-        # A few layouts can agree by chance, so only a close agreement of most configs shows that there is just one.
-        is_general = answer.is_close and 2 * weight_of(answer.voters) > weight_of(self._voters)
-        has_one_layout = is_general and answer.is_independent_of(self._voter)
+        has_one_layout = answer.is_close and answer.is_independent_of(self._voter)  # Layouts may agree roughly.
         if has_one_layout and name not in layouts and name in self._findings.only_in[self._runs[1]]:
             return False  # This output lacks a dependence, and has no other in its place.
         if self._has_partial_results(name):
@@ -152,7 +151,8 @@ class Dispute:
             return False
         # If configs that differ on another output agree on this one, it has only one layout.
         is_invariant = any(not {*answer.voters} <= {*other.voters} for other in self._answers.values())
-        may_differ = not has_one_layout or any(map(self._has_partial_results, self._results))
+        is_moved = bool(self._findings.firm_layout) and not has_one_layout
+        may_differ = is_moved or any(map(self._has_partial_results, self._results))
         return may_differ and (name in layouts or not is_invariant)
 
     def _has_partial_results(self, name: str) -> bool:

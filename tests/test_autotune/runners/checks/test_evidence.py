@@ -168,3 +168,35 @@ def test_an_output_that_stops_short_is_wrong_though_another_uses_the_whole_row()
         return (x / scale).round().clamp(-127, 127).to(torch.int8), scale
 
     assert verdicts(quantise, (256, 512, 1024, 64), torch.randn(16, 200))[0][64] == "wrong"
+
+
+def test_a_relu_that_hides_a_dependence_is_no_other_layout():
+    def kernel(x, w, BLOCK, num_warps):
+        return sum((left @ right).relu() for left, right in zip(x.split(BLOCK, 1), w.split(BLOCK), strict=True))
+
+    assert verdicts(kernel, (64, 64, 64, 32), torch.randn(16, 64), torch.randn(64, 16))[0] == {64: "ok", 32: "wrong"}
+
+
+def test_integers_from_integers_do_not_round():
+    def kernel(a, b, BLOCK, num_warps):
+        return (a.int() @ b.int()).to(torch.int16 if BLOCK == 64 else torch.int32).int()
+
+    a, b = torch.randint(-100, 100, (16, 32), dtype=torch.int8), torch.randint(-100, 100, (32, 16), dtype=torch.int8)
+    assert verdicts(kernel, (8, 16, 32, 64), a, b)[0][64] == "wrong"
+
+
+def test_a_config_need_not_use_a_workspace_that_most_use():
+    def kernel(x, out, workspace, BLOCK, num_warps):
+        out.copy_(2 * x if BLOCK == 1 else 2 * workspace.copy_(x))
+
+    assert set(verdicts(kernel, (2, 4, 8, 1), *torch.randn(3, 64))[0].values()) == {"ok"}
+
+
+def test_two_layouts_that_agree_by_chance_do_not_rule_out_others():
+    def kernel(ids, BLOCK, num_warps):
+        """Two groups, each padded to whole blocks."""
+        out, start = torch.full((256,), -1), -(-25 // BLOCK) * BLOCK
+        out[:25], out[start : start + 25] = ids[:25], ids[25:]
+        return out
+
+    assert set(verdicts(kernel, (5, 16, 32, 64), torch.arange(50))[0].values()) == {"ok"}
