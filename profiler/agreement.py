@@ -8,7 +8,7 @@ import torch
 
 from profiler.closeness import difference
 from profiler.mismatch import describe
-from profiler.tensors import bits, same_bits
+from profiler.tensors import bits, is_constant, same_bits
 from profiler.tolerance import (
     Tolerance,
     chosen_tolerance,
@@ -201,6 +201,12 @@ def same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
     margin = max(6 / math.sqrt(first.numel()), 0.02) * second.std(correction=0)
     moments = (first.mean() - second.mean(), first.std(correction=0) - second.std(correction=0))
     return all(bool(moment.abs() <= margin) for moment in moments)
+
+
+def repeats_every(size: int, result: torch.Tensor) -> bool:
+    """Whether the values vary, and the first two blocks of this size are the same."""
+    first, second = result.flatten()[:size], result.flatten()[size : 2 * size]
+    return same_bits(first, second) and not is_constant(first)
 
 
 def picks_equal_values(result: torch.Tensor, agreed: torch.Tensor, source: torch.Tensor) -> bool:

@@ -42,12 +42,13 @@ class Skipped:
     index: int
     is_certain: bool  # The first config responds to a rise and to a fall. A maximum would respond to only one.
     stop: int | None = None  # Where the other config stops along some axis, if it uses the start of that axis.
+    start: int | None = None  # Or where it starts, if it uses only the end.
     extent: int = 0  # How far the first config is known to go along that axis.
     is_long: bool = False  # Samples show an unbroken run on each side of `stop`, which dropout would not give.
 
     def as_skipped_by(self, run: Run) -> Skipped:
-        """The same element, with the place where a third config stops."""
-        return Skipped(self.probe, self.index, self.is_certain, *self.probe.stop(run, self.index))
+        """The same element, with the place where a third config stops or starts."""
+        return self.probe.locate(run, self.index, self.is_certain)
 
     def __str__(self) -> str:
         return f"{self.probe.name}{self.probe.position(self.index)}"
@@ -83,7 +84,7 @@ class Probe:
     """Alters one input. Every value that it makes lies between the input's least and greatest, so is as valid."""
 
     def __init__(self, name: str, values: torch.Tensor) -> None:
-        self.name, self._values = name, values
+        self.name, self.shape, self._values = name, values.shape, values
         self._last_used: dict[Run, int | None] = {}
         self._plain: dict[Run, dict[str, _Plain]] = {}
 
@@ -93,6 +94,13 @@ class Probe:
         noise = torch.rand(self._values.shape, generator=generator, device="cpu").to(self._values.device)
         low, high = self._range
         return self._values.float().lerp(low + (high - low) * noise, _JITTER).to(self._values.dtype)
+
+    def constant(self) -> torch.Tensor:
+        return torch.full_like(self._base, self._range[1])
+
+    def reversed(self, length: int) -> torch.Tensor:
+        """The input, reversed along each axis of this length."""
+        return self._values.flip([axis for axis, size in enumerate(self.shape) if size == length])
 
     def is_used_by(self, run: Run) -> bool:
         return _any(self._changes(run, 0, self.size))
@@ -124,7 +132,7 @@ class Probe:
             if other not in findings.skipped_by and not self.uses(other, index):
                 responses = [_any(self._changes(user, index, index + 1, to, _LARGE_CHANGE)) for to in self._range]
                 if any(responses):
-                    findings.skipped_by[other] = Skipped(self, index, all(responses), *self.stop(other, index))
+                    findings.skipped_by[other] = self.locate(other, index, all(responses))
 
     def test_edges(self, runs: tuple[Run, Run], output: str, element: int, findings: Findings) -> Iterator[bool]:
         """Compare two configs at the ends of the input range that an output element depends on. Yields after each."""
@@ -152,6 +160,8 @@ class Probe:
                 if is_comparable and not (ours := ours & ~theirs).any():
                     continue
                 findings.only_in.setdefault(run, set()).add(name)
+                if (plain := self._plain[run].get(name)) is None or not plain.value.is_floating_point():
+                    continue  # An index changes only at a threshold.
                 is_known = name in findings.firmly_in.get(run, ())
                 if is_known or not is_comparable or (ours & self._unmoved(other, name, start, stop)).any():
                     findings.firmly_in.setdefault(run, set()).add(name)
@@ -180,23 +190,26 @@ class Probe:
             return None
         return bisect.bisect_left(range(self.size), True, key=is_past)
 
-    def stop(self, run: Run, index: int) -> tuple[int | None, int, bool]:
-        """The last three fields of `Skipped`, for a config that skips this element."""
-        position = self.position(index)
-        for axis, last in reversed(list(enumerate(position))):
+    def locate(self, run: Run, index: int, is_certain: bool) -> Skipped:
+        """Find where a config that skips an element stops before it, or else starts after it."""
+        position, shape = self.position(index), self._values.shape
+        axes = list(reversed(range(len(shape))))
 
-            def skips(at: int, axis: int = axis) -> bool:
-                return not self.uses(run, index + (at - position[axis]) * math.prod(self._values.shape[axis + 1 :]))
+        def skips(axis: int, at: int) -> bool:
+            return not self.uses(run, index + (at - position[axis]) * math.prod(shape[axis + 1 :]))
 
-            if last and not skips(0):
-                stop = bisect.bisect_left(range(last), True, key=skips)
+        for axis in axes:
+            if (last := position[axis]) and not skips(axis, 0):
+                stop = bisect.bisect_left(range(last), True, key=functools.partial(skips, axis))
                 near = range(stop - _RUN_SAMPLES, stop + _RUN_SAMPLES)
-                return (
-                    stop,
-                    last + 1,
-                    near[0] >= 0 and near[-1] <= last and all(skips(at) == (at >= stop) for at in near),
-                )
-        return None, 0, False
+                is_long = near[0] >= 0 and near[-1] <= last and all(skips(axis, at) == (at >= stop) for at in near)
+                return Skipped(self, index, is_certain, stop=stop, extent=last + 1, is_long=is_long)
+        for axis in axes:
+            if not skips(axis, shape[axis] - 1):
+                from_end = range(shape[axis] - 1, position[axis], -1)
+                used = bisect.bisect_left(from_end, True, key=functools.partial(skips, axis))
+                return Skipped(self, index, is_certain, start=shape[axis] - used, extent=shape[axis])
+        return Skipped(self, index, is_certain)
 
     def _changes(
         self, run: Run, start: int, stop: int, to: float | None = None, relative: float | None = None

@@ -1,14 +1,15 @@
 """Decides whether a config's disagreement with the others shows that either side is wrong.
 
 1. Configs that stop short of input which others use are wrong, however many they are.
-2. A config that differs from a majority is wrong, unless rounding, chance or another layout explains the difference.
+2. Configs whose blocks show in a result are wrong: a random stream repeats, or a reduction depends on the order.
+3. A config that differs from a majority is wrong, unless rounding, chance or another layout explains the difference.
 """
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from profiler.agreement import is_permutation, picks_equal_values, same_distribution
+from profiler.agreement import is_permutation, picks_equal_values, repeats_every, same_distribution
 from profiler.ballots import Answer, Context, Verdict, Voter, weight_of
 from profiler.dependence import Findings, ProbeFailed, Results, Skipped
 
@@ -41,9 +42,13 @@ class Dispute:
     def verdict(self) -> Verdict:
         doubt = Verdict(doubt=next(iter(self._open or self._results)))
         try:
+            if self._is_random and (why := self._repeated_stream()):
+                return Verdict(rejected={self._voter: why})
             self._open = list(filter(self._is_steady, self._open))
             self._probe()
             if len(self._findings.skipped_by) == 1 and (verdict := self._judge_skip(doubt)):
+                return verdict
+            if verdict := next(filter(None, map(self._judge_order, self._open)), None):
                 return verdict
         except ProbeFailed:
             self._probes, self._findings = (), Findings()
@@ -93,9 +98,36 @@ class Dispute:
                 return None
             return Verdict(rejected=dict.fromkeys(users, f"reads {skip}, and most configs stop at {skip.stop}"))
         else:
-            is_wrong = is_cut
+            ignores_all = (not probe.is_used_by(voter.run) for voter in skippers for probe in self._probes)
+            is_wrong = is_cut or (weight_of(skippers) == weight_of(users) and all(ignores_all))
         why = f"no output depends on {skip}, which other configs use"
         return Verdict(rejected=dict.fromkeys(skippers, why)) if is_wrong and skippers and users else None
+
+    def _judge_order(self, name: str) -> Verdict | None:
+        """With no majority: if one side's reduction ignores the order of its input, the other's must too."""
+        output, answer = self._context.output(name), self._answers[name]
+        is_excused = self._is_random or self._findings.other_layout or self._is_approximation(name)
+        if answer.is_majority or not self._probes or is_excused or any(map(self._has_partial_results, self._results)):
+            return None
+        inputs = {probe.name: probe.reversed(max(self._probes[0].shape)) for probe in self._probes}
+        sides, changed = [([self._voter], self._results[name]), (answer.voters, answer.value)], []
+        for voters, before in sides:
+            if (after := voters[0].run(inputs).get(name)) is None or not output.is_close(after, before):
+                is_comparable = after is not None and after.shape == before.shape
+                changed.append(
+                    voters if is_comparable and output.relative_error(after, before) > _APPROXIMATION else []
+                )
+        why = f"{name} depends on the order of the values that it reduces, unlike in other configs"
+        return Verdict(rejected=dict.fromkeys(changed[0], why)) if len(changed) == 1 and changed[0] else None
+
+    def _repeated_stream(self) -> str | None:
+        """On constant inputs, only the random numbers vary. They must not be the same in each block."""
+        inputs = {probe.name: probe.constant() for probe in self._probes}
+        for name, size in itertools.product(self._results if inputs else (), _block_sizes(self._voter)):
+            results = (run(inputs).get(name) for run in (self._voter.run, self._answers[name].voters[0].run))
+            if [result is not None and repeats_every(size, result) for result in results] == [True, False]:
+                return f"{name} has the same random numbers in every block of {size}, unlike in other configs"
+        return None
 
     def _is_explained_by_values(self, name: str) -> bool:
         """Whether the values alone show another shape or order, tipped roundings, padding or chance."""
@@ -140,7 +172,10 @@ class Dispute:
         output, result, answer = self._context.output(name), self._results[name], self._answers[name]
         if not (layouts := self._findings.other_layout):
             is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
-            is_scratch = is_counter and len(self._answers) > 1 and not self._context.no_scratch
+            # With no probe to show its layout, an output may be a workspace if the config agrees on another.
+            is_workspace = not self._probes and len(self._results) < len(self._answers)
+            may_be_scratch = is_counter or (is_workspace and not answer.is_independent_of(self._voter))
+            is_scratch = may_be_scratch and len(self._answers) > 1 and not self._context.no_scratch
             return name not in self._findings.responsive and (is_scratch or self._has_partial_results(name))
         has_one_layout = answer.is_close and answer.is_independent_of(self._voter)  # Layouts may agree roughly.
         if has_one_layout and name not in layouts and name in self._findings.only_in[self._runs[1]]:
@@ -162,8 +197,14 @@ class Dispute:
         return output.reduces_alike(result, agreed, is_split=name in self._findings.other_layout)
 
 
-def _is_cut(voter: Voter, skip: Skipped) -> bool:
-    """Whether a config stops after its first block, or after the last whole block."""
+def _block_sizes(voter: Voter) -> list[int]:
     parameters = (value for name, value in voter.config.items() if name not in _LAUNCH_OPTIONS)
-    sizes, stop = [value for value in parameters if type(value) is int and value >= _LEAST_BLOCK], skip.stop or 0
+    return [value for value in parameters if type(value) is int and value >= _LEAST_BLOCK]
+
+
+def _is_cut(voter: Voter, skip: Skipped) -> bool:
+    """Whether a config uses only its first block, only its last, or only whole blocks."""
+    sizes, stop = _block_sizes(voter), skip.stop or 0
+    if skip.start:
+        return any(skip.start % size == 0 and skip.extent - skip.start <= size for size in sizes)
     return stop > 0 and any(stop == size or (stop % size == 0 and skip.extent - stop < size) for size in sizes)

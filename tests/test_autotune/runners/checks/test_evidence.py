@@ -200,3 +200,53 @@ def test_two_layouts_that_agree_by_chance_do_not_rule_out_others():
         return out
 
     assert set(verdicts(kernel, (5, 16, 32, 64), torch.arange(50))[0].values()) == {"ok"}
+
+
+def test_configs_that_keep_only_their_last_block_are_wrong_even_as_the_majority():
+    kernel = lambda x, BLOCK, num_warps: x.split(BLOCK)[-1].sum(0)
+    found, _ = verdicts(kernel, (256, 32, 64, 128), torch.randn(200, 8))
+    assert found == {256: "ok", 32: "wrong", 64: "wrong", 128: "wrong"}
+
+
+def test_a_constant_result_loses_a_tied_vote():
+    kernel = lambda x, BLOCK, num_warps: torch.nn.functional.pad(x, (0, BLOCK - 48)).amin(1)
+    assert verdicts(kernel, (48, 48, 64, 128), torch.rand(8, 48) + 1)[0] == {48: "ok", 64: "wrong", 128: "wrong"}
+
+
+@pytest.mark.parametrize(("rescales", "status"), [(False, "wrong"), (True, "ok")])
+def test_a_softmax_that_depends_on_the_order_is_wrong_with_no_majority(rescales, status):
+    def attend(scores, values, BLOCK, num_warps):
+        top, total, out = torch.tensor(-1e30), 0, 0
+        for block, rows in zip(scores.split(BLOCK), values.split(BLOCK), strict=True):
+            shrink, top = (top - top.maximum(block.max())).exp(), top.maximum(block.max())
+            total = total * shrink + (block - top).exp().sum()
+            out = out * (shrink if rescales else 1) + (block - top).exp() @ rows
+        return out / total
+
+    found, _ = verdicts(attend, (256, 16, 32, 64), torch.linspace(0, 8, 200) + torch.randn(200), torch.randn(200, 8))
+    assert found == {256: "ok", 16: status, 32: status, 64: status}
+
+
+@pytest.mark.parametrize(("streams", "status"), [(1, "wrong"), (99, "ok")])
+def test_blocks_may_have_their_own_random_streams_but_not_the_same(streams, status):
+    def dropout(x, seed, BLOCK, num_warps):
+        generators = [torch.Generator().manual_seed(seed + block % streams) for block in range(len(x) // BLOCK)]
+        return x * torch.cat([torch.rand(BLOCK, generator=each) > 0.5 for each in generators])
+
+    assert verdicts(dropout, (1024, 1024, 256), torch.randn(1024), 7)[0] == {1024: "ok", 256: status}
+
+
+def test_an_index_within_its_block_is_no_other_layout():
+    def argmax(x, BLOCK, num_warps):
+        return x.argmax(1) % BLOCK
+
+    found, _ = verdicts(argmax, (256, 512, 32, 64, 128), torch.randn(64, 200))
+    assert found == {256: "ok", 512: "ok", 32: "wrong", 64: "wrong", 128: "wrong"}
+
+
+def test_a_workspace_may_differ_where_no_probe_may_run():
+    def kernel(x, out, workspace, BLOCK, num_warps):
+        workspace[:], out[:] = x[:BLOCK].sum(0), x.sum(0)
+
+    x, outputs = np.random.default_rng(0).normal(size=(64, 8)), np.zeros((2, 8))
+    assert set(verdicts(kernel, (16, 16, 16, 64), x, *outputs)[0].values()) == {"ok"}
