@@ -171,7 +171,7 @@ class Probe:
         unmoved = self._plain[run][output].value.double() != 0
         for to in self._range:
             changed = self._changes(run, start, stop, to).get(output)
-            unmoved &= changed is not None and changed.shape == unmoved.shape and ~changed
+            unmoved &= ~changed if changed is not None and changed.shape == unmoved.shape else False
         return unmoved
 
     def _edge(self, run: Run, output: str | None, element: int, is_end: int, guess: int | None) -> int | None:

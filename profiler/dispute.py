@@ -110,15 +110,15 @@ class Dispute:
         if answer.is_majority or not self._probes or is_excused or any(map(self._has_partial_results, self._results)):
             return None
         inputs = {probe.name: probe.reversed(max(self._probes[0].shape)) for probe in self._probes}
-        sides, changed = [([self._voter], self._results[name]), (answer.voters, answer.value)], []
+        sides, errors = [([self._voter], self._results[name]), (answer.voters, answer.value)], []
         for voters, before in sides:
-            if (after := voters[0].run(inputs).get(name)) is None or not output.is_close(after, before):
-                is_comparable = after is not None and after.shape == before.shape
-                changed.append(
-                    voters if is_comparable and output.relative_error(after, before) > _APPROXIMATION else []
-                )
+            if (after := voters[0].run(inputs).get(name)) is None or after.shape != before.shape:
+                return None
+            errors.append(output.relative_error(after, before))
+        if not (min(errors) == 0 and max(errors) > _APPROXIMATION):
+            return None
         why = f"{name} depends on the order of the values that it reduces, unlike in other configs"
-        return Verdict(rejected=dict.fromkeys(changed[0], why)) if len(changed) == 1 and changed[0] else None
+        return Verdict(rejected=dict.fromkeys(sides[errors.index(max(errors))][0], why))
 
     def _repeated_stream(self) -> str | None:
         """On constant inputs, only the random numbers vary. They must not be the same in each block."""
@@ -167,16 +167,23 @@ class Dispute:
         is_small = output.is_near(result, agreed) and output.relative_error(result, agreed) < _APPROXIMATION
         return is_small and not depends_otherwise and not self._answers[name].is_independent_of(self._voter)
 
-    def _is_other_layout(self, name: str) -> bool:
-        """Whether the config may have divided the work differently, or the output is a counter or a flag."""
+    def _is_scratch(self, name: str) -> bool:
+        """Whether an output beside others is a counter, a flag, or a workspace whose use varies with a parameter."""
         output, result, answer = self._context.output(name), self._results[name], self._answers[name]
+        if self._context.no_scratch or len(self._answers) == 1:
+            return False
+        is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
+        if is_counter and name not in self._findings.responsive:
+            return True
+        may_be_workspace = len(self._results) < len(self._answers) and not answer.is_independent_of(self._voter)
+        return may_be_workspace and not (self._probes and output.has_other_values(result, answer.value))
+
+    def _is_other_layout(self, name: str) -> bool:
+        """Whether the config may have divided the work differently."""
+        result, answer = self._results[name], self._answers[name]
         if not (layouts := self._findings.other_layout):
-            is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
-            # With no probe to show its layout, an output may be a workspace if the config agrees on another.
-            is_workspace = not self._probes and len(self._results) < len(self._answers)
-            may_be_scratch = is_counter or (is_workspace and not answer.is_independent_of(self._voter))
-            is_scratch = may_be_scratch and len(self._answers) > 1 and not self._context.no_scratch
-            return name not in self._findings.responsive and (is_scratch or self._has_partial_results(name))
+            is_unresponsive = name not in self._findings.responsive
+            return self._is_scratch(name) or (is_unresponsive and self._has_partial_results(name))
         has_one_layout = answer.is_close and answer.is_independent_of(self._voter)  # Layouts may agree roughly.
         if has_one_layout and name not in layouts and name in self._findings.only_in[self._runs[1]]:
             return False  # This output lacks a dependence, and has no other in its place.

@@ -4,14 +4,14 @@ import array
 import ctypes
 import mmap
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from profiler.offload import Offloader
-from profiler.tensors import has_data, same_bits
+from profiler.tensors import arrays_in, has_data, holds_arrays, same_bits
 
 
 class Saved(Protocol):
@@ -82,7 +82,7 @@ class Attributes:
         return _layout(tensor) != self._layout or _version(tensor) != self._version or _grad(tensor) is not self._grad
 
     def restore(self) -> None:
-        if _layout(tensor := self._tensor()) != self._layout:
+        if _layout(tensor := self._tensor()) != self._layout and self._layout:  # A lazy parameter had none.
             tensor.data = self._data
         if _grad(tensor) is not self._grad:
             tensor.grad = self._grad
@@ -91,22 +91,27 @@ class Attributes:
 
 
 class Bindings:
-    """A dict that holds tensors, such as an object's attributes, for code like `self.mean = self.mean + x`.
+    """A dict or a list, such as an object's attributes, for code like `self.mean = self.mean + x`.
 
-    If a tensor is replaced, all the items are restored, since the others may describe that tensor.
+    If a tensor in it is replaced, or one that `is_trials` is added, all the items are restored, since the others may
+    describe that tensor. Other additions may be another thread's, and stay.
     """
 
-    def __init__(self, items: dict[Any, Any]) -> None:
-        self.key, self._live, self._saved = (Bindings, id(items)), items, dict(items)
-
-    @staticmethod
-    def takes(value: object) -> bool:
-        return isinstance(value, dict) and any(map(Region.takes, list(value.values())))
+    def __init__(self, items: dict[Any, Any] | list[Any], is_trials: Callable[[Any], bool]) -> None:
+        self.key, self._live, self._saved, self._is_trials = (Bindings, id(items)), items, _items(items), is_trials
+        self.is_replaced = self._has_grown = False
 
     def changed(self) -> bool:
-        return any(Region.takes(value) and self._live.get(name) is not value for name, value in self._saved.items())
+        live, saved = _items(self._live), self._saved
+        differing = [key for key in live.keys() | saved.keys() if live.get(key) is not saved.get(key)]
+        self.is_replaced |= any(holds_arrays(saved.get(key)) for key in differing)
+        self._has_grown |= any(map(self._is_trials, arrays_in([live.get(key) for key in differing])))
+        return bool(differing) and (self.is_replaced or self._has_grown)
 
     def restore(self) -> None:
+        if isinstance(self._live, list):
+            self._live[:] = self._saved.values()
+            return
         for name in self._live.keys() - self._saved.keys():
             del self._live[name]
         self._live.update(self._saved)
@@ -139,7 +144,13 @@ class Buffer:
             np.asarray(view).flat[:] = np.frombuffer(self._saved, view.format)
 
 
+def _items(container: dict[Any, Any] | list[Any]) -> dict[Any, Any]:
+    return dict(enumerate(container)) if isinstance(container, list) else dict(container)
+
+
 def _layout(tensor: torch.Tensor) -> object:
+    if tensor.is_sparse:
+        return _layout(tensor._indices()), _layout(tensor._values())
     if tensor.layout != torch.strided or tensor.is_nested or hasattr(tensor, "__tensor_flatten__"):
         return None
     has_storage = has_data(tensor) and torch._C._has_storage(tensor)

@@ -69,8 +69,12 @@ class Snapshot:
         wanted, known = {place_of(t.untyped_storage(), *span(t)) for t in memory_of(value)}, memory_of(arguments)
         views = [(region, region.live()) for region in reversed(self.regions)]
         views = [(r, live) for r, live in views if r.key in wanted or not any(overlap(live, t) for t in known)]
+        # State that a first call creates is left in place, so that its creation is not timed.
+        replaced = [item for item in self._saved.values() if isinstance(item, Bindings) and item.is_replaced]
 
         def restore() -> None:
+            for bindings in replaced:
+                bindings.restore()
             for region, live in views:
                 region.restore(live)
 
@@ -122,14 +126,15 @@ class Snapshot:
             self._save_range(storage, max(0, start - margin_bytes), start, in_case=True)
             self._save_range(storage, stop, min(storage.nbytes(), stop + margin_bytes), in_case=True)
 
-    def save_objects(self) -> None:
+    def save_objects(self, is_trials: Callable[[Any], bool]) -> None:
         """Save what the arguments refer to, such as a module's buffers, which may change with no torch operation."""
         self.save_attributes(arrays := list(filter(Region.takes, self._objects)), in_case=True)
         self.save(_small(arrays), in_case=True)
         for each in self._objects:
-            for kind in Bindings, Buffer:
-                if kind.takes(each):
-                    self._add((kind, id(each)), functools.partial(kind, each), in_case=True)
+            if isinstance(each, (dict, list)):
+                self._add((Bindings, id(each)), functools.partial(Bindings, each, is_trials), in_case=True)
+            elif Buffer.takes(each):
+                self._add((Buffer, id(each)), functools.partial(Buffer, each), in_case=True)
 
     def _keep_changes(self) -> None:
         unchanged = {item for item in self._in_case if item.key is None or not item.changed()}

@@ -51,7 +51,7 @@ def objects_in(values: list[Any]) -> list[Any]:
     """The objects that can be reached from these values, nearest first, through containers and also attributes."""
     found, pending = dict[int, Any](), deque(values)
     while pending and len(found) < _MOST_OBJECTS:
-        if isinstance(value := pending.popleft(), _NO_STATE) or id(value) in found:
+        if isinstance(value := pending.popleft(), _NO_STATE) or id(value) in found or not has_data(value):
             continue
         found[id(value)] = value
         if isinstance(value, torch.Tensor):
@@ -74,9 +74,11 @@ def _items_of(value: Any) -> Sequence[Any]:
 
 
 def has_data(array: object) -> bool:
-    """Whether an array has values. Meta tensors, and the fake tensors that `torch.compile` traces with, have none."""
+    """Whether an array has values. Meta, fake and lazy tensors have none, nor do those that `torch.func` wraps."""
     if not isinstance(array, torch.Tensor):
         return True
+    if torch.nn.parameter.is_lazy(array) or torch._C._functorch.is_functorch_wrapped_tensor(array):
+        return False
     return not array.is_meta and type(array).__name__ not in ("FakeTensor", "FunctionalTensor")
 
 

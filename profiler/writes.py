@@ -73,6 +73,9 @@ class WriteTracker(TorchDispatchMode):
         if self._follows_addresses:
             self._snapshot.save(self._older(tensors), in_case=True)
 
+    def made(self, value: Any) -> bool:
+        return any(storage in self._new for storage in _storages(value))
+
     def wrote(self, value: Any) -> bool:
         """Whether a torch operation wrote to the memory of a value."""
         spans = [addresses(tensor) for tensor in memory_of(value)]

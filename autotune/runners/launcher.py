@@ -171,7 +171,7 @@ class TrialLauncher:
         tracker, graphs = WriteTracker(snapshot, follows_addresses=True), graphs_compiled()
         with snapshot.keeping_changes():
             snapshot.save_margins_in_case(loaded.memory(loaded.saved), self._margin_bytes)
-            snapshot.save_objects()
+            snapshot.save_objects(lambda array: tracker.made(array) or shares_memory(array, named))
             result = self._launch(loaded, lambda: None, tracker)
         self._margin_bytes, loaded.uses_torch_compile = _LATER_MARGIN_BYTES, graphs_compiled() != graphs
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.

@@ -70,7 +70,7 @@ class KernelSpec:
         """Why nothing can be measured on this call, or None if it can be."""
         if self.backend.device(call).capturing():
             return "while a graph is being captured"
-        return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors"
+        return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors, or under torch.func"
 
     def can_recheck(self, call: Call, placeholders: Sequence[str]) -> bool:
         """Whether an argument that held placeholder values at tuning has real values in this call."""

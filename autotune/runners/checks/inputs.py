@@ -16,7 +16,7 @@ from autotune.runners.checks.outputs import Outputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.dependence import Probe, ProbeFailed, Results
 from profiler.poison import can_poison
-from profiler.tensors import bits, is_constant, leaves_in, memory_of, same_bits, shares_memory
+from profiler.tensors import bits, holds_arrays, is_constant, leaves_in, memory_of, objects_in, same_bits, shares_memory
 from profiler.tolerance import is_blank
 
 _MOST_PROBED, _LARGEST_STORAGE_BYTES, _PROBING_SECONDS = 4, 1 << 30, 60.0
@@ -40,6 +40,7 @@ class Inputs:
         self._seconds = 0.0
         memory = {name: memory_of(value) for name, value in named.items() if reads is None or name in reads}
         self.tensors = {name: views[0] for name, views in memory.items() if len(views) == 1}
+        self._empty = [name for name, value in named.items() if isinstance(value, torch.Tensor) and not value.numel()]
         self.read_only = {name: view for name, view in self.tensors.items() if not shares_memory(view, self._written)}
 
     @property
@@ -90,7 +91,9 @@ class Inputs:
         self._launcher.reset(winner)
         data = {name: tensor for name, tensor in (self.read_only or self.tensors).items() if _is_data(tensor)}
         blank = [name for name, tensor in data.items() if is_blank(self._launcher.offloader.beside_copies(tensor))]
-        if has_no_values and outputs and self.tensors:
+        if not outputs and self._empty:
+            return f"{self._empty[0]} is empty"
+        if has_no_values and outputs and holds_arrays(objects_in(list(winner.call.named.values()))):
             return "the outputs hold only zeros or NaN"
         if not blank or not (self.read_only or (is_uniform and self._reads(winner, blank[0]))):
             return None
@@ -118,7 +121,11 @@ class Inputs:
         self._launcher.reset(self._loaded)
         named = self._loaded.call.named
         floats = [name for name, tensor in self.tensors.items() if tensor.is_floating_point()]
-        names = [*(self.read_only or floats), *(name for name, value in named.items() if type(value) is int)]
+        names = [
+            *(self.read_only or floats),
+            *self._empty,
+            *(name for name, value in named.items() if type(value) is int),
+        ]
         return tuple(name for name in names if is_placeholder(named[name]))
 
     def _may_alter(self, name: str) -> bool:
@@ -148,10 +155,13 @@ class Inputs:
 
 
 def is_placeholder(value: Any) -> bool:
-    """Whether an argument is all one float, or all one integer that is 0 or less, as in a warm-up or a padded call."""
+    """Whether an argument is blank, or all one float, or all one integer of 0 or less, as in a warm-up."""
     if type(value) is int:
         return value <= 0
-    return all(is_constant(view) and (view.is_floating_point() or _first(view) <= 0) for view in memory_of(value))
+    return all(
+        is_blank(view) or (is_constant(view) and (view.is_floating_point() or _first(view) <= 0))
+        for view in memory_of(value)
+    )
 
 
 def _first(tensor: torch.Tensor) -> float:

@@ -109,3 +109,10 @@ def test_fake_tensors_are_still_not_tuned_on(logged):
     with FakeTensorMode():
         assert kernel(*operands()).shape == (4, 8)
     assert kernel.report.source == "fallback" and "fake" in logged()[0]
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize, torch.func.jacrev])
+def test_nothing_is_tuned_under_a_transform(transform, logged):
+    kernel, x = tuned(lambda x, BLOCK: x.sin()), torch.randn(3, 4)
+    assert torch.equal(transform(kernel)(x), transform(torch.sin)(x))
+    assert kernel.report.source == "fallback" and "torch.func" in logged()[0]

@@ -105,3 +105,13 @@ def test_the_entry_names_the_placeholders_only_while_it_is_unchecked(cache):
         linear()(**arguments)
         (path,) = cache.rglob("*.json")
         assert json.loads(path.read_text()).get("recheck_on") == names
+
+
+@pytest.mark.parametrize("options", CHECKS)
+@pytest.mark.parametrize("warm_up", [lambda a: a * 0, lambda a: a[:0]], ids=["signed zeros", "no rows"])
+def test_other_placeholders_are_checked_again_too(warm_up, options):
+    kernel, arguments = linear(key=[], **options), real()
+    kernel(**arguments | {"a": warm_up(arguments["a"])})
+    assert kernel.report.checked == "none"
+    kernel(**arguments)
+    assert kernel.report.best == {"BLOCK": 16} and kernel.report.checked != "none"
