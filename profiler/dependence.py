@@ -156,14 +156,14 @@ class Probe:
         for run, other in itertools.permutations(clear, 2):
             for name, ours in clear[run].items():
                 theirs = slight[other].get(name)
-                is_comparable = theirs is not None and theirs.shape == ours.shape
-                if is_comparable and not (ours := ours & ~theirs).any():
+                theirs = theirs if theirs is not None and theirs.shape == ours.shape else None
+                if theirs is not None and not (ours := ours & ~theirs).any():
                     continue
                 findings.only_in.setdefault(run, set()).add(name)
                 if (plain := self._plain[run].get(name)) is None or not plain.value.is_floating_point():
                     continue  # An index changes only at a threshold.
                 is_known = name in findings.firmly_in.get(run, ())
-                if is_known or not is_comparable or (ours & self._unmoved(other, name, start, stop)).any():
+                if is_known or theirs is None or (ours & self._unmoved(other, name, start, stop)).any():
                     findings.firmly_in.setdefault(run, set()).add(name)
 
     def _unmoved(self, run: Run, output: str, start: int, stop: int) -> torch.Tensor:

@@ -16,7 +16,18 @@ from autotune.runners.checks.outputs import Outputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.dependence import Probe, ProbeFailed, Results
 from profiler.poison import can_poison
-from profiler.tensors import bits, holds_arrays, is_constant, leaves_in, memory_of, objects_in, same_bits, shares_memory
+from profiler.tensors import (
+    bits,
+    blocks,
+    holds_arrays,
+    is_constant,
+    leaves_in,
+    memory_of,
+    objects_in,
+    same_bits,
+    shares_memory,
+    to_host,
+)
 from profiler.tolerance import is_blank
 
 _MOST_PROBED, _LARGEST_STORAGE_BYTES, _PROBING_SECONDS = 4, 1 << 30, 60.0
@@ -158,14 +169,14 @@ def is_placeholder(value: Any) -> bool:
     """Whether an argument is blank, or all one float, or all one integer of 0 or less, as in a warm-up."""
     if type(value) is int:
         return value <= 0
-    return all(
-        is_blank(view) or (is_constant(view) and (view.is_floating_point() or _first(view) <= 0))
-        for view in memory_of(value)
-    )
+    return all(map(_holds_placeholder, memory_of(value)))
 
 
-def _first(tensor: torch.Tensor) -> float:
-    return float(tensor[(0,) * tensor.ndim].item())
+def _holds_placeholder(tensor: torch.Tensor) -> bool:
+    if is_constant(tensor):
+        return tensor.is_floating_point() or float(tensor[(0,) * tensor.ndim].item()) <= 0
+    # On the host, since the device may be full. Real data shows in the first elements.
+    return all(is_blank(to_host(part)) for part in (tensor[next(blocks(tensor.shape, 4096))], tensor))
 
 
 def _is_data(tensor: torch.Tensor) -> bool:

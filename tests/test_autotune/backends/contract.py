@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import inspect
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -82,7 +83,7 @@ class BackendContract:
         assert compiled.writes is None or {"out"} <= compiled.writes <= names
         assert compiled.reads is None or {"x"} <= compiled.reads <= names
         assert compiled.allocates in (True, False) and compiled.writes_indirectly is False
-        assert compiled.is_function or case.kind != "function"
+        assert compiled.is_function or not inspect.isfunction(case.kernel) or case.kind == "factory"
 
     def test_launch_keys_are_stable_and_tell_different_launches_apart(self, case):
         backend, call = case.backend, case.call()
