@@ -176,7 +176,9 @@ class Dispute:
         if is_counter and name not in self._findings.responsive:
             return True
         may_be_workspace = len(self._results) < len(self._answers) and not answer.is_independent_of(self._voter)
-        return may_be_workspace and not (self._probes and output.has_other_values(result, answer.value))
+        has_other_places = output.writes_elsewhere(result, answer.value)
+        has_other_values = output.has_other_values(result, answer.value)
+        return may_be_workspace and (not self._probes or has_other_places or not has_other_values)
 
     def _is_other_layout(self, name: str) -> bool:
         """Whether the config may have divided the work differently."""

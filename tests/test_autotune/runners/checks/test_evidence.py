@@ -252,10 +252,11 @@ def test_a_workspace_may_differ_where_no_probe_may_run():
     assert set(verdicts(kernel, (16, 16, 16, 64), x, *outputs)[0].values()) == {"ok"}
 
 
-def test_one_chunk_may_save_fewer_states_than_many():
+@pytest.mark.parametrize("size", [32, 64])
+def test_larger_chunks_may_save_fewer_states(size):
     def scan(x, out, states, BLOCK, num_warps):
         out.copy_(x.cumsum(0))
         states[: len(x) // BLOCK] = out[::BLOCK]
 
-    found, _ = verdicts(scan, (8, 8, 8, 64), torch.randn(64, 4), torch.zeros(64, 4), torch.zeros(8, 4))
+    found, _ = verdicts(scan, (8, 8, 8, size), torch.randn(64, 4), torch.zeros(64, 4), torch.zeros(8, 4))
     assert set(found.values()) == {"ok"}
