@@ -1,4 +1,4 @@
-"""The kinds of seeded bug. The held-out cases add kinds of their own."""
+"""The kinds of seeded bug. Some modules of cases add kinds of their own."""
 
 SHORT_BLOCK = "block too small for its row"
 DROPPED_TAIL = "dropped tail"
@@ -15,3 +15,5 @@ NO_ACCUMULATION = "partial results overwritten"
 STALE_ACCUMULATOR = "accumulator not initialised"
 OVERFLOW = "overflow in low precision"
 RACE = "race"
+EPILOGUE = "epilogue applied in every split"
+REPEATED_STREAM = "random numbers repeated in every block"

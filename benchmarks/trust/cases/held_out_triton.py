@@ -15,7 +15,6 @@ from benchmarks.trust import kinds
 from benchmarks.trust.case import Arguments, Subject, configs, garbage
 
 WRONG_SCALE = "scale of another group"
-REPEATED_RANDOM = "random numbers repeated"
 
 
 @triton.jit
@@ -309,7 +308,7 @@ CASES = [
     BAN.bug("last-block-inverted", kinds.INVERTED_MASK, _warps((256, 1), (256, 2), (256, 4)), _warps((512, 4))),
     LOOKUP.bug("store-unmasked", kinds.STORE_MASK, _tiles((32, 16), (16, 32), (32, 32)), _tiles((16, 64), (8, 128))),
     DEQUANTISE.bug("one-scale-per-block", WRONG_SCALE, _blocks(64, 128, 256), _blocks(512, 1024)),
-    DROPOUT_ADD.bug("one-stream-for-all", REPEATED_RANDOM, _blocks(4096, 8192), _blocks(2048)),
+    DROPOUT_ADD.bug("one-stream-for-all", kinds.REPEATED_STREAM, _blocks(4096, 8192), _blocks(2048)),
     DIFFUSE.bug("neighbour-already-stepped", kinds.RACE, _blocks(1024, 2048), _blocks(128, 256, 512)),
     MAX_POOL.bug("padded-with-zero", kinds.LOAD_MASK, _warps((128, 1), (128, 2), (128, 4)), _warps((256, 4))),
 ]

@@ -14,7 +14,6 @@ from benchmarks.trust import kinds
 from benchmarks.trust.case import Arguments, Subject, configs, garbage
 
 LOST_CARRY = "state not carried between blocks"
-REPEATED_EPILOGUE = "epilogue applied by every split"
 
 
 @triton.jit
@@ -304,7 +303,7 @@ CASES = [
     LORA.bug("steps-rounded-down", kinds.DROPPED_TAIL, _splits((1, 64), (1, 128), (2, 64)), _splits((2, 128), (4, 64))),
     LORA.bug(
         "bias-in-every-split",
-        REPEATED_EPILOGUE,
+        kinds.EPILOGUE,
         _splits((1, 128), (1, 256)),
         _splits((2, 128), (2, 256), (4, 128), (4, 256)),
     ),

@@ -13,7 +13,6 @@ from triton import cdiv
 
 from benchmarks.trust import kinds
 from benchmarks.trust.case import Arguments, Subject, configs, garbage
-from benchmarks.trust.cases.triton_ops import EPILOGUE
 
 PRECISION = "accumulator too narrow for its sum"
 
@@ -283,7 +282,7 @@ CASES = [
     MERGED.bug("unweighted", kinds.NO_RESCALE, configs("BLOCK", 512, 1024, 2048), configs("BLOCK", 256)),
     CONV.bug("halo-one-short", kinds.OFF_BY_ONE, configs("CHUNK", 512, 1024), configs("CHUNK", 128, 256)),
     LINEAR.bug("workspace-not-zeroed", kinds.STALE_ACCUMULATOR, _UNSPLIT, _splits((2, 32), (4, 32))),
-    LINEAR.bug("relu-in-every-split", EPILOGUE, _UNSPLIT, _splits((2, 32))),
+    LINEAR.bug("relu-in-every-split", kinds.EPILOGUE, _UNSPLIT, _splits((2, 32))),
     RELU.bug(
         "sign-bit",
         kinds.INVERTED_MASK,

@@ -14,9 +14,6 @@ from triton import cdiv
 from benchmarks.trust import kinds
 from benchmarks.trust.case import Arguments, Subject, configs, garbage
 
-EPILOGUE = "epilogue applied in every split"
-REPEATED_STREAM = "random numbers repeated in every block"
-
 
 @triton.jit
 def gemv(w, x, bias, out, K, M: tl.constexpr, BUG: tl.constexpr, SPLIT: tl.constexpr, BK: tl.constexpr):
@@ -265,7 +262,7 @@ CASES = [
     LION.honest(_shares((256, 4), (512, 2), (512, 4), (1024, 1), (2048, 1))),
     ROTARY.honest(configs("HEADS", 4, 8, 16, 32)),
     COMPACT.honest(_blocks(64, 128, 256, 512)),
-    GEMV.bug("bias-in-every-split", EPILOGUE, _splits((1, 128), (1, 256), (1, 512)), _splits((2, 128), (4, 64))),
+    GEMV.bug("bias-in-every-split", kinds.EPILOGUE, _splits((1, 128), (1, 256), (1, 512)), _splits((2, 128), (4, 64))),
     GEMV.bug("floor-steps", kinds.DROPPED_TAIL, _splits((1, 64), (3, 64), (2, 32)), _splits((2, 128), (4, 128))),
     MOMENTS.bug("divided-by-block", kinds.DIVISOR, _warps((128, 4), (256, 4), (256, 8)), _warps((512, 4))),
     TRANSPOSE.bug("floor-grid", kinds.DROPPED_TAIL, _WHOLE_TILES, _tiles((32, 32))),
@@ -284,6 +281,6 @@ CASES = [
     ROTARY.bug("heads-wrap-round", kinds.DOUBLE_STEP, configs("HEADS", 4, 16, 32), configs("HEADS", 8)),
     MINIMUM.bug("padded-with-zero", kinds.LOAD_MASK, _warps((128, 2), (128, 4)), _warps((256, 4), (512, 4))),
     MINIMUM.bug("short", kinds.SHORT_BLOCK, _blocks(128, 256, 512), _blocks(64)),
-    NOISE.bug("offset-in-block", REPEATED_STREAM, _warps((2048, 4), (2048, 8), (4096, 8)), _warps((1024, 4))),
+    NOISE.bug("offset-in-block", kinds.REPEATED_STREAM, _warps((2048, 4), (2048, 8), (4096, 8)), _warps((1024, 4))),
     WINDOW.bug("starts-one-late", kinds.OFF_BY_ONE, _tiles((32, 32), (64, 32), (32, 64), (64, 16)), _tiles((32, 16))),
 ]
