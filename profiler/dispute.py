@@ -106,8 +106,10 @@ class Dispute:
     def _judge_order(self, name: str) -> Verdict | None:
         """With no majority: if one side's reduction ignores the order of its input, the other's must too."""
         output, answer = self._context.output(name), self._answers[name]
+        if answer.is_majority or not self._probes:
+            return None
         is_excused = self._is_random or self._findings.other_layout or self._is_approximation(name)
-        if answer.is_majority or not self._probes or is_excused or any(map(self._has_partial_results, self._results)):
+        if is_excused or any(map(self._has_partial_results, self._results)):
             return None
         inputs = {probe.name: probe.reversed(max(self._probes[0].shape)) for probe in self._probes}
         sides, errors = [([self._voter], self._results[name]), (answer.voters, answer.value)], []
@@ -175,10 +177,10 @@ class Dispute:
         is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
         if is_counter and name not in self._findings.responsive:
             return True
-        may_be_workspace = len(self._results) < len(self._answers) and not answer.is_independent_of(self._voter)
-        has_other_places = output.writes_elsewhere(result, answer.value)
-        has_other_values = output.has_other_values(result, answer.value)
-        return may_be_workspace and (not self._probes or has_other_places or not has_other_values)
+        if len(self._results) >= len(self._answers) or answer.is_independent_of(self._voter):
+            return False
+        pair = result, answer.value
+        return not self._probes or output.writes_elsewhere(*pair) or not output.has_other_values(*pair)
 
     def _is_other_layout(self, name: str) -> bool:
         """Whether the config may have divided the work differently."""
