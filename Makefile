@@ -106,6 +106,6 @@ $(LIBRARIES)/installed: Makefile | .venv/installed
 
 $(CUDA)/installed: Makefile pyproject.toml
 	$(PYTHON) -m venv $(CUDA)
-	$(CUDA)/bin/python $(PIP_INSTALL) --no-compile torch==2.14.1 $$(grep ^pytest requirements-dev.txt) -e .
+	$(CUDA)/bin/python $(PIP_INSTALL) --no-compile torch==2.14.1 transformers==5.27.1 $$(grep ^pytest requirements-dev.txt) -e .
 	$(CUDA)/bin/python $(PIP_INSTALL) --no-compile --no-deps $(LIBRARY_PINS)
 	@touch $@

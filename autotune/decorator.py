@@ -1,9 +1,12 @@
 """The `@autotune` decorator, which picks a backend and a wrapper for what it decorates."""
 
+from __future__ import annotations
+
 import importlib.util
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 from autotune.core import toolchains
 from autotune.core.call import Callback
@@ -36,6 +39,7 @@ def autotune(
     max_mismatch: float = 0.0,
     manual_check: Callable[..., object] | None = None,
     check: bool = True,
+    exact: bool | None = None,
     budget: int | None = None,
     max_seconds: float | None = None,
     strategy: str = "auto",
@@ -73,6 +77,7 @@ def autotune(
         max_mismatch: The fraction of elements that may exceed the tolerance.
         manual_check: `f(out, ref, ...)` in place of the tolerance. Rejects with false or `AssertionError`.
         check: False turns all checking off.
+        exact: Only configs whose outputs have the bits of the first legal config's may win. Default: `AUTOTUNE_EXACT`.
         budget: The most distinct configs to try, failed ones included.
         max_seconds: No more configs are started after this long.
         strategy: "exhaustive", "random" or "model". "auto" tries all of a list, or of a `Space` of up to 100, unless
@@ -99,28 +104,42 @@ def autotune(
         seed=0 if seed is None else seed,
     )
     options = Options(**{name: value for name, value in given.items() if name not in ("configs", "factory")})
-    return lambda fn: _wrap(fn, declared, options, factory)
+    decorate = lambda fn: decorator(fn)  # Stored hashes may cover the name of what is returned.
+    decorator = vars(decorate)["decorator"] = Decorator(declared, options, factory)
+    return decorate
 
 
-def _wrap(fn: Any, configs: object, options: Options, factory: bool) -> Any:
-    """Pick the backend and the wrapper. Both are imported here because they import torch, and some import Triton."""
-    require_own_profiler()
-    from autotune.backends.factory import FactoryBackend
-    from autotune.backends.function import FunctionBackend
-    from autotune.frontend.function import TunedFactory, TunedFunction
+def decorator_for(*args: Any, **kwargs: Any) -> Decorator:
+    """The checked arguments of a call of `autotune`."""
+    return cast(Decorator, vars(autotune(*args, **kwargs))["decorator"])
 
-    backend: Any = next(filter(None, (toolchain.backend_for(fn) for toolchain in toolchains.loaded())), None)
-    if backend is None:
-        if not callable(fn):
-            raise TypeError(f"@autotune goes on a Triton kernel, a factory or a function; got {fn!r}")
-        backend = FactoryBackend(fn) if factory else FunctionBackend(fn)
-    if backend.kind != "triton":
-        return (TunedFactory if backend.kind == "factory" else TunedFunction)(backend, configs, options)
-    if factory:
-        raise TypeError("factory=True is for a function that builds a callable; remove it from this Triton kernel")
-    from autotune.frontend.triton import TritonAutotuner
 
-    return TritonAutotuner(backend, configs, options)
+@dataclass(frozen=True)
+class Decorator:
+    configs: Any
+    options: Options
+    factory: bool
+    follows_triton: bool = False  # It stands in for `triton.autotune`.
+
+    def __call__(self, fn: Any) -> Any:
+        """Pick the backend and the wrapper. They are imported here because they import torch, and some Triton."""
+        require_own_profiler()
+        from autotune.backends.factory import FactoryBackend
+        from autotune.backends.function import FunctionBackend
+        from autotune.frontend.function import TunedFactory, TunedFunction
+
+        backend: Any = next(filter(None, (toolchain.backend_for(fn) for toolchain in toolchains.loaded())), None)
+        if backend is None:
+            if not callable(fn):
+                raise TypeError(f"@autotune goes on a Triton kernel, a factory or a function; got {fn!r}")
+            backend = FactoryBackend(fn) if self.factory else FunctionBackend(fn)
+        if backend.kind != "triton":
+            return (TunedFactory if backend.kind == "factory" else TunedFunction)(backend, self.configs, self.options)
+        if self.factory:
+            raise TypeError("factory=True is for a function that builds a callable; remove it from this Triton kernel")
+        from autotune.frontend.triton.autotuner import PatchedAutotuner, TritonAutotuner
+
+        return (PatchedAutotuner if self.follows_triton else TritonAutotuner)(backend, self.configs, self.options)
 
 
 def require_own_profiler() -> None:

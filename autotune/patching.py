@@ -1,8 +1,9 @@
-"""Replaces `triton.autotune` with our decorator, for kernels that cannot be edited."""
+"""Makes the Triton kernels of a process ours, for code that cannot be edited."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -11,18 +12,22 @@ from typing import Any
 
 from autotune.base import log
 from autotune.base.import_hooks import when_imported
-from autotune.decorator import autotune
+from autotune.decorator import autotune, decorator_for, require_own_profiler
+from autotune.frontend.triton import hooks
 
 
 class Patch:
-    """The replacement of `triton.autotune`, which lasts until `undo()` or the end of the `with` block."""
+    """The patch of Triton, which lasts until `undo()` or the end of the `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, all_kernels: bool = False, counts: bool = False) -> None:
         self._undoing = contextlib.ExitStack()
         self._undoing.callback(when_imported("triton", self._apply))
+        self._undoing.callback(
+            hooks.install(hooks.Hooks(_adopt_autotuner, _adopt_jit if all_kernels else None, counts))
+        )
 
     def undo(self) -> None:
-        """Put Triton's decorator back. Kernels that were decorated meanwhile keep our autotuner."""
+        """Put Triton back as it was. Only the kernels that were decorated meanwhile keep our autotuner."""
         self._undoing.close()
 
     def __enter__(self) -> Patch:
@@ -38,12 +43,12 @@ class Patch:
             vars(module)["autotune"] = _autotune_or_tritons
 
 
-def patch_triton() -> Patch:
-    """Make `triton.autotune` ours for every kernel that is decorated from now on.
+def patch_triton(*, all_kernels: bool = False) -> Patch:
+    """Tune every Triton kernel that has an autotuner. With `all_kernels`, also tune the launch options of the rest.
 
     It does not import Triton, which reads variables such as `TRITON_INTERPRET` as it is imported.
     """
-    return Patch()
+    return Patch(all_kernels=all_kernels)
 
 
 @functools.wraps(autotune)  # Libraries look in the signature for the parameters that they may pass.
@@ -52,13 +57,28 @@ def _autotune_or_tritons(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
 
     def decorate(fn: Any) -> Any:
         try:
-            return autotune(*args, **kwargs)(fn)
+            return dataclasses.replace(decorator_for(*args, **kwargs), follows_triton=True)(fn)
         except (TypeError, ValueError, ImportError) as refusal:
             try:
                 kernel = sys.modules["triton.runtime.autotuner"].autotune(*args, **kwargs)(fn)
             except Exception:
                 raise refusal from None
             log.warn(f"{kernel.base_fn.__name__} is left to Triton's autotuner: {refusal}")
+            hooks.leave(kernel, str(refusal))
             return kernel
 
     return decorate
+
+
+def _adopt_autotuner(host: Any) -> hooks.Adopted:
+    require_own_profiler()
+    from autotune.frontend.triton import adopted
+
+    return adopted.adopt(host, decorator_for(None, key=()).options)
+
+
+def _adopt_jit(jit: Any) -> hooks.Adopted:
+    require_own_profiler()
+    from autotune.frontend.triton import plain
+
+    return plain.adopt(jit, decorator_for(None).options)

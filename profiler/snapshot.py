@@ -51,6 +51,11 @@ class Snapshot:
         pairs = ((tensor, self.original(tensor)) for tensor in memory_of(value))
         return any(saved is None or not same_bits(tensor, saved) for tensor, saved in pairs)
 
+    def changed_outside(self, value: Any) -> set[Region]:
+        """The saved ranges that have changed, other than those of the tensors in `value`."""
+        own = {self._find(place_of(tensor.untyped_storage(), *span(tensor))) for tensor in memory_of(value)}
+        return {region for region in self.regions if region not in own and region.changed()}
+
     def original(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The saved values of a tensor from `memory_of`, or None if it was not saved, or has been resized since."""
         region = self._find(place_of(tensor.untyped_storage(), *span(tensor)))

@@ -17,7 +17,14 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build" / "triton-cache"))
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Tests share the cores, and spinning threads would hog them.
-for variable in "AUTOTUNE_LOG", "AUTOTUNE_MODE", "AUTOTUNE_ISOLATE", "AUTOTUNE_CONFIGS", "TRITON_PRINT_AUTOTUNING":
+for variable in (
+    "AUTOTUNE_LOG",
+    "AUTOTUNE_MODE",
+    "AUTOTUNE_ISOLATE",
+    "AUTOTUNE_EXACT",
+    "AUTOTUNE_CONFIGS",
+    "TRITON_PRINT_AUTOTUNING",
+):
     os.environ.pop(variable, None)
 
 # A job in the background inherits an ignored Ctrl-C, and would pass that on to every process that a test starts.

@@ -20,7 +20,8 @@ def test_the_example_tunes_and_the_commands_ship_and_serve_it(tmp_path):
     done = subprocess.run(["sh", "-ec", commands], **options)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"source: (\w+), checked: reference", done.stdout) == ["tuned", "cache", "cache"]
-    assert "add" in (tmp_path / "report.html").read_text() and not done.stderr
+    assert "add" in (tmp_path / "report.html").read_text()
+    assert done.stderr == "autotune: 1 kernel ran: 0 tuned, 1 loaded, 0 unchecked\n"
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -9,6 +9,7 @@ CACHE_DIR = "AUTOTUNE_CACHE_DIR"
 CONFIGS = "AUTOTUNE_CONFIGS"
 MODE = "AUTOTUNE_MODE"
 ISOLATE = "AUTOTUNE_ISOLATE"
+EXACT = "AUTOTUNE_EXACT"
 
 _YES, _NO = ("1", "true", "on", "yes", "y"), ("", "0", "false", "off", "no", "n")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
@@ -31,10 +32,10 @@ def mode() -> str:
     return os.environ.get(MODE, "").strip().lower() or "tune"
 
 
-def isolates() -> bool:
-    value = os.environ.get(ISOLATE, "").strip().lower()
+def is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip().lower()
     if value not in (*_YES, *_NO):
-        raise ValueError(f"{ISOLATE} is 1 or 0; got {value!r}")
+        raise ValueError(f"{variable} is 1 or 0; got {value!r}")
     return value in _YES
 
 

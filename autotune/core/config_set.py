@@ -39,7 +39,7 @@ class ConfigSet:
     """The configs that a kernel declares, with the rules for pruning them.
 
     `takes` lists the `triton.Config` options, such as `num_warps`, that the kernel accepts. `show` converts a config
-    for a pruning function.
+    for a pruning function, and `show_arguments` gives that function its `named_args`.
     """
 
     def __init__(
@@ -48,25 +48,24 @@ class ConfigSet:
         pruning: Mapping[str, Any],
         takes: Collection[str] = (),
         show: Callable[[Config], Any] = lambda config: config,
+        show_arguments: Callable[[Call], dict[str, Any]] = lambda call: dict(call.named),
     ) -> None:
         self.declared, self.pruning = declared, pruning
-        self._takes, self._show = takes, show
+        self._takes, self._show, self._show_arguments = takes, show, show_arguments
         self._products = declared.products if isinstance(declared, Space) else ()
-        self._listed = [] if self._products else [self._read(config) for config in declared]
+        self._listed = [] if self._products else [self.read(config) for config in declared]
         groups = [*(product.axes for product in self._products), *self._listed]
         self.names = tuple(dict.fromkeys(name for group in groups for name in group))
         self.filters = list(dict.fromkeys(f for product in self._products for f in product.filters))
         self.hooks = tuple({id(each.pre_hook): each.pre_hook for each in self._listed if each.pre_hook}.values())
         self.is_single = len(self._listed) + sum(product.size for product in self._products) == 1
         self._verdicts: dict[Hashable, tuple[str, bytearray]] = {}
+        self._as_last_seen = self._as_declared_now()
 
     @property
     def is_outdated(self) -> bool:
         """Whether the declared list was changed in place. A change by a pruning function does not count."""
-        if self._products or self.pruning:
-            return False
-        now = [self._read(config) for config in self.declared]
-        return now != self._listed or [c.pre_hook for c in now] != [c.pre_hook for c in self._listed]
+        return self._as_declared_now() != self._as_last_seen
 
     @functools.cached_property
     def extent(self) -> tuple[int, str]:
@@ -74,6 +73,14 @@ class ConfigSet:
         products = self._products[: getattr(self.declared, "hashed_products", None)]
         axes = [encode(list(product.axes.items())) for product in products]
         return len(self._by_id) + sum(product.size for product in products), digest(repr([axes, sorted(self._by_id)]))
+
+    def read(self, config: Any) -> Config:
+        """A `triton.Config` or a dict, as it is now."""
+        if isinstance(config, Mapping):
+            return config if isinstance(config, Config) else Config(config)
+        wanted = {*config.kwargs, *self._takes}
+        values = {name: value for name, value in config.all_kwargs().items() if name in wanted}
+        return Config(values, config.pre_hook, origin=config)
 
     def parts(self) -> list[dict[str, list[Json]]]:
         """As `ConfigView.parts`, for every declared config."""
@@ -122,31 +129,28 @@ class ConfigSet:
             known = self._verdicts[place] = code, bytearray([_NOT_ASKED]) * len(product.numbers)
         return _Part(product, call, fixed, known[1])
 
-    def _read(self, config: Any) -> Config:
-        if isinstance(config, Mapping):
-            return config if isinstance(config, Config) else Config(config)
-        wanted = {*config.kwargs, *self._takes}
-        values = {name: value for name, value in config.all_kwargs().items() if name in wanted}
-        return Config(values, config.pre_hook, origin=config)
+    def _as_declared_now(self) -> list[tuple[Config, object]]:
+        return [] if self._products else [(config, config.pre_hook) for config in map(self.read, self.declared)]
 
     def _prune(self, configs: list[Config], call: Call) -> list[Config]:
         shown = [config.origin or self._show(config) for config in configs]
         # A pruning function may hand back what it was given, change that in place, or make new configs.
-        as_shown = {id(view): (self._read(view), config) for view, config in zip(shown, configs, strict=True)}
+        as_shown = {id(view): (self.read(view), config) for view, config in zip(shown, configs, strict=True)}
         keywords = {**call.kwargs, **call.launch}
         if prune := self.pruning.get("early_config_prune"):
             configs = []
-            for view in parse_configs(prune(list(shown), dict(call.named), **keywords)):
+            for view in parse_configs(prune(list(shown), self._show_arguments(call), **keywords)):
                 before, original = as_shown.get(id(view), (None, None))
-                now = self._read(view)
+                now = self.read(view)
                 configs.append(original if original is not None and now == before else now)
         if model := self.pruning.get("perf_model"):
             top_k = self.pruning.get("top_k", 1.0)
             top_k = max(1, int(len(configs) * top_k)) if isinstance(top_k, float) else top_k
             if len(configs) > top_k:
                 arguments = {**call.named, **keywords}
-                configs.sort(key=lambda config: model(**{**arguments, **self._read(self._show(config))}))
+                configs.sort(key=lambda config: model(**{**arguments, **self.read(self._show(config))}))
                 del configs[top_k:]
+        self._as_last_seen = self._as_declared_now()
         return configs
 
 

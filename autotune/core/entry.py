@@ -14,7 +14,7 @@ from autotune.core.config import Config, config_id
 from autotune.core.fingerprint import Json, digest
 from autotune.core.results import Checked, Status, Trial
 
-FORMAT = 1
+FORMAT = 2  # It adds the status "inexact" and the check "baseline". An entry without them is written as format 1.
 
 
 class DamagedEntry(ValueError):
@@ -108,8 +108,9 @@ _RECORD_FIELDS: dict[str, Any] = {"config": dict, **_TRIAL_FIELDS, "check": str,
 
 def dumps(entry: Entry) -> str:
     """An entry as JSON, with one trial on each line for people who read or diff the file."""
+    is_new = any(record.status == "inexact" or record.checked == "baseline" for record in entry.records)
     head = {
-        "format": FORMAT,
+        "format": FORMAT if is_new else 1,
         **_fields_of(entry.key, _KEY_FIELDS),
         **_fields_of(entry, _ENTRY_FIELDS),
         **({"recheck_on": entry.recheck_on} if entry.recheck_on else {}),

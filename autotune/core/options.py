@@ -50,6 +50,7 @@ class Options:
     isolate: bool | None
     timeout: float | None
     workers: int | None
+    exact: bool | None = None
     device_lock_file: str | None = None  # Locked so that processes that share a device time one at a time.
 
     def __post_init__(self) -> None:
@@ -66,8 +67,9 @@ class Options:
             raise ValueError(f"budget is a number of configs, 1 or more; got {self.budget!r}")
         if self.max_seconds is not None and not (isinstance(self.max_seconds, numbers.Real) and self.max_seconds > 0):
             raise ValueError(f"max_seconds is a time, more than 0; got {self.max_seconds!r}")
-        if self.isolate not in (None, True, False):
-            raise TypeError(f"isolate is True or False; got {self.isolate!r}")
+        for name in "isolate", "exact":
+            if (value := getattr(self, name)) not in (None, True, False):
+                raise TypeError(f"{name} is True or False; got {value!r}")
         if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and 0 < self.timeout < math.inf):
             raise ValueError(f"timeout is a time in seconds, more than 0 and finite; got {self.timeout!r}")
         if self.timeout is not None and self.isolate is not None and not self.isolate:
@@ -89,7 +91,11 @@ class Options:
         """The seconds that a config gets for each step in a worker, or None if configs run in this process."""
         if self.timeout is not None:
             return float(self.timeout)
-        return DEFAULT_TIMEOUT if (settings.isolates() if self.isolate is None else self.isolate) else None
+        return DEFAULT_TIMEOUT if (settings.is_on(settings.ISOLATE) if self.isolate is None else self.isolate) else None
+
+    @property
+    def is_exact(self) -> bool:
+        return settings.is_on(settings.EXACT) if self.exact is None else bool(self.exact)
 
     @property
     def checks_explicitly(self) -> bool:
@@ -151,7 +157,7 @@ def bucket_from(name: str, rule: object) -> Bucket:
     if callable(rule):
         return rule
     if isinstance(rule, str) and rule == "pow2":
-        return _on_numbers(name, _next_power_of_two)
+        return _on_numbers(name, next_power_of_two)
     edges = list(rule) if isinstance(rule, Iterable) and not isinstance(rule, str) else []
     if not edges or not all(isinstance(edge, numbers.Real) for edge in edges):
         raise ValueError(f'buckets[{name!r}] must be "pow2", a list of edges or a function; got {rule!r}')
@@ -161,9 +167,9 @@ def bucket_from(name: str, rule: object) -> Bucket:
     return _on_numbers(name, lambda value: labels[bisect.bisect_left(edges, value)])
 
 
-def _next_power_of_two(value: float) -> int:
+def next_power_of_two(value: float) -> int:
     if value <= 0:
-        return -_next_power_of_two(-value) if value else 0
+        return -next_power_of_two(-value) if value else 0
     return 1 << (math.ceil(value) - 1).bit_length()
 
 

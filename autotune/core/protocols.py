@@ -111,12 +111,17 @@ class Search(Protocol):
 
 @dataclass(frozen=True)
 class RunResult:
-    """The final trials of a tuning. The fastest with the status "ok" has won."""
+    """The final trials of a tuning."""
 
     trials: list[Trial]
+    winner_id: str | None  # That of the fastest config with the status "ok", or of a baseline that stays.
     no_majority: bool = False  # The configs voted on the right output, and no majority agreed.
     recheck_on: tuple[str, ...] = ()  # The arguments whose placeholder values kept the check from failing.
     compiled: Compiled | None = None  # The winner, if it was built in this process.
+
+    @property
+    def winner(self) -> Trial | None:
+        return next((trial for trial in self.trials if trial.config.id == self.winner_id), None)
 
 
 class Runner(Protocol):

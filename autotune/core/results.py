@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from autotune.base.errors import first_line
 from autotune.base.text import best_of, bounded, duration, factor, names_in, printable
 from autotune.core.config import Config
 
-Status = Literal["ok", "wrong", "error", "fault", "timeout"]
+Status = Literal["ok", "wrong", "inexact", "error", "fault", "timeout"]
 Source = Literal["tuned", "cache", "fallback"]
-Checked = Literal["reference", "manual", "consensus", "none"]
+Checked = Literal["reference", "manual", "consensus", "baseline", "none"]
 
 _ROWS_SHOWN = 64
 _REASONS_SHOWN = 8
@@ -51,6 +51,8 @@ class Report:
     trials: tuple[Trial, ...]
     source: Source
     checked: Checked
+    # With `exact`: the winner's time over that of the fastest config. Stored hashes may cover a report's repr.
+    exact_cost: float | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         trials = ranked(self.trials, self.best)
@@ -71,7 +73,8 @@ class Report:
 
     def _caption(self, *, has_best: bool) -> str:
         best = best_of(self.best if has_best or self.best or fastest(self.trials) else None)
-        return f"best: {best} (source: {self.source}, checked: {self.checked})"
+        cost = "" if self.exact_cost is None else f", exact: {self.exact_cost:.2f}x the time of the fastest config"
+        return f"best: {best} (source: {self.source}, checked: {self.checked}{cost})"
 
 
 class TuningError(RuntimeError):
@@ -90,6 +93,11 @@ class TuningError(RuntimeError):
 
 def fastest(trials: Iterable[Trial]) -> Trial | None:
     return min((trial for trial in trials if trial.status == "ok"), key=lambda trial: trial.cost or 0, default=None)
+
+
+def cost_of_exactness(trials: Sequence[Trial], best: Config) -> float:
+    times = [bounded(trial.us) for trial in trials if trial.status in ("ok", "inexact")]
+    return next(bounded(trial.us) for trial in trials if trial.config.id == best.id) / min(times)
 
 
 def ran_out_of_memory(message: str) -> bool:

@@ -97,6 +97,11 @@ class Space:
         callback = Callback("where", allowed)
         return _joined(Product(product.axes, (*product.filters, callback)) for product in self.products)
 
+    def _completed(self, values: Mapping[str, Any]) -> Space:
+        """This space, with these values for the parameters that it does not set."""
+        fixed = {name: (value,) for name, value in values.items()}
+        return _joined(Product(fixed | dict(product.axes), product.filters) for product in self.products)
+
     def __add__(self, other: Space) -> Space:
         if not isinstance(other, Space):
             return NotImplemented

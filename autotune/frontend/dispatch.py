@@ -31,7 +31,7 @@ HandlerFactory = Callable[[Collection[str]], Handler]
 @dataclass
 class _Form:
     entry: Handler
-    key_of: Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
+    key_of: Callable[[Any, tuple[Any, ...], dict[str, Any]], Hashable]
     guards: Collection[str]
     misses: int
 
@@ -60,7 +60,12 @@ class Dispatcher:
             self._key_ids.pop(key, None)
 
     def remember(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], handler_for: HandlerFactory, key_id: str | None = None
+        self,
+        grid: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        handler_for: HandlerFactory,
+        key_id: str | None = None,
     ) -> None:
         """Add a handler for the calls whose guards equal this call's."""
         form = self._forms.get(label := _label(args, kwargs))
@@ -70,7 +75,7 @@ class Dispatcher:
         form.misses += 1
         handler = handler_for(form.guards)
         try:
-            remember(self._key_ids, key := form.key_of(args, kwargs), key_id)
+            remember(self._key_ids, key := form.key_of(grid, args, kwargs), key_id)
             remember(self.table, key, handler)
         except TypeError:  # An unhashable value: such calls keep going to `miss`.
             return
@@ -81,7 +86,7 @@ class Dispatcher:
         """Handle a call that is new, or whose form differs from the latest."""
         try:
             form = self._forms[_label(args, kwargs)]
-            handler = self.table[form.key_of(args, kwargs)]
+            handler = self.table[form.key_of(grid, args, kwargs)]
             self.entry = form.entry
         except Exception:  # If the arguments are invalid, `miss` raises a clear error.
             handler = self.miss
@@ -92,7 +97,7 @@ class Dispatcher:
         slots, lines = unpack(args, kwargs, self.name_at)
         guards = dict.fromkeys([code.constant(next(self._form_numbers)), *self._guards(slots, code)])
         key = f"({', '.join(guards)},)"
-        key_of = code.function("args, kwargs", [*lines, f"return {key}"])
+        key_of = code.function("grid, args, kwargs", [*lines, f"return {key}"])
         fits = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
         fits += [f"type({slot.variable}) is {code.constant(type(slot.value))}" for slot in slots]
         table, route = code.constant(self.table), code.constant(self._route)

@@ -124,7 +124,7 @@ class TunedFactory(PythonKernel):
 
     def _specialise(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TunedCallable:
         tuned = TunedCallable(self, Call(args, kwargs, self._bind(args, kwargs)))
-        self._dispatcher.remember(args, kwargs, lambda guards: lambda _, args, kwargs: tuned)
+        self._dispatcher.remember(None, args, kwargs, lambda guards: lambda _, args, kwargs: tuned)
         return tuned
 
 

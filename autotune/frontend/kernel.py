@@ -41,21 +41,25 @@ class TritonCache(dict[Any, Any]):
 class TunedKernel:
     """A decorated kernel: a `Tuner`, a dispatch table, and the attributes of Triton's `Autotuner`."""
 
-    best_config: Any = None
-    kernel: Any = None  # What was compiled for the latest winner, for `profiler.inspect`.
     tuner: Tuner
     _error = TuningError
     _sees_whole_call = True  # False above a wrapper that may add arguments of its own.
     _unspecialised: Collection[str] = ()  # The arguments whose values the compiler is told to ignore.
-    _shown_configs: list[Any] | None
+    _shown_configs: list[Any] | None = None
+    _as_shown: list[Any] | None = None
 
     def _set_up(
         self, backend: Backend, parameters: Parameters, configs: object, options: Options, dispatcher: Dispatcher
     ) -> None:
         self._backend, self._parameters, self._options, self._dispatcher = backend, parameters, options, dispatcher
         self.fn, self.arg_names, self.keys = backend.fn, list(parameters.names), list(options.key or ())
-        self.cache = TritonCache(lambda: self.tuner.winners.clear())
-        self.configs = configs
+        self.cache: dict[Any, Any] = TritonCache(lambda: self.tuner.winners.clear())
+        self.best_config: Any = None
+        self.kernel: Any = None  # What was compiled for the latest winner, for `profiler.inspect`.
+        self.configs_timings: Mapping[Any, list[float]] = {}
+        self.bench_time: float | None = None
+        self._timed: Report | None = None  # The report that those two are from.
+        self._configure(parse_configs(configs))
 
     @property
     def report(self) -> Report | None:
@@ -71,33 +75,30 @@ class TunedKernel:
 
     @configs.setter
     def configs(self, configs: object) -> None:
-        config_set = self._config_set(parse_configs(configs))
-        options = self._options
-        has_choice = not config_set.is_single or bool(config_set.filters) or options.checks_explicitly
-        prunes, watches = bool(config_set.pruning), config_set.watches
-        key_builder = KeyBuilder(options.key, options.buckets, prunes, watches, self._unspecialised, has_choice)
-        if hasattr(self, "tuner"):
-            self.cache.clear()
-        spec = KernelSpec(self._parameters.owner, self._backend, options, config_set, self._error)
-        self.tuner = Tuner(spec, key_builder)
-        self._shown_configs = None
-        self._dispatcher.reset()
-
-    @property
-    def configs_timings(self) -> Mapping[Any, list[float]]:
-        """As in Triton: milliseconds for each config of the latest report, and infinity for a failure."""
-        timings = {}
-        for trial in self.report.trials if self.report else ():
-            ms, half = (float("inf") if trial.us is None else trial.us) / 1e3, (trial.spread_us or 0.0) / 2e3
-            timings[self._show(trial.config)] = [ms, ms - half, ms + half]
-        return timings
-
-    @property
-    def bench_time(self) -> float | None:
-        return self.tuner.seconds
+        self._configure(parse_configs(configs))
 
     def __reduce_for_worker__(self) -> Reduction:
         return _rebuild, (type(self), type(self._backend), self.fn, self.tuner.config_set.declared, self._options)
+
+    def _configure(self, declared: Any) -> None:
+        """Start afresh with these configs."""
+        config_set = self._config_set(declared)
+        tuner = Tuner(self._spec(config_set), self._key_builder(config_set))
+        if hasattr(self, "tuner"):
+            self._withdraw_winners()
+        self.tuner, self._shown_configs, self._as_shown = tuner, None, None
+        self._dispatcher.reset()
+
+    def _spec(self, config_set: ConfigSet) -> KernelSpec:
+        return KernelSpec(self._parameters.owner, self._backend, self._options, config_set, self._error)
+
+    def _key_builder(self, config_set: ConfigSet) -> KeyBuilder:
+        options, prunes = self._options, bool(config_set.pruning)
+        has_choice = not config_set.is_single or bool(config_set.filters) or options.checks_explicitly
+        return KeyBuilder(options.key, options.buckets, prunes, config_set.watches, self._unspecialised, has_choice)
+
+    def _withdraw_winners(self) -> None:
+        self.cache.clear()
 
     @unobserved()
     def _warm(
@@ -109,7 +110,7 @@ class TunedKernel:
             return self._watching(handler_for(guards), table, selection.recheck_on)
 
         factory = watched if selection.recheck_on else handler_for
-        add = functools.partial(table.remember, call.args, dict(call.kwargs), factory, selection.key_id)
+        add = functools.partial(table.remember, call.grid, call.args, dict(call.kwargs), factory, selection.key_id)
         self.tuner.winners.warm(table, selection, policy, add)
 
     def _watching(self, handler: Handler, table: Dispatcher, placeholders: Sequence[str]) -> Handler:
@@ -139,11 +140,15 @@ class TunedKernel:
         """A config as `best_config` and `configs` hold it."""
         return config if config.origin is None else config.origin
 
-    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
-        if self._shown_configs is not None and self._shown_configs != self._as_shown:  # Changed in place.
+    def _refresh(self) -> None:
+        """Follow what the program has changed since the last cold call."""
+        if self._shown_configs != self._as_shown:
             self.configs = self._shown_configs
         elif self.tuner.config_set.is_outdated:
             self.configs = self.tuner.config_set.declared
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
+        self._refresh()
         config_set = self.tuner.config_set
         # A pruning function may make configs with parameters that no declared one has.
         whole = self._sees_whole_call and not config_set.pruning
@@ -158,10 +163,29 @@ class TunedKernel:
     @unobserved()
     def _publish(self, selection: Selection, compiled: Compiled, call: Call) -> Any:
         """Record a selection in Triton's attributes. Returns the new `best_config`."""
-        self.best_config, self.kernel = self._show(selection.config), compiled.kernel
+        shown, self.kernel = self._show(selection.config), compiled.kernel
+        self.best_config = shown
+        if selection.report is not self._timed:
+            self._timed = selection.report
+            self._publish_timings(selection.report)
         if selection.cacheable and not self.tuner.config_set.is_single:
-            remember(self.cache, self._cache_key(call), self.best_config)
-        return self.best_config
+            self._publish_winner(selection, shown, call)
+        return shown
+
+    def _publish_timings(self, report: Report) -> None:
+        self.configs_timings, self.bench_time = self._timings(report), self.tuner.seconds
+
+    def _publish_winner(self, selection: Selection, shown: Any, call: Call) -> None:
+        remember(self.cache, self._cache_key(call), shown)
+
+    def _timings(self, report: Report) -> dict[Any, list[float]]:
+        """As in Triton: milliseconds for each config, and infinity for a failure."""
+        timings = {}
+        for trial in report.trials:
+            us = trial.us if trial.status == "ok" and trial.us is not None else float("inf")
+            ms, half = us / 1e3, (trial.spread_us or 0.0) / 2e3
+            timings[self._show(trial.config)] = [ms, ms - half, ms + half]
+        return timings
 
     def _cache_key(self, call: Call) -> tuple[Any, ...]:
         """A call's key in `kernel.cache`. As in Triton, it has the values of `key`, then the dtypes."""

@@ -9,7 +9,7 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
@@ -21,6 +21,7 @@ from autotune.core.faults import ConfigFailed, release_frames
 from autotune.core.protocols import HEARTBEAT_SECONDS, Compiled, Observer, RunResult, step
 from autotune.core.results import Status, Trial, fastest, ran_out_of_memory
 from autotune.runners import locks
+from autotune.runners.checks.base import Inexact
 from autotune.runners.compile_pool import CompilePool
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from autotune.runners.locks import device_lock
@@ -32,6 +33,7 @@ from autotune.runners.timers import Job, Time, Timer, timer_for
 _CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS_WHILE_COMPILING = 1.0, 30.0
 _SLOWEST_HEALTHY_BUILD_SECONDS = 120.0
 _MOST_EARLIER_FINALISTS = 8
+_LEAST_GAIN = 1.03  # How much faster than a call site's own config another must be, so that noise does not replace it.
 
 # By key id. A context variable, so that compile threads share it and the program's other threads do not.
 tunings_under_way: ContextVar[Mapping[str, TrialLauncher]] = ContextVar("tunings", default=MappingProxyType({}))
@@ -105,9 +107,22 @@ class InProcessRunner:
                 if self._confirm_leader():
                     break
         final = [self._trial(trial.config) for trial in trials]
-        best = fastest(final)
+        best = self._leader(final)
         winner = self._running[self._duplicate_of.get(best.config.id, best.config).id].compiled if best else None
-        return RunResult(final, self._check.no_majority, self._check.recheck_on, winner)
+        return RunResult(
+            final, best.config.id if best else None, self._check.no_majority, self._check.recheck_on, winner
+        )
+
+    def _leader(self, trials: Collection[Trial]) -> Trial | None:
+        """The trial that wins as things stand: the fastest, unless the baseline stays."""
+        best, baseline = fastest(trials), fastest(trial for trial in trials if self._is_baseline(trial.config))
+        if best is None or baseline is None:
+            return best
+        gain = _LEAST_GAIN if self._request.has_call_site else 1.0
+        return baseline if self._check.was_in_vain or (best.us or 0) * gain > (baseline.us or 0) else best
+
+    def _is_baseline(self, config: Config) -> bool:
+        return self._request.baseline is not None and config.id == self._request.baseline.id
 
     def _load_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
         """Load and check each config. Yields the config, and whether other configs are still compiling."""
@@ -132,12 +147,12 @@ class InProcessRunner:
 
     def _load_and_check(self, config: Config, build: concurrent.futures.Future[Compiled]) -> None:
         """Load one config, and check its first run."""
-        with self._launcher.blaming(config, "loading"):
+        with self._launcher.blaming(config, "loading"), self._launcher.telling_hooks_of_failure(config, self._call):
             if self._launcher.offloader.on_host and isinstance(build.exception(), torch.OutOfMemoryError):
                 build = self._pool.submit(self._build, config)  # Our copies may have taken its memory.
             compiled = build.result()
             launch_key = compiled.launch_key(self._call), config.pre_hook
-            if (first := self._first_with.get(launch_key)) is None:
+            if (first := None if self._is_baseline(config) else self._first_with.get(launch_key)) is None:
                 compiled.load()
         if first is not None and first.config is not config:
             self._duplicate_of[config.id] = first.config
@@ -146,7 +161,7 @@ class InProcessRunner:
         loaded = self._first_with[launch_key] = self._launcher.admit(config, compiled, self._call)
         self._check.prepare(loaded)
         if problem := self._check.judge(loaded, self._launcher.first_run(loaded)):
-            return self._fail(config, "wrong", problem)
+            return self._rule_out(config, problem)
         self._jobs[config.id] = Job(self._launcher.timed_task(loaded), functools.partial(self._attempt, config))
         self._running[config.id] = loaded
 
@@ -168,7 +183,8 @@ class InProcessRunner:
         """Load the configs that passed in another process, if they have a vote or a chance to win."""
         passed = sorted((trial for trial in self._trials.values() if trial.status == "ok"), key=lambda t: t.us or 0)
         close = [trial.config for trial in passed if (trial.us or 0) <= (passed[0].us or 0) * self._timer.margin]
-        finalists = close[:_MOST_EARLIER_FINALISTS]
+        finalists = [config for config in close[:_MOST_EARLIER_FINALISTS] if not self._is_baseline(config)]
+        finalists += [trial.config for trial in passed if self._is_baseline(trial.config)]
         needed = [trial.config for trial in passed] if self._check.needs_all else finalists
         deque(self._load_each([config for config in needed if config.id not in self._running]), maxlen=0)
         self._timed_elsewhere.difference_update(config.id for config in finalists)
@@ -177,16 +193,18 @@ class InProcessRunner:
         with device_lock(self._options.device_lock_file, alone=False):
             problems = self._launcher.making_room(find_problems)
         for loaded, problem in problems.items():
-            self._fail(loaded.config, "wrong", problem)
+            self._rule_out(loaded.config, problem)
 
     def _confirm_leader(self) -> bool:
-        best = fastest(self._trials.values())
+        best = self._leader(self._trials.values())
         if best is None or best.config.id in self._timed_elsewhere:
             return False
         leader = self._running[best.config.id]
         with device_lock(self._options.device_lock_file, alone=False):
             if problem := self._launcher.making_room(lambda: self._check.recheck(leader)):
-                self._fail(leader.config, "wrong", problem)
+                self._rule_out(leader.config, problem)
+                return False
+            if self._leader(self._trials.values()) is not best:  # The check has turned out to be in vain.
                 return False
             self._launcher.making_room(lambda: self._launcher.finish(leader))
         return True
@@ -219,6 +237,12 @@ class InProcessRunner:
         except ConfigFailed as failure:
             self._fail(failure.config, "error", str(failure))
             release_frames(failure)
+
+    def _rule_out(self, config: Config, problem: str) -> None:
+        timed = self._trials.get(config.id)
+        self._fail(config, "inexact" if isinstance(problem, Inexact) else "wrong", str(problem))
+        if timed and isinstance(problem, Inexact):
+            self._trials[config.id] = dataclasses.replace(timed, status="inexact", message=str(problem))
 
     def _fail(self, config: Config, status: Status, message: str) -> None:
         self._running.pop(config.id, None)

@@ -132,6 +132,24 @@ class TrialLauncher:
                     raise torch.OutOfMemoryError(message) from None
                 raise ConfigFailed(config, message) from None
 
+    @contextlib.contextmanager
+    def telling_hooks_of_failure(self, config: Config, call: Call) -> Iterator[None]:
+        """As in Triton, where a launch compiles: a config that fails to compile or load has its hooks called."""
+        try:
+            yield
+        except Exception as error:
+            pre_hook, post_hook = self._options.pre_hook, self._options.post_hook
+            if (pre_hook or post_hook) and call.launch and not corrupts_context(error):
+                self.snapshot.restore()
+                self.snapshot.save_small(call.named.values())
+                arguments = call.with_own_descriptors().hook_arguments(config)
+                with contextlib.suppress(Exception), WriteTracker(self.snapshot):  # The config's error is the news.
+                    for hook in filter(None, (config.pre_hook, pre_hook)):
+                        hook(arguments)
+                    if post_hook:
+                        post_hook(arguments, exception=error)
+            raise
+
     def attempt(self, config: Config, work: Callable[[], Any], stage: Stage = "running") -> Any:
         """Return `work()`, which launches `config`, once the device is done. A failure is blamed on that config."""
         if self._guard:

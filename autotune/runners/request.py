@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autotune.core.call import Call
+from autotune.core.config import Config
 from autotune.core.options import Options
 from autotune.core.protocols import Backend
 from autotune.runners.checks.base import Check
+from autotune.runners.checks.baseline import BaselineCheck, ExactCheck
 from autotune.runners.checks.consensus import ConsensusCheck
 from autotune.runners.checks.reference import ExplicitCheck
 from autotune.runners.launcher import TrialLauncher
@@ -24,8 +26,19 @@ class RunRequest:
     hooks: Sequence[object] = ()  # The configs' hooks, sent first so that an unpicklable hook is reported at once.
     worker_variables: Mapping[str, str] = field(default_factory=dict)  # Added to a worker's environment.
     screens: bool = False  # Each batch is checked in full before its trials go out, for a search that learns.
+    baseline: Config | None = None  # The config that others are held to.
+    has_call_site: bool = False  # The baseline is the caller's own choice, and not merely the first config.
 
     def check(self, launcher: TrialLauncher) -> Check:
+        options, baseline = self.options, self.baseline
+        if baseline is not None and options.exact:
+            first = Check() if self.has_call_site and not options.reference else self._usual_check(launcher)
+            return ExactCheck(launcher, options, baseline, first)
+        if baseline is not None and options.check and not options.reference:
+            return BaselineCheck(launcher, options, baseline)
+        return self._usual_check(launcher)
+
+    def _usual_check(self, launcher: TrialLauncher) -> Check:
         if not self.options.check:
             return Check()
         if self.options.checks_explicitly:

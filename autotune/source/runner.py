@@ -47,7 +47,7 @@ class SourceRunner:
                     if trial.status != "ok":
                         log.info(describe(trial))
             confirmed |= figures.keys()
-        return RunResult(list(standing.values()))
+        return RunResult(list(standing.values()), leader.config.id if leader else None)
 
     def _try(self, config: Config, figures: list[float], runs: int) -> Trial:
         """Build, check and run a config. Adds the results to `figures`, and returns the trial for all of `figures`."""

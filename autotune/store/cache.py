@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -137,8 +137,8 @@ def _size(path: Path) -> int | None:
 class MemoryStore:
     """The store for `cache_results=False`. No other process can see it, so it needs no lease and no journal."""
 
-    def __init__(self) -> None:
-        self._entries: dict[str, Entry] = {}
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self._entries = {entry.key.id: entry for entry in entries}
 
     def describe(self, key: Key) -> str:
         return "memory only (cache_results=False)"
@@ -152,6 +152,12 @@ class MemoryStore:
 
     def entries_for_kernel(self, key: Key) -> Iterator[Entry]:
         return (entry for entry in list(self._entries.values()) if entry.key.kernel == key.kernel)
+
+    def copy(self) -> "MemoryStore":
+        return MemoryStore(list(self._entries.values()))
+
+    def discard(self, key_id: str) -> None:
+        self._entries.pop(key_id, None)
 
     def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:
         return contextlib.nullcontext(True)

@@ -9,9 +9,9 @@ from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Entry, Key, Record
 from autotune.core.options import DEFAULT_TIMEOUT
 from autotune.core.protocols import RunResult
-from autotune.core.results import Report, Source, Trial, fastest, ran_out_of_memory
+from autotune.core.results import Report, Source, Trial, cost_of_exactness, ran_out_of_memory
 
-UNCHECKED, CONSENSUS = "off", "consensus"
+UNCHECKED, CONSENSUS, BASELINE = "off", "consensus", "baseline"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class TuningSettings:
     declared_count: int
     declared: str
     timeout: float | None = None
+    exact: bool = False
+    has_baseline: bool = False
 
 
 class CacheLookup:
@@ -110,7 +112,8 @@ class CacheLookup:
             config = config_set.find(record.config, record.id)
             if config is not None or (config := self.allowed.find(record.config, record.id)) is not None:
                 trials.append(record.trial(config))
-        return Report(best=dict(best), trials=tuple(trials), source=source, checked=self.records[best.id].checked)
+        checked, cost = self.records[best.id].checked, cost_of_exactness(trials, best) if self.settings.exact else None
+        return Report(best=dict(best), trials=tuple(trials), source=source, checked=checked, exact_cost=cost)
 
     def is_known_bad(self, config: Config) -> bool:
         """Whether the config was wrong, crashed or hung, and so must not be launched without another trial."""
@@ -128,8 +131,9 @@ class CacheLookup:
             return True
         if record.status == "wrong":  # The user's own check outranks a vote.
             return record.check != asked and asked != UNCHECKED and (_is_vote(record.check) or not _is_vote(asked))
-        # A vote needs all its voters. Any other check can wait until a config is about to be used.
-        return record.status == "ok" and _is_vote(asked) and not self._is_verified(record)
+        # A vote needs all its voters, and a baseline its rivals. Other checks can wait until a config is to be used.
+        needs_all = _is_vote(asked) or self.settings.has_baseline
+        return record.status == "ok" and needs_all and not self._is_verified(record)
 
     def lacked_resources(self, record: Record) -> bool:
         """Whether a trial failed for lack of time or memory, of which there may now be more."""
@@ -193,12 +197,19 @@ class ResumePlan:
                 trials.append(record.trial(config))
         return trials
 
+    def take(self, trial: Trial) -> None:
+        """Count a trial that was made ahead of the search."""
+        self._resumed[trial.config.id] = self.record(trial)
+
     def is_untried(self, config: Config) -> bool:
         return config.id not in self.cached.records and config.id not in self._resumed
 
     def to_repeat(self) -> list[Config]:
         """The stored configs to try again: those in doubt, and the best, which new configs are compared with."""
         return [config for config in self.cached.tried() if config.id not in self._resumed and self._repeats(config)]
+
+    def is_known_to_crash(self, config: Config) -> bool:
+        return (record := self.cached.records.get(config.id)) is not None and not self._may_run(record)
 
     def deserves_retrial(self, config: Config) -> bool:
         """Whether to try a stored config again when the best has failed. Not if this very check has rejected it."""
@@ -212,7 +223,7 @@ class ResumePlan:
         """The entry with these trials added. A stored winner that this call may not use stays the winner."""
         cached, winner, trials = self.cached, self.cached.winner_id, result.trials
         if winner not in cached.records or any(trial.config.id == winner for trial in trials):
-            winner = best.config.id if (best := fastest(trials)) else None
+            winner = result.winner_id
         return Entry(
             key=key,
             timer=self._settings.timer,
@@ -241,7 +252,7 @@ def is_verified(record: Record, asked: str) -> bool:
     if asked == UNCHECKED:
         return True
     if record.check == asked:
-        return _is_vote(asked) or record.checked != "none"
+        return asked.startswith((CONSENSUS, BASELINE)) or record.checked != "none"
     return _is_vote(asked) and record.checked in ("reference", "manual")
 
 

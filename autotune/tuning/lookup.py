@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from autotune.base import log
+from autotune.base import log, tally
 from autotune.core.config import Config, config_id
 from autotune.core.config_set import ConfigSet
 from autotune.core.entry import Entry, Key, distance
 from autotune.core.faults import describe
-from autotune.core.results import Trial, reasons
+from autotune.core.results import Trial, TuningError, reasons
 from autotune.runners.in_process import tunings_under_way
 from autotune.store.cache import Store
 from autotune.store.tuned_files.index import winners_of
@@ -29,7 +29,7 @@ def single_config(request: Request) -> Selection | None:
 
 
 def mode_off(request: Request) -> Selection | None:
-    return _first_that_compiles(request, request.allowed) if request.policy.mode == "off" else None
+    return _first_that_compiles(request, request.defaults) if request.policy.mode == "off" else None
 
 
 def tuned_files(request: Request) -> Selection | None:
@@ -65,6 +65,23 @@ def own_trial(request: Request) -> Selection | None:
 def only_allowed(request: Request) -> Selection | None:
     only = request.only_config()
     return None if only is None or request.cached.is_known_bad(only) else _for_key(request, Selection.unmeasured(only))
+
+
+def left_alone(request: Request) -> Selection | None:
+    """The call site's own config, for a launch that is not safe to repeat or to vary."""
+    if (call_site := request.spec.call_site) is None:
+        return None
+    try:
+        selection = _first_that_compiles(request, request.defaults)
+    except TuningError:
+        if request.spec.options.reference or not request.spec.options.check:  # Other configs can do without it.
+            return None
+        raise
+    assert selection.compiled is not None
+    if (reason := call_site.why_not_tuned(request.call, selection.compiled)) is None:
+        return None
+    tally.leave(request.spec.backend.original, reason)
+    return selection
 
 
 def mode_strict(request: Request) -> None:
@@ -108,6 +125,7 @@ SOURCES: tuple[Callable[[Request], Selection | None], ...] = (
     tuned_files,
     cache_entry,
     only_allowed,
+    left_alone,
     mode_strict,
     nearest_winner,
     temporary_fallback,
@@ -148,9 +166,10 @@ def _safe_configs(request: Request, neighbours: Iterable[StoredWinner] = ()) -> 
     def proposals() -> Iterator[Config | None]:
         yield cached.best
         own = _winners_in([cached.entry] if cached.entry else [])
-        for _, encoded in sorted([*own, *neighbours], key=lambda winner: distance(key, winner[0])):
-            yield neighbours_config(encoded, request)
-        yield from request.allowed
+        for other, encoded in sorted([*own, *neighbours], key=lambda winner: distance(key, winner[0])):
+            if request.may_borrow_from(other):
+                yield neighbours_config(encoded, request)
+        yield from request.defaults
 
     unfinished = request.store.journal(key, "", is_ours=False).recovered
     seen, suspects = {id for id, record in unfinished.records.items() if record.is_dangerous}, []

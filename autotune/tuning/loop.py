@@ -8,7 +8,7 @@ from autotune.core.results import Trial, fastest
 
 
 def tune(search: Search, runner: Runner, record: Callable[[Trial], None], earlier: Sequence[Trial] = ()) -> RunResult:
-    """Try the configs that the search proposes. The result includes `earlier`, and its fastest "ok" trial wins."""
+    """Try the configs that the search proposes. The result includes `earlier`."""
     trials = list(earlier)
     while configs := search.ask(runner.width):
         leader = fastest(trials)

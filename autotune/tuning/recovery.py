@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -31,7 +32,9 @@ NameReader = Callable[[Config], tuple[tuple[str, ...], Compiled | None]]
 
 def run_request(spec: KernelSpec, call: Call, policy: Policy, **more: Any) -> RunRequest:
     extras = {"mentions": spec.code.names, "hooks": spec.config_set.hooks, "worker_variables": policy.worker_variables}
-    return RunRequest(spec.name, spec.backend, call, spec.options, **extras, **more)  # type: ignore[arg-type]
+    options = dataclasses.replace(spec.options, exact=spec.options.is_exact)
+    more["has_call_site"] = spec.call_site is not None
+    return RunRequest(spec.name, spec.backend, call, options, **extras, **more)  # type: ignore[arg-type]
 
 
 def open_runner(run: RunRequest, timeout: float | None, observer: Observer) -> AbstractContextManager[Runner]:

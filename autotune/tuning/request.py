@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.base import log, settings
@@ -22,10 +22,20 @@ from autotune.runners import locks
 from autotune.runners.checks.inputs import is_placeholder
 from autotune.runners.timers import timer_id
 from autotune.store.cache import FileStore, Store
-from autotune.tuning.cache_policy import CONSENSUS, UNCHECKED, CacheLookup, TuningSettings
+from autotune.tuning.cache_policy import BASELINE, CONSENSUS, UNCHECKED, CacheLookup, TuningSettings
 from autotune.tuning.policy import Policy
 from autotune.tuning.winners import KnownEntry, Selection, Winners
 from profiler.tensors import arrays_in, has_data
+
+_NOTHING_AFTER_PRUNING = "Autotuner error: No valid autotuner configs after pruning."  # Programs match Triton's words.
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """What is special about a kernel whose calls bring their own config, which comes first among the allowed ones."""
+
+    sizes: Collection[str]  # The arguments in which a call may differ from one whose winner it borrows.
+    why_not_tuned: Callable[[Call, Compiled], str | None]  # Gets the call's own config, compiled.
 
 
 @dataclass(frozen=True)
@@ -37,14 +47,18 @@ class KernelSpec:
     options: Options
     config_set: ConfigSet
     error: type[TuningError]
+    call_site: CallSite | None = None
+    wrapped: object = None  # The kernel that identifies the code, if `backend.fn` was put around it later.
 
     @functools.cached_property
     def code(self) -> Fingerprint:
-        return fingerprint(self.backend.fn, beside=self._all_code)
+        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code)
 
     @property
     def settings(self) -> TuningSettings:
-        return dataclasses.replace(self._fixed_settings, timeout=self.options.time_limit)
+        timeout, exact = self.options.time_limit, self.options.is_exact
+        has_baseline = exact or self.call_site is not None
+        return dataclasses.replace(self._fixed_settings, timeout=timeout, exact=exact, has_baseline=has_baseline)
 
     def under(self, policy: Policy) -> KernelSpec:
         """This spec with the policy's overrides in its options."""
@@ -74,7 +88,7 @@ class KernelSpec:
 
     def can_recheck(self, call: Call, placeholders: Sequence[str]) -> bool:
         """Whether an argument that held placeholder values at tuning has real values in this call."""
-        if not placeholders or not self.options.check or self.cannot_measure_reason(call):
+        if not placeholders or not (self.options.check or self.options.is_exact) or self.cannot_measure_reason(call):
             return False
         return not all(is_placeholder(call.named[name]) for name in placeholders if name in call.named)
 
@@ -91,15 +105,18 @@ class KernelSpec:
 
     @property
     def _all_code(self) -> list[object]:
-        return [self.backend.fn, *self.options.functions, *self.config_set.hooks]
+        return [self.wrapped or self.backend.fn, *self.options.functions, *self.config_set.hooks]
 
     def _check_id(self) -> str:
         options = self.options
         if not options.check:
             return UNCHECKED
-        settings = options.outputs, options.rtol, options.atol, options.max_mismatch or None
+        settings: tuple[object, ...] = options.outputs, options.rtol, options.atol, options.max_mismatch or None
+        if self.call_site and options.buckets:  # A winner for a bucket was not checked at the size that names it.
+            settings += (sorted(options.buckets),)
         if not options.checks_explicitly:
-            return f"{CONSENSUS}#{digest(repr(settings))}" if settings != (None,) * len(settings) else CONSENSUS
+            kind = BASELINE if self.call_site else CONSENSUS
+            return f"{kind}#{digest(repr(settings))}" if settings != (None,) * len(settings) else kind
         callbacks = options.reference, options.manual_check
         code = [callback and fingerprint(callback.fn, beside=self._all_code).digest for callback in callbacks]
         return f"explicit#{digest(repr((code, settings)))}"
@@ -131,6 +148,20 @@ class Request:
     def cached(self) -> CacheLookup:
         """What the key's entry offered when the request first looked."""
         return self.look_up(reload=self.is_retuning)
+
+    @property
+    def defaults(self) -> Iterable[Config]:
+        """The configs that would run without tuning. The first of them that works is the baseline."""
+        return itertools.islice(self.allowed, 1) if self.spec.call_site else self.allowed
+
+    def may_borrow_from(self, other: Key) -> bool:
+        """Whether another signature's winner may run for this call with no check."""
+        if not self.spec.settings.has_baseline:
+            return True
+        sizes = self.spec.call_site.sizes if self.spec.call_site and not self.spec.settings.exact else ()
+        paths = {*self.signature, *other.signature}
+        differing = (path for path in paths if self.signature.get(path) != other.signature.get(path))
+        return all(path.partition(".")[0] in sizes and not path.endswith(".dtype") for path in differing)
 
     @property
     def is_retuning(self) -> bool:
@@ -178,7 +209,12 @@ class Request:
     def require_configs(self) -> list[Config]:
         """The first two allowed configs. Raises if there is none."""
         if not (configs := list(itertools.islice(self.allowed, 2))):
-            raise self.spec.failure(f"has no config to try: {self.allowed.filter} left none for {self.call.describe()}")
+            error = self.spec.failure(
+                f"has no config to try: {self.allowed.filter} left none for {self.call.describe()}"
+            )
+            if self.allowed.filter == "prune_configs_by" and self.spec.backend.kind == "triton":
+                error.args = (f"{_NOTHING_AFTER_PRUNING} {error}",)
+            raise error
         return configs
 
     def only_config(self) -> Config | None:

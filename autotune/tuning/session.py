@@ -1,15 +1,19 @@
 """One tuning of one signature: puts a search, a runner and the journal together, and runs the loop."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
+import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from autotune.base import log
 from autotune.base.progress import ProgressBar
 from autotune.core.config import Config
 from autotune.core.entry import Entry
-from autotune.core.protocols import Observer, RunResult, Stage, progress_listeners
+from autotune.core.protocols import Observer, Runner, RunResult, Stage, progress_listeners
 from autotune.core.results import Trial
 from autotune.search.basic import Exhaustive
 from autotune.store.journal import Journal
@@ -39,22 +43,53 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
         recovery.explaining_workers(spec),
         recovery.explaining_corruption(spec, journal),
         recovery.watching(request, journal, recorder, recorder.ended) as observer,
+        contextlib.ExitStack() as running,
     ):
         examined, timeout = recovery.examine_suspects(request, run, plan, journal.recovered, observer)
         for trial in examined:
             recorder.ended(trial)
         earlier = plan.resume([*journal.recovered.records.values(), *map(plan.record, examined)])
+
+        def runner_for(baseline: Config | None) -> Runner:
+            running.close()
+            opened = recovery.open_runner(dataclasses.replace(run, baseline=baseline), timeout, observer)
+            return running.enter_context(opened)
+
+        if spec.settings.has_baseline:
+            runner = _start_with_baseline(request, plan, runner_for, recorder.ended, earlier)
+        else:
+            runner = runner_for(None)
         search = search_for(strategy, options, allowed, plan, lambda: hints_for(key, request.store.neighbours(key)))
-        with recovery.open_runner(run, timeout, observer) as runner:
-            result = tune(search, runner, recorder.ended, earlier)
-            statuses = {trial.config.id: trial.status for trial in result.trials}
-            if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):
-                # The stored winner has failed or lost its majority, so the configs that it beat get another trial.
-                rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
-                result = tune(rest, runner, recorder.ended, result.trials)
+        result = tune(search, runner, recorder.ended, earlier)
+        statuses = {trial.config.id: trial.status for trial in result.trials}
+        if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):
+            # The stored winner has failed or lost its majority, so the configs that it beat get another trial.
+            rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
+            result = tune(rest, runner, recorder.ended, result.trials)
     seconds = time.perf_counter() - started
     entry = plan.new_entry(key, result, seconds=seconds, is_complete=search.is_exhausted)
     return Outcome(result, entry, seconds)
+
+
+def _start_with_baseline(
+    request: Request,
+    plan: ResumePlan,
+    runner_for: Callable[[Config | None], Runner],
+    record: Callable[[Trial], None],
+    trials: list[Trial],
+) -> Runner:
+    """Try the default configs until one runs, and return a runner that holds others to it. Adds to `trials`."""
+    for config in request.defaults:
+        runner = runner_for(config)
+        trial = next((trial for trial in trials if trial.config.id == config.id), None)
+        if trial is None and not plan.is_known_to_crash(config):
+            (trial,) = runner.evaluate([config], math.inf)
+            record(trial)
+            trials.append(trial)
+            plan.take(trial)
+        if (trial and trial.status in ("ok", "wrong")) or plan.budget_left <= 0:
+            break
+    return runner
 
 
 class _JournalObserver(Observer):

@@ -5,12 +5,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.base import log
+from autotune.base import log, tally
 from autotune.core.call import Call
 from autotune.core.faults import WorkerError
-from autotune.core.fingerprint import Json
+from autotune.core.fingerprint import Json, digest
 from autotune.core.protocols import Compiled
-from autotune.core.results import Report, TuningError, fastest, reasons
+from autotune.core.results import Report, TuningError, reasons
 from autotune.core.signature import KeyBuilder
 from autotune.runners import locks
 from autotune.runners.locks import storage_lock
@@ -44,7 +44,7 @@ class Tuner:
     def resolve(self, call: Call, policy: Policy, *, may_measure: bool = True) -> tuple[Selection, Compiled]:
         """Select the call's config, tuning if the policy allows that, and build it."""
         device, signature = self.spec.backend.device(call), self.key_builder.signature(call)
-        dispatch_key = policy, device, self.key_builder.dispatch_key(call, signature)
+        dispatch_key = policy, device, self.spec.options.is_exact, self.key_builder.dispatch_key(call, signature)
         request = functools.partial(self._request, call, signature, policy, may_measure=may_measure)
         with device.selected():
             selection = self.winners.selection(dispatch_key) or self._select(request())
@@ -90,7 +90,10 @@ class Tuner:
 
     def _request(self, call: Call, signature: Mapping[str, Json], policy: Policy, **flags: Any) -> Request:
         allowed = self.config_set.allowed(call, self.spec.backend.device(call).name)
-        return Request(self.spec.under(policy), policy, self.winners, call, signature, allowed, **flags)
+        spec = self.spec.under(policy)
+        if spec.options.is_exact:  # A winner has the bits of one baseline.
+            signature = {**signature, "exact.baseline": digest(next((config.id for config in allowed), ""))}
+        return Request(spec, policy, self.winners, call, signature, allowed, **flags)
 
     def _select(self, request: Request) -> Selection:
         try:
@@ -99,6 +102,7 @@ class Tuner:
             _report_outcome(request, error.report)
             raise
         _report_outcome(request, selection.report)
+        _count(request.spec, selection.report)
         return selection
 
     def _tune(self, request: Request) -> Selection:
@@ -122,7 +126,7 @@ class Tuner:
     def _commit(self, request: Request, plan: ResumePlan, outcome: Outcome, journal: Journal) -> Selection:
         """Store a tuning's entry and select its winner. Raises if no config worked."""
         key, store, trials, entry = request.key, request.store, outcome.result.trials, outcome.entry
-        if (winner := fastest(trials)) is None:
+        if (winner := outcome.result.winner) is None:
             has_faults = any(record.is_dangerous for record in entry.records)
             if has_faults or plan.cached.is_refuted_by(trials):
                 self.winners.replace_entry(key, store.commit(key, entry), own=True)
@@ -171,3 +175,8 @@ def _report_outcome(request: Request, report: Report) -> None:
     if on_resolved := request.policy.on_resolved:
         known = request.winners.entry(request.key) if report.source != "fallback" else None
         on_resolved(Resolution(request.key, known.entry if known else None, report))
+
+
+def _count(spec: KernelSpec, report: Report) -> None:
+    is_unchecked = report.checked == "none" and report.source != "fallback"
+    tally.count(spec.backend.original, report.source, is_unchecked=is_unchecked)

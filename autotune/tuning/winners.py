@@ -120,6 +120,13 @@ class Winners:
             self._entries.clear()
             self.invalidate()
 
+    def forget(self, key_id: str) -> None:
+        """As `clear`, for one key."""
+        with self._lock:
+            self.memory_store.discard(key_id)
+            self._entries.pop(key_id, None)
+            self.invalidate(key_id)
+
     def tuning_lock(self, key: Key) -> threading.RLock:
         """The lock that lets one thread at a time tune a key."""
         with self._lock:

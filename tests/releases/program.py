@@ -32,7 +32,7 @@ BUNDLED = {
 PUBLIC = (
     *(package, autotune, Space, Report, Trial, TuningError, mode, patch_triton, Column, Op, tune_source, FileConflict),
     *(profiler, assert_close, manual_check, bench, profiler.inspect, Mismatch, Timing),
-    *(Space(BLOCK=[1]), Column("M"), Report(best={}, trials=(), source="cache", checked="none")),
+    *(Space(BLOCK=[1]), Column("M"), autotune([]), Report(best={}, trials=(), source="cache", checked="none")),
 )
 
 

@@ -17,6 +17,7 @@ from triton.runtime.autotuner import Heuristics
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
+from autotune.backends.triton.interception import is_own_launch
 from autotune.backends.triton.ir_access import Access, access_of
 from autotune.base import forks, log
 from autotune.core.call import Call, is_descriptor
@@ -70,6 +71,12 @@ class TritonBackend:
         revision = digest(f"{_triton_revision()}{compiler.hash()}{sorted(get_cache_invalidating_env_vars().items())}")
         return Identity(device.name, f"triton {triton.__version__}+{revision}")
 
+    def default_options(self) -> dict[str, Any]:
+        """The launch options that the current device's compiler takes, with the values of a launch that sets none."""
+        if self.interpreted:
+            return {"num_warps": 4, "num_stages": 3, "num_ctas": 1}
+        return dict(vars(self.compiler(triton_device().index)[1].parse_options({})))
+
     def compiler(self, device: int) -> tuple[Any, Any]:
         """The target and compiler backend. Asking creates the device's caches, which threads would race to do."""
         _, _, target, backend, _ = self.jit.device_caches[device]
@@ -96,10 +103,14 @@ class TritonBackend:
 
     def launch(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         """Launch through Triton's public path. `keywords` already include the config and the heuristics' values."""
-        if self.interpreted:
-            with _interpreter_lock:
-                return self.target.run(*args, grid=grid, warmup=False, **keywords)
-        return self.target.run(*args, grid=grid, warmup=False, **keywords)
+        token = is_own_launch.set(True)
+        try:
+            if self.interpreted:
+                with _interpreter_lock:
+                    return self.target.run(*args, grid=grid, warmup=False, **keywords)
+            return self.target.run(*args, grid=grid, warmup=False, **keywords)
+        finally:
+            is_own_launch.reset(token)
 
 
 @dataclass(frozen=True, eq=False)

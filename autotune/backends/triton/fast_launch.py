@@ -13,6 +13,7 @@ from triton._C import libtriton
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from autotune.backends.triton.interception import own_run
 from autotune.core.codegen import SCALARS, CodeBuilder, Handler, Slot, unpack
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -22,7 +23,7 @@ def supports(jit: Any) -> bool:
     """Whether `jit.run` is Triton's own method, in a release that this module knows."""
     if not (3, 6) <= VERSION <= (3, 9) or not isinstance(jit, JITFunction):
         return False
-    is_plain = getattr(jit.run, "__func__", None) is JITFunction.run
+    is_plain = getattr(own_run(jit), "__func__", None) is JITFunction.run
     return is_plain and all(p._param.kind is not p._param.VAR_POSITIONAL for p in jit.params)
 
 
@@ -54,7 +55,7 @@ def direct_launch(
     config: Mapping[str, Any],
     public: Handler,
     exact: Collection[str],
-    first: Callable[[CodeBuilder], str] | None = None,
+    first: Callable[[CodeBuilder], Sequence[str]] = lambda code: (),
 ) -> Handler:
     """A handler for calls like `call`. It defers to `public` whenever Triton has more to do than launch."""
     runtime = knobs.runtime
@@ -63,6 +64,7 @@ def direct_launch(
     code, active = CodeBuilder(), driver.active
     device = active.get_current_device()
     slots, lines = unpack(*call, jit.arg_names.__getitem__)
+    slots = [slot for slot in slots if slot.name not in config]  # A config replaces the call's own values.
     variables = {slot.name: slot.variable for slot in slots}
     fixed = {p.name: config.get(p.name, p.default) for p in jit.params}
     arguments = "".join(f"{variables.get(name) or code.constant(value)}, " for name, value in fixed.items())
@@ -74,7 +76,7 @@ def direct_launch(
     where = "grid[0], grid[1] if size > 1 else 1, grid[2] if size > 2 else 1"
     stream = f"{code.constant(active)}.get_current_stream({code.constant(device)})"
     body = [
-        *([first(code)] if first else []),
+        *first(code),
         f"if {' or '.join(_reasons_to_defer(jit, device, code))}:",
         f" return {code.constant(public)}(grid, args, kwargs)",
         *lines,

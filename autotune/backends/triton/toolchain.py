@@ -14,6 +14,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable, KernelInterface
 
 from autotune.backends.triton.backend import TritonBackend
+from autotune.backends.triton.interception import ADOPTED, Redirect
 from autotune.base import forks
 from autotune.base.import_hooks import find_attribute
 from autotune.core.bytecode import names_in_source
@@ -22,7 +23,7 @@ from autotune.core.protocols import Backend
 from autotune.core.toolchains import Describer, Pickler, Reduction, Toolchain, class_names
 from profiler.device import triton_device
 
-_NOT_PICKLED = ("device_caches", "_hash_lock", "hash", "used_global_vals", "__globals__")
+_NOT_PICKLED = ("device_caches", "_hash_lock", "hash", "used_global_vals", "__globals__", "report", ADOPTED)
 _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(value, tl.dtype)}
 
 # While Triton hashes a function, it holds a lock, and the function has a placeholder for a hash.
@@ -86,6 +87,7 @@ class TritonToolchain(Toolchain):
         names |= {name for name, item in fn.__globals__.items() if item is tl}  # The interpreter looks for it.
         # The source text is sent too, since the file may have been edited and a library may have rewritten the text.
         attributes = {name: item for name, item in vars(value).items() if name not in _NOT_PICKLED}
+        attributes = {name: item for name, item in attributes.items() if not isinstance(item, Redirect)}
         state = attributes, pickler.globals_of(fn, sorted(names)), "device_caches" in vars(value)
         return object.__new__, (type(value),), state, None, None, _fill
 

@@ -18,10 +18,10 @@ _USUAL = {"num_ctas": 1}  # And None for any other option.
 
 def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     """The winner as a `triton.Config`, if it holds for every call of this graph and torch would launch it as we do."""
-    if not all(_is_static(kernel, name, value) for name, value in traced.named.items()):
+    if kernel.has_other_run() or not all(_is_static(kernel, name, value) for name, value in traced.named.items()):
         return None
     try:
-        selection, built = kernel.tuner.resolve(sample, policy := default_policy(), may_measure=False)
+        selection, built = kernel._resolve(sample, policy := default_policy(), may_measure=False)
         # A fallback of the mode "cached" or "off" must not stay in the graph after the mode ends.
         is_lasting = selection.cacheable and not selection.recheck_on
         is_final = is_lasting and (selection.report.source != "fallback" or policy.measures)

@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.autotuner import autotune as tritons_autotune
 
+from autotune.backends.triton.interception import Redirect
 from autotune.core.call import Call, is_descriptor
 from autotune.core.config import Config
 from autotune.frontend.torch_compile import custom_op
@@ -70,7 +71,9 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
 
     positional = dict(zip(kernel.arg_names, args, strict=False))
     arguments = {**kernel._parameters.defaults, **positional, **kwargs}
-    configs = itertools.chain(kernel.tuner.config_set, allowed if kernel.tuner.config_set.pruning else ())
+    configs = itertools.chain(
+        kernel.tuner.config_set, allowed if kernel.tuner.config_set.pruning else (), _imposed(kernel, sample)
+    )
     site = LaunchSite(
         kernel,
         [record(traced, name) for name, traced in positional.items()],
@@ -79,6 +82,12 @@ def _defer(tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], symbo
         frozenset(read_only),
     )
     return tracer.emit(custom_op.launch, custom_op.register(site), *operands)
+
+
+def _imposed(kernel: Any, sample: Call) -> list[Config]:
+    """The configs that the program has pinned, or given to `override`."""
+    overriding = _allowed(kernel.run.kernel, sample) if isinstance(kernel.run, Redirect) else []
+    return [*map(kernel.tuner.config_set.read, kernel.pins().values()), *overriding]
 
 
 def _allowed(kernel: Any, sample: Call) -> list[Config]:

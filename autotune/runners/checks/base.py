@@ -10,12 +10,17 @@ from autotune.runners.launcher import LoadedConfig, TrialLauncher
 _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
 
 
+class Inexact(str):
+    """A problem that does not make a config wrong: it is only not shown to give the baseline's bits."""
+
+
 class Check:
     """The steps of a check, in order. This base class passes every config, and serves for `check=False`."""
 
     needs_all = False  # Whether `review` needs every config that has passed, and not just the likely winners.
     no_majority = False  # After `review`: the configs disagree, and more configs might give a majority.
-    recheck_on: tuple[str, ...] = ()  # After `recheck`: the placeholder arguments, if the check could not have failed.
+    was_in_vain = False  # After `recheck`: the check could not have failed.
+    recheck_on: tuple[str, ...] = ()  # And the placeholder arguments that are to blame for that.
 
     def prepare(self, loaded: LoadedConfig) -> None:
         """Do what must come before a config's first run."""

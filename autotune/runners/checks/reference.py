@@ -89,6 +89,7 @@ class ExplicitCheck(Check):
         reason = inputs.why_no_check(winner) or ("these arguments already hold the answer" if is_idle else None)
         self._can_fail, self.recheck_on = reason is None, inputs.placeholders() if reason else ()
         if reason:
+            self.was_in_vain = True
             warn_unchecked(self._launcher, reason)
         return None
 
@@ -120,7 +121,7 @@ class ExplicitCheck(Check):
             raise _NoRoom(first_line(describe(error))) from None
 
     def _give_up(self, error: _NoRoom) -> None:
-        self._is_given_up, self._can_fail = True, False
+        self._is_given_up, self.was_in_vain, self._can_fail = True, True, False
         self._launcher.warn(
             f"the check has no room on the GPU and fails on the CPU ({error}), so the winner is unchecked. "
             "It is checked again by the next process, or by tune()."

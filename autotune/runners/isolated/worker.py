@@ -88,9 +88,9 @@ class Session(Observer):
         for trial in self._runner.evaluate(configs, cutoff):
             self._channel.send(messages.Ended(trial.config.id, Record.of(trial)))
 
-    def finalize(self, trials: Sequence[Trial]) -> tuple[list[Record], bool, tuple[str, ...]]:
+    def finalize(self, trials: Sequence[Trial]) -> tuple[list[Record], str | None, bool, tuple[str, ...]]:
         result = self._runner.finalize(trials)
-        return [Record.of(trial) for trial in result.trials], result.no_majority, result.recheck_on
+        return [Record.of(trial) for trial in result.trials], result.winner_id, result.no_majority, result.recheck_on
 
     def read_names(self, config: Config) -> tuple[str, ...] | str:
         """The parameter names of the callable that a factory builds, or the error message if the build fails."""

@@ -83,10 +83,10 @@ def test_every_released_format_opens_whole(version, cache):
     sample = SAMPLES / f"format-{version}.json"
     data, read = json.loads(sample.read_text()), loads(sample.read_bytes())
     path = FileStore(cache).path(read.key)
-    assert path.name == "f6b2ab5689584de5.json"  # Where that release put it.
+    assert path.name == {1: "f6b2ab5689584de5.json", 2: "3cd338cc864aa1fc.json"}[version]  # Where that release put it.
     path.parent.mkdir(parents=True)
     shutil.copy(sample, path)
-    assert json.loads(dumps(FileStore(cache).load(read.key))) == data | {"format": FORMAT}
+    assert json.loads(dumps(FileStore(cache).load(read.key))) == data
 
 
 @pytest.mark.parametrize(

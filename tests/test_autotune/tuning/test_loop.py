@@ -20,7 +20,8 @@ class Recorded:
         return (Trial(config=config, status="ok", us=config["us"]) for config in configs)
 
     def finalize(self, trials):
-        return RunResult([Trial(config=t.config, status="wrong") if t is fastest(trials) else t for t in trials])
+        final = [Trial(config=t.config, status="wrong") if t is fastest(trials) else t for t in trials]
+        return RunResult(final, fastest(final) and fastest(final).config.id)
 
 
 def test_the_loop_tries_each_allowed_config_once_and_lets_the_runner_have_the_last_word():

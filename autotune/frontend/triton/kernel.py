@@ -1,36 +1,31 @@
-"""What `@autotune` returns for a Triton kernel."""
+"""The launch of a tuned Triton kernel, cold and warm."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import triton
-from triton import knobs
 from triton.runtime import driver
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import AutotunerError
-from triton.runtime.jit import MockTensor
 
 from autotune.backends.triton import fast_launch
 from autotune.backends.triton.backend import CONFIG_OPTIONS, TritonBackend, compiler_options, load
-from autotune.base.import_hooks import when_imported
 from autotune.core.call import Call, Parameters
 from autotune.core.codegen import CodeBuilder, Handler, Slot
 from autotune.core.config import Config
-from autotune.core.config_set import ConfigSet
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled
 from autotune.core.results import Report, TuningError
 from autotune.frontend.dispatch import Dispatcher
-from autotune.frontend.kernel import TunedKernel, validate
-from autotune.frontend.torch_compile import patches
+from autotune.frontend.kernel import TunedKernel
 from autotune.runners import locks
-from autotune.runners.compile_pool import build_all
 from autotune.runners.locks import storage_lock
-from autotune.tuning.policy import default_policy
+from autotune.tuning.policy import Policy, default_policy
 from autotune.tuning.winners import Selection
 from profiler.untraced import untraced
+
+Lines = Callable[[CodeBuilder], Sequence[str]]  # Generates a part of a handler.
 
 
 class TritonTuningError(TuningError, AutotunerError):  # type: ignore[misc]
@@ -43,65 +38,32 @@ class _DoesNotCompile(Exception):
     """The winner does not compile for these arguments, which differ from the arguments that it was tuned on."""
 
 
-class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
+class TritonKernel(TunedKernel):
     """A tuned Triton kernel. A warm launch is one lookup, from the arguments to a binary.
 
     Heuristics and config hooks can change the binary, so they need two: the config before they run, the binary after.
+    `host` is the object that the program launches, and reads Triton's attributes from.
     """
 
     _error = TritonTuningError
     _backend: TritonBackend
 
-    def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
-        self._sees_whole_call, self._unspecialised = backend.target is backend.jit, backend.unspecialised
+    def __init__(self, backend: TritonBackend, configs: object, options: Options, host: Any = None) -> None:
+        self._host: Any = self if host is None else host
         parameters = Parameters.of(backend.original, backend.original.__name__)
-        parameters = dataclasses.replace(parameters, options=compiler_options())
-        self._is_direct = fast_launch.supports(backend.target)
-        self._binaries = Dispatcher(self._binary_guards, parameters.name_at, self._find_binary)
+        self._parameters = dataclasses.replace(parameters, options=compiler_options())
+        self._use(backend)
         dispatcher = Dispatcher(self._config_guards, parameters.name_at, self._launch_cold)
-        self._set_up(backend, parameters, configs, options, dispatcher)
-        # Libraries and torch read the attributes that Triton's constructor sets.
-        stock = Autotuner(backend.fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
-                          dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
-        for name, value in vars(stock).items():
-            if not hasattr(type(self), name) and name not in vars(self):
-                setattr(self, name, value)
-        self.reset_to_zero, self.restore_value = list(options.reset_to_zero), list(options.restore_value)
-        self.num_warmups, self.num_reps, self.use_cuda_graph = options.warmup, options.rep, options.use_cuda_graph
-        self.cache_results = options.cache_results
+        self._set_up(backend, self._parameters, configs, options, dispatcher)
 
     @untraced
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        entry = self._dispatcher.entry
-        return lambda *args, **kwargs: entry(grid, args, kwargs)
+    def launch(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._dispatcher.entry(grid, args, kwargs)
 
-    @untraced
-    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        if not warmup:
-            return self._dispatcher.entry(grid, args, kwargs)
-        _, compiled = self.tuner.resolve(self._call(grid, args, kwargs), default_policy(), may_measure=False)
-        return compiled.kernel
-
-    def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
-        """Tune now, whatever is cached, and leave the arguments untouched."""
-        call = self._call(grid, args, kwargs)
-        selection, compiled = self.tuner.retune(call, default_policy())
-        self._announce(selection, compiled, call)
-        return selection.report
-
-    def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
-        """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor."""
-        call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
-        self._backend.identity(call)
-        configs = self.tuner.config_set.allowed(call)
-        return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
-
-    def _config_set(self, declared: Any) -> ConfigSet:
-        declared = declared or [triton.Config({})]
-        config_set = ConfigSet(declared, self._options.prune_configs_by, CONFIG_OPTIONS, self._show)
-        computed = [name for name, _ in self._backend.heuristics]
-        validate(self._parameters, config_set, self._options, computed=computed)
-        return config_set
+    def _use(self, backend: TritonBackend) -> None:
+        self._backend, self._is_direct = backend, fast_launch.supports(backend.target)
+        self._sees_whole_call, self._unspecialised = backend.target is backend.jit, backend.unspecialised
+        self._binaries = Dispatcher(self._binary_guards, self._parameters.name_at, self._find_binary)
 
     def _show(self, config: Config) -> Any:
         if config.origin is not None:
@@ -136,31 +98,36 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         named = self._bind(args, kwargs, [name for name, _ in self._backend.heuristics])
         return Call(args, kwargs, named, grid, launch={"grid": grid, "warmup": False})
 
+    def _resolve(self, call: Call, policy: Policy, *, may_measure: bool = True) -> tuple[Selection, Compiled]:
+        return self.tuner.resolve(call, policy, may_measure=may_measure)
+
     def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, policy = self._call(grid, args, kwargs), default_policy()
         with storage_lock(call):
-            selection, compiled = self.tuner.resolve(call, policy)
+            selection, compiled = self._resolve(call, policy)
             config, shown = selection.config, self._announce(selection, compiled, call)
-            public = self._staged(config, shown, self._backend.launch)
+            first, public = self._first_lines(call, shown), self._staged(config, self._backend.launch)
             kernel = public(grid, args, kwargs)
 
         def warm(guards: Collection[str]) -> Handler:
             if self._is_fused and config.pre_hook is None:
-                publish = lambda code: f"{code.constant(self)}.best_config = {code.constant(shown)}"
-                jit = self._backend.jit
-                return fast_launch.direct_launch(jit, kernel, (args, kwargs), config, public, guards, publish)
-            return self._staged(config, shown, None) if self._is_direct else public
+                jit, deferred = self._backend.jit, _after(first, public)
+                return fast_launch.direct_launch(jit, kernel, (args, kwargs), config, deferred, guards, first)
+            return _after(first, self._staged(config, None) if self._is_direct else public)
 
         self._warm(self._dispatcher, call, selection, policy, warm)
         return kernel
 
-    def _staged(self, config: Config, shown: Any, launch: Handler | None) -> Handler:
+    def _first_lines(self, call: Call, shown: Any) -> Lines:
+        """What a warm launch of this call does before anything else."""
+        return lambda code: [f"{code.constant(self._host)}.best_config = {code.constant(shown)}"]
+
+    def _staged(self, config: Config, launch: Handler | None) -> Handler:
         """A handler that adds a config, runs its hook and the heuristics, and calls `launch` or the binary table."""
         hook, values, complete = config.pre_hook, dict(config), self._backend.complete
         names, defaults, binaries = self.arg_names, self._parameters.defaults, self._binaries
 
         def handler(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            self.best_config = shown
             if hook is not None:
                 hook({**defaults, **dict(zip(names, args)), **kwargs, "grid": grid, "warmup": False, **values})  # noqa: B905
             try:
@@ -180,18 +147,16 @@ class TritonAutotuner(TunedKernel, Autotuner):  # type: ignore[misc]
         except Exception as error:
             raise _DoesNotCompile from error
         warm = functools.partial(fast_launch.direct_launch, backend.jit, kernel, (args, keywords), {}, backend.launch)
-        self._binaries.remember(args, keywords, warm)
+        self._binaries.remember(grid, args, keywords, warm)
         return backend.launch(grid, args, keywords)
 
     def _announce(self, selection: Selection, compiled: Compiled, call: Call) -> Any:
-        listener = getattr(knobs.autotuning, "listener", None)
-        is_new = listener and self._cache_key(call) not in self.cache and selection.report.source != "fallback"
-        shown = self._publish(selection, compiled, call)
-        if listener and is_new:
-            cached = selection.report.source == "cache"
-            listener(fn=self._backend.jit, key=self._cache_key(call), best_config=shown, cache_hit=cached,
-                     configs_timings=self.configs_timings, duration=None if cached else self.bench_time)  # fmt: skip
+        """Show a selection in the host's attributes. Returns the new `best_config`."""
+        shown = self._host.best_config = self._publish(selection, compiled, call)
         return shown
 
 
-when_imported(patches.MODULE, functools.partial(patches.install, TritonAutotuner))
+def _after(first: Lines, handler: Handler) -> Handler:
+    code = CodeBuilder()
+    lines = [*first(code), f"return {code.constant(handler)}(grid, args, kwargs)"]
+    return cast(Handler, code.function("grid, args, kwargs", lines))

@@ -1,0 +1,140 @@
+"""What `@autotune`, and `triton.autotune` under the patch, return for a Triton kernel."""
+
+import copy
+import functools
+import math
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import MockTensor
+
+from autotune.backends.triton.backend import TritonBackend
+from autotune.base.import_hooks import find_attribute, when_imported
+from autotune.core.options import Options
+from autotune.core.results import Report
+from autotune.core.toolchains import Reduction
+from autotune.frontend.torch_compile import patches
+from autotune.frontend.triton.hooks import is_replaced
+from autotune.frontend.triton.steering import SteeredKernel
+from autotune.runners.compile_pool import build_all
+from autotune.tuning.policy import default_policy
+from profiler.untraced import untraced
+
+
+class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
+    _follows_triton = False
+
+    def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
+        super().__init__(backend, configs, options)
+        # Libraries and torch read the attributes that Triton's constructor sets.
+        stock = Autotuner(backend.fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
+                          dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
+        for name, value in vars(stock).items():
+            if not hasattr(type(self), name) and name not in vars(self):
+                setattr(self, name, value)
+        self.reset_to_zero, self.restore_value = list(options.reset_to_zero), list(options.restore_value)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = options.warmup, options.rep, options.use_cuda_graph
+        self.cache_results = options.cache_results
+        self._watch_attributes()
+
+    @untraced
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if self.has_other_run():
+            return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+        entry = self._dispatcher.entry
+        return lambda *args, **kwargs: entry(grid, args, kwargs)
+
+    @untraced
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_replaced(Autotuner.run):
+            return Autotuner.run(self, *args, **{"warmup": False, **kwargs})
+        return self.run_tuned(*args, **kwargs)
+
+    def has_other_run(self) -> bool:
+        """Whether the program has replaced `run`, on this object or on a class."""
+        return "run" in self.__dict__ or type(self).run is not _RUN or is_replaced(Autotuner.run)
+
+    def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
+        """Tune now, whatever is cached, and leave the arguments untouched."""
+        call = self._call(grid, args, kwargs)
+        selection, compiled = self.tuner.retune(call, default_policy())
+        self._announce(selection, compiled, call)
+        return selection.report
+
+    def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor."""
+        call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
+        self._backend.identity(call)
+        configs = self.tuner.config_set.allowed(call)
+        return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
+
+    def _bench(self, /, *args: Any, config: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> list[float]:
+        """A config's times in our tuning. So Triton's own `run` finds our winner, if a replacement calls it."""
+        selection, _ = self._resolve(self._call(grid, args, kwargs), default_policy(), may_measure=not warmup)
+        asked, winner = self.tuner.config_set.read(config), selection.config
+        times = {self.tuner.config_set.read(c).id: ms for c, ms in self._timings(selection.report).items()}
+        best, own = times.get(winner.id, [0.0] * 3), times.get(asked.id, _FAILED)
+        return best if asked.id == winner.id else own if own > best else _FAILED
+
+    def check_disk_cache(self, tuning_key: Hashable, configs: object, bench_fn: Callable[[], object]) -> bool:
+        bench_fn()
+        return False
+
+    def __copy__(self) -> "TritonAutotuner":
+        return self._clone(copy.copy)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TritonAutotuner":
+        return self._clone(lambda value: copy.deepcopy(value, memo))
+
+    def __reduce__(self) -> Reduction:
+        """By name, as a function is pickled. A kernel that another process could not import goes by value."""
+        module, name = self.base_fn.__module__, self.base_fn.__qualname__
+        if module != "__main__" and find_attribute(sys.modules.get(module), name) is self:
+            return pkgutil.resolve_name, (f"{module}:{name}",)
+        from autotune.runners.isolated.pickling import WorkerPickler
+
+        self._refresh()
+        pickled, tensors = WorkerPickler(trusts_imports=True).pack((self, self.pins()))
+        if tensors:
+            raise pickle.PicklingError(
+                f"{name} refers to a tensor, and so can only be pickled from a module's top level"
+            )
+        return _unpickle, (pickled,)
+
+    def _clone(self, duplicate: Callable[[Any], Any]) -> "TritonAutotuner":
+        """A kernel with its own configs, pins and winners. It shares the code and the binaries."""
+        self._refresh()
+        declared = self.tuner.config_set.declared
+        configs = duplicate(declared) if isinstance(declared, list) else declared
+        clone = type(self)(TritonBackend(self.fn), configs, self._options)
+        clone.cache.update(duplicate(self.pins()))
+        clone.tuner.winners.memory_store = self.tuner.winners.memory_store.copy()
+        if hasattr(self, "best_config"):
+            clone.best_config = duplicate(self.best_config)
+        return clone
+
+
+class PatchedAutotuner(TritonAutotuner):
+    """A kernel that was written for `triton.autotune`."""
+
+    _follows_triton = True
+
+    def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
+        super().__init__(backend, configs, options)
+        del self.best_config, self.configs_timings, self.bench_time
+
+
+def _unpickle(pickled: bytes) -> Any:
+    from autotune.runners.isolated.pickling import WorkerUnpickler
+
+    kernel, pins = WorkerUnpickler().unpack(pickled)
+    kernel.cache.update(pins)
+    return kernel
+
+
+_RUN, _FAILED = TritonAutotuner.run, [math.inf] * 3
+when_imported(patches.MODULE, functools.partial(patches.install, TritonAutotuner))

@@ -1,0 +1,190 @@
+"""Replaces `run` in Triton's classes, so that launches of objects that we did not create reach our kernels.
+
+Importing this module imports neither Triton nor torch.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType, ModuleType
+from typing import Any
+
+from autotune.backends.triton.interception import ADOPTED, is_own_launch
+from autotune.base import forks, log, tally
+from autotune.base.import_hooks import when_imported
+
+_AUTOTUNER, _JIT, _INTERPRETER = "triton.runtime.autotuner", "triton.runtime.jit", "triton.runtime.interpreter"
+_CALLERS_SEARCHED = 12
+
+
+class Adopted:
+    """What an object of Triton's keeps under `ADOPTED`. A copy of that object gets its own, at its first launch."""
+
+    _host: Any
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(None), ()
+
+    __reduce_for_worker__ = lambda self: self.__reduce_ex__(None)
+
+
+class Left(Adopted):
+    """Stands in for our kernel where Triton keeps the launches."""
+
+    def __init__(self, host: Any) -> None:
+        self._host = host
+
+
+Adopt = Callable[[Any], Adopted]  # Raises `TypeError`, `ValueError` or `ImportError` with its reason to refuse.
+
+
+@dataclass(frozen=True, eq=False)
+class Hooks:
+    """One user's wishes. `adopt_jit` is None to leave plain kernels alone; then `counts` still notes that they ran."""
+
+    adopt_autotuner: Adopt
+    adopt_jit: Adopt | None
+    counts: bool = False
+
+
+_active: list[Hooks] = []
+_originals: dict[tuple[type, str], Any] = {}
+_installed = contextlib.ExitStack()
+_lock = forks.lock()
+
+
+def install(hooks: Hooks) -> Callable[[], None]:
+    """Apply the hooks, now or when Triton is imported. Returns the function that removes them."""
+    _change(_active.append, hooks)
+    return functools.partial(_change, _active.remove, hooks)
+
+
+def tunes_all_kernels() -> bool:
+    return any(hooks.adopt_jit for hooks in _active)
+
+
+def original(cls: type) -> Any:
+    """The `run` that a class had before it was hooked."""
+    return _originals[cls, "run"]
+
+
+@functools.lru_cache(maxsize=16)
+def is_replaced(run: Any) -> bool:
+    """Whether this `Autotuner.run` is neither Triton's nor our hook."""
+    file = getattr(getattr(run, "__code__", None), "co_filename", None)
+    return file not in (sys.modules[_AUTOTUNER].__file__, __file__)
+
+
+def leave(host: Any, reason: str) -> Left:
+    """Leave all of an object's launches to Triton."""
+    function = host
+    while hasattr(function, "fn"):
+        function = function.fn
+    tally.leave(function, reason)
+    left = vars(host)[ADOPTED] = Left(host)
+    return left
+
+
+def other_tuner() -> str | None:
+    """The reason to stay away from the current launch, if some other tuner is making it."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_CALLERS_SEARCHED):
+        if frame is None or (frame := frame.f_back) is None:
+            break
+        if frame.f_globals.get("__name__", "").startswith("torch._inductor"):
+            return "Inductor's own"
+        has_self = "self" in (*frame.f_code.co_varnames[:1], *frame.f_code.co_freevars)
+        if has_self and isinstance(tuner := frame.f_locals.get("self"), sys.modules[_AUTOTUNER].Autotuner):
+            return f"tuned by a run() of {type(tuner).__name__} that does not reach ours"
+    return None
+
+
+def _change(change: Callable[[Hooks], None], hooks: Hooks) -> None:
+    with _lock:
+        _installed.close()
+        change(hooks)
+        if _active:
+            _installed.callback(when_imported("triton", _hook_triton))
+
+
+def _hook_triton(triton: ModuleType) -> None:
+    if not is_replaced((autotuner := sys.modules[_AUTOTUNER].Autotuner).run):  # Otherwise the replacement must run.
+        _replace(autotuner, "run", _autotuner_run)
+    jit = sys.modules[_JIT].JITFunction
+    if tunes_all_kernels():
+        _replace(jit, "run", _jit_run)
+        hook = _jit_run
+    elif any(hooks.counts for hooks in _active):
+        _replace(jit, "_do_compile", _counting)  # It is not on the warm path.
+        hook = _counting
+    else:
+        return
+    _installed.callback(when_imported(_INTERPRETER, lambda module: _replace(module.InterpretedFunction, "run", hook)))
+
+
+def _replace(cls: type, name: str, make: Callable[[Any], Any]) -> None:
+    before = _originals[cls, name] = getattr(cls, name)
+    setattr(cls, name, hook := functools.wraps(before)(make(before)))
+
+    def restore() -> None:
+        if getattr(cls, name) is hook:  # Otherwise ours stays under another's hook, and does nothing.
+            setattr(cls, name, before)
+
+    _installed.callback(restore)
+    _installed.callback(when_imported("torch._dynamo", lambda _: _keep_from_dynamo(hook)))
+
+
+def _autotuner_run(before: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kernel = self if hasattr(self, "run_tuned") else self.__dict__.get(ADOPTED)
+        if _active and (kernel is None or kernel._host is not self):
+            kernel = _adopt(self, _active[-1].adopt_autotuner, warns=True)
+        if not _active or type(kernel) is Left:
+            return before(self, *args, **kwargs)
+        return kernel.run_tuned(*args, **kwargs)
+
+    return run
+
+
+def _jit_run(before: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if not (warmup or is_own_launch.get()) and _active:
+            if (kernel := self.__dict__.get(ADOPTED)) is None or kernel._host is not self:
+                adopt = next((hooks.adopt_jit for hooks in _active if hooks.adopt_jit), None)
+                kernel = _adopt(self, adopt, warns=False) if adopt else Left(self)
+            if type(kernel) is not Left:
+                return kernel.launch(grid, args, kwargs)
+        return before(self, *args, grid=grid, warmup=warmup, **kwargs)
+
+    return run
+
+
+def _counting(before: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (kwargs.get("warmup", args and args[-1] is True) or is_own_launch.get()):
+            tally.leave(self.fn, other_tuner() or "no autotuner; --all tunes these")
+        return before(self, *args, **kwargs)
+
+    return method
+
+
+def _adopt(host: Any, adopt: Adopt, *, warns: bool) -> Any:
+    with _lock:
+        if (kernel := vars(host).get(ADOPTED)) is not None and kernel._host is host:  # Another thread was first.
+            return kernel
+        try:
+            kernel = vars(host)[ADOPTED] = adopt(host)
+        except (TypeError, ValueError, ImportError, AttributeError) as refusal:
+            if warns:
+                log.warn(f"{host.base_fn.__name__} is left to Triton's autotuner: {refusal}")
+            return leave(host, str(refusal))
+        return kernel
+
+
+def _keep_from_dynamo(hook: Callable[..., Any]) -> None:
+    with contextlib.suppress(ImportError):  # The project's own `profiler` hides ours, so nothing is adopted.
+        from profiler.untraced import untraced
+
+        untraced(hook)
