@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
+from triton.runtime import Autotuner, JITFunction
 
-from autotune import autotune
+from autotune import autotune, patch_triton
+from autotune.tuning.policy import Policy, as_default
 from benchmarks import subjects
 from benchmarks.harness import Result, host_us
 
@@ -37,6 +40,7 @@ def run(device: str = "cpu") -> Iterator[Result]:
     triton.knobs.runtime.launch_enter_hook.remove(hook)
     hooked = [triton.Config(config.kwargs, pre_hook=hook) for config in subjects.ADD_CONFIGS]
     yield _compare("warm launch, add, with a config hook", hooked, *add[1:], subjects.add_grid, 1.0, 1.0)
+    yield from _taken_over(device)
     yield from _python_kernels(device)
     yield _in_a_graph(device)
 
@@ -65,6 +69,42 @@ def _compare(
         }
     )
     return Result(name, us["ours"] / us["triton.autotune"], _describe(us), must, goal)
+
+
+class _Subclass(Autotuner):  # type: ignore[misc]
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return super().run(*args, **kwargs)
+
+
+def _taken_over(device: str) -> Iterator[Result]:
+    """Kernels that we did not decorate, over the same launch with no patch."""
+    matmul, args = subjects.MATMUL_CONFIGS[0].all_kwargs(), subjects.matmul_arguments(device)
+    x, y, out, _ = add_args = subjects.add_arguments(device)
+    sizes = itertools.cycle([(x[:n], y[:n], out[:n], n) for n in range(513, 1024)])
+
+    def subclassed() -> Any:
+        jit = subjects.add_kernel()
+        return _Subclass(jit, jit.arg_names, subjects.ADD_CONFIGS, ["n"], None, None, do_bench=subjects.one_launch)
+
+    launches: list[tuple[str, Callable[[], Any], Callable[[Any], object]]] = [
+        ("--all, matmul", subjects.matmul_kernel, lambda kernel: kernel[(1, 1)](*args, **matmul)),
+        ("--all, add", subjects.add_kernel, lambda kernel: kernel[(1,)](*add_args, BLOCK=1024)),
+        ("--all, add, 511 sizes", subjects.add_kernel, lambda kernel: kernel[(1,)](*next(sizes), BLOCK=1024)),
+        ("a subclass of Autotuner, add", subclassed, lambda kernel: kernel[subjects.add_grid](*add_args)),
+    ]
+    for name, make, launch in launches:
+        ours, theirs = make(), _out_of_the_patchs_reach(make())
+        with patch_triton(all_kernels=True), as_default(Policy("tune", {"do_bench": subjects.one_launch})):
+            us = host_us({"ours": functools.partial(launch, ours), "unpatched": functools.partial(launch, theirs)})
+        yield Result(f"warm launch, {name}, over unpatched", us["ours"] / us["unpatched"], _describe(us), 1.0, 0.5)
+
+
+def _out_of_the_patchs_reach(kernel: Any) -> Any:
+    """Bind Triton's own `run`, so that this peer can be timed in turn with a patched kernel."""
+    if isinstance(kernel, Autotuner):
+        _out_of_the_patchs_reach(kernel.fn)
+    kernel.run = (Autotuner if isinstance(kernel, Autotuner) else JITFunction).run.__get__(kernel)
+    return kernel
 
 
 def _python_kernels(device: str) -> Iterator[Result]:

@@ -15,7 +15,7 @@ from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 from triton.runtime.jit import JITCallable, JITFunction
 
-from tests.emulation import driver, narrow_floats
+from tests.emulation import driver, libdevice, narrow_floats
 
 # Interpreting replaces parts of `triton.language` for the whole process, so the compiler's front end has to wait.
 _language = threading.RLock()
@@ -70,6 +70,7 @@ def _language_replacements():
     scope.restore()
     return [
         *replacements,
+        *libdevice.replacements(),
         (JITFunction, "__call__", lambda kernel, *args, **kwargs: _as_python(kernel)(*args, **kwargs)),
         (tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item())),  # Triton 3.6's fails under NumPy 2.4.
         (tl.extra.cuda, "globaltimer", _host_nanoseconds),
@@ -94,6 +95,8 @@ def _as_python(kernel):
 
 def _with_semantic(value):
     """A built-in that a module has under a name of its own, as in `exp = tl.exp`, is not among those replaced."""
+    if isinstance(value, types.FunctionType) and value.__module__.endswith(".libdevice"):
+        return libdevice.interpreted(value.__name__)
     is_builtin = isinstance(value, types.FunctionType) and tl.core.is_builtin(value)
     return functools.partial(value, _semantic=interpreter_semantic) if is_builtin else value
 

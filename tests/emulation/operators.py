@@ -35,7 +35,7 @@ def install():
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if not op.is_view and torch.Tag.inplace_view not in op.tags:
                 kernel = functools.partial(_run, op, torch.library.get_kernel(op, "CUDA"))
-                _library.m.impl(rest, "CUDA", kernel, False)
+                _library.m.impl(rest, "CUDA", _power_of_number if rest == "pow.Scalar" else kernel, False)
     torch._C._cuda_sleep = driver.dry_run()(torch._C._cuda_sleep)  # It computes nothing.
     # Dynamo would trace these frames, where on a GPU there is no Python to trace.
     skip = eval_frame._FrameAction.SKIP
@@ -74,6 +74,11 @@ def _run(op, cuda_kernel, /, *args, **kwargs):
 
     driver.enqueue(stream, compute)
     return result
+
+
+def _power_of_number(base, exponent):
+    """CUDA's operator makes the base a kind of device tensor that torch cannot hand to Python."""
+    return exponent.new_full((), base, dtype=torch.result_type(base, exponent)).pow(exponent)
 
 
 def _dry_run(op, cuda_kernel, args, kwargs):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 EXPRESSIONS = [
     "(1 - x) * 2 / 3 % 0.5",
     "x.long() & 1",
+    "10.0**x",
     "x @ x.T",
     "torch.mm(x, x.T, out=x.new_empty(0))",
     "x[x > 2]",

@@ -30,6 +30,7 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
 
     def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
         super().__init__(backend, configs, options)
+        self._usual_run = None  # The `Autotuner.run` that was last found not to be a replacement.
         # Libraries and torch read the attributes that Triton's constructor sets.
         stock = Autotuner(backend.fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
                           dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
@@ -43,8 +44,10 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
 
     @untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if self.has_other_run():
-            return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+        if Autotuner.run is not self._usual_run or "run" in self.__dict__ or type(self).run is not _RUN:
+            if self.has_other_run():
+                return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+            self._usual_run = Autotuner.run
         entry = self._dispatcher.entry
         return lambda *args, **kwargs: entry(grid, args, kwargs)
 

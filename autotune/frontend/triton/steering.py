@@ -176,10 +176,7 @@ class SteeredKernel(TritonKernel):
         return shown
 
     def _publish_timings(self, report: Report) -> None:
-        if report.trials or not self._follows_triton:
-            self._host.configs_timings = self._timings(report)
-        if self.tuner.seconds is not None or not self._follows_triton:
-            self._host.bench_time = self.tuner.seconds
+        self._host.configs_timings, self._host.bench_time = self._timings(report), self.tuner.seconds
 
     def _publish_winner(self, selection: Selection, shown: Any, call: Call) -> None:
         cache, keys = self._host.cache, self._keys(call)
