@@ -34,6 +34,11 @@ class Trial:
     message: str = ""
     checked: Checked = "none"
     deviation: float | None = None  # A winner's largest error, over the reference's largest magnitude.
+    # Stored hashes may cover a trial's repr, so these stay out of it. Each is None where it is not known.
+    registers: int | None = field(default=None, repr=False)  # For each thread.
+    spills: int | None = field(default=None, repr=False)  # 4-byte words of local memory, for each thread.
+    shared_bytes: int | None = field(default=None, repr=False)
+    compile_s: float | None = field(default=None, repr=False)
 
     @property
     def cost(self) -> float | None:

@@ -31,13 +31,17 @@ HandlerFactory = Callable[[Collection[str]], Handler]
 @dataclass
 class _Form:
     entry: Handler
+    spread: Callable[..., Any]
     key_of: Callable[[Any, tuple[Any, ...], dict[str, Any]], Hashable]
     guards: Collection[str]
     misses: int
 
 
 class Dispatcher:
-    """A table of handlers. `entry` calls the handler of an earlier call with equal guards, or else `miss`."""
+    """A table of handlers. `entry` calls the handler of an earlier call with equal guards, or else `miss`.
+
+    `spread(grid, *args, **kwargs)` does the same, and spares a caller that has no `args` yet a frame of its own.
+    """
 
     def __init__(self, guards: GuardExprs, name_at: Callable[[int], str], miss: Handler) -> None:
         self._guards, self.name_at, self.miss = guards, name_at, miss
@@ -46,12 +50,13 @@ class Dispatcher:
         self.table: dict[Hashable, Handler] = {}
         self._key_ids: dict[Hashable, str | None] = {}  # The cache key behind each entry of the table.
         self.entry: Handler = self._route
+        self.spread: Callable[..., Any] = self._route_spread
 
     def reset(self) -> None:
         """Forget everything, after the guards have changed. An old `entry` that is still held then misses."""
         self.drop(None)
         self._forms.clear()
-        self.entry = self._route
+        self.entry, self.spread = self._route, self._route_spread
 
     def drop(self, key_id: str | None) -> None:
         """Forget the calls of one cache key, or with None all calls."""
@@ -79,7 +84,7 @@ class Dispatcher:
             remember(self.table, key, handler)
         except TypeError:  # An unhashable value: such calls keep going to `miss`.
             return
-        self.entry = form.entry
+        self.entry, self.spread = form.entry, form.spread
 
     @untraced
     def _route(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -87,10 +92,14 @@ class Dispatcher:
         try:
             form = self._forms[_label(args, kwargs)]
             handler = self.table[form.key_of(grid, args, kwargs)]
-            self.entry = form.entry
+            self.entry, self.spread = form.entry, form.spread
         except Exception:  # If the arguments are invalid, `miss` raises a clear error.
             handler = self.miss
         return handler(grid, args, kwargs)
+
+    @untraced
+    def _route_spread(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.entry(grid, args, kwargs)
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], misses: int) -> _Form:
         code = CodeBuilder(varied=misses >= _VARIED_AFTER)
@@ -103,8 +112,11 @@ class Dispatcher:
         table, route = code.constant(self.table), code.constant(self._route)
         lookup = [*lines, f"hit = {table}[{key}] if {' and '.join(fits)} else {route}"]
         body = ["try:", *(f" {line}" for line in lookup), "except Exception:", f" hit = {route}"]
-        entry = untraced(code.function("grid, args, kwargs", [*body, "return hit(grid, args, kwargs)"]))
-        return _Form(entry, key_of, guards, misses)
+        body.append("return hit(grid, args, kwargs)")
+        entry, spread = (
+            untraced(code.function(each, body)) for each in ("grid, args, kwargs", "grid, /, *args, **kwargs")
+        )
+        return _Form(entry, spread, key_of, guards, misses)
 
 
 def _label(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

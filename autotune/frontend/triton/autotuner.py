@@ -7,6 +7,7 @@ import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any
 
 from triton.runtime.autotuner import Autotuner
@@ -30,7 +31,7 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
 
     def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
         super().__init__(backend, configs, options)
-        self._usual_run = None  # The `Autotuner.run` that was last found not to be a replacement.
+        self._usual_run: object = None  # The `Autotuner.run` that was last found not to be a replacement.
         # Libraries and torch read the attributes that Triton's constructor sets.
         stock = Autotuner(backend.fn, self.arg_names, None, [], None, None, options.pre_hook, options.post_hook,
                           dict(options.prune_configs_by), do_bench=options.do_bench)  # fmt: skip
@@ -44,12 +45,10 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
 
     @untraced
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if Autotuner.run is not self._usual_run or "run" in self.__dict__ or type(self).run is not _RUN:
-            if self.has_other_run():
-                return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
-            self._usual_run = Autotuner.run
-        entry = self._dispatcher.entry
-        return lambda *args, **kwargs: entry(grid, args, kwargs)
+        if Autotuner.run is not self._usual_run or "run" in self.__dict__ or type(self).run is not _RUN or grid is None:
+            self._usual_run = None if is_replaced(Autotuner.run) else Autotuner.run
+            return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+        return MethodType(self._dispatcher.spread, grid)  # The quickest way to bind an argument.
 
     @untraced
     def run(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """torch.compile. Under `InOrder` the last config wins, and a fallback would be the first."""
 
+import sys
 import types
 
 import pytest
@@ -13,7 +14,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor.utils import get_code
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from autotune import Space, TuningError, autotune, mode
+from autotune import Space, TuningError, autotune, mode, override
 from autotune.frontend.torch_compile import patches
 from tests.standin import computing
 from tests.support import InOrder, blocks, statuses
@@ -488,3 +489,16 @@ def test_torchs_caches_serve_a_triton_op_until_its_configs_change(inductor):
         assert torch.equal(x.grad, y)
         assert statuses(kernel.report) == dict.fromkeys(sizes, "ok")
         assert counters["inductor"]["fxgraph_cache_hit"] == hits
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_pin_is_launched_in_a_graph(dynamic):
+    kernel = tuned()
+    kernel.cache[100, "torch.float32", "torch.float32"] = triton.Config({"BLOCK": 128})
+    assert adds_once(Compiled(adding(kernel), dynamic=dynamic)) and launched() == [128]
+
+
+def test_an_override_of_our_kernel_is_launched_in_a_graph(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vendor", types.SimpleNamespace(kernel=(kernel := tuned())))
+    with override("vendor:kernel", [{"BLOCK": 128}], do_bench=lambda call, quantiles: call() or 1 / launched()[-1]):
+        assert adds_once(Compiled(adding(kernel))) and launched()[-1] == 128
