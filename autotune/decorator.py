@@ -104,8 +104,9 @@ def autotune(
         seed=0 if seed is None else seed,
     )
     options = Options(**{name: value for name, value in given.items() if name not in ("configs", "factory")})
+    decorator = Decorator(declared, options, factory)
     decorate = lambda fn: decorator(fn)  # Stored hashes may cover the name of what is returned.
-    decorator = vars(decorate)["decorator"] = Decorator(declared, options, factory)
+    vars(decorate)["decorator"] = decorator
     return decorate
 
 

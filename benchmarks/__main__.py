@@ -17,6 +17,7 @@ from benchmarks.harness import Result
 _ON_HOST = {
     "launch": "launch.run",
     "tuning": "cold.tuning",
+    "large-spaces": "cold.large_spaces",
     "second-process": "cold.second_process",
     "cpu-gemm": "cpu_gemm.run",
     "isolation": "isolation.run",
@@ -25,22 +26,22 @@ _ON_HOST = {
     "batch": "batch.run",
     "trust": "trust.run.run",
 }
-_REPLAYED = {"race": "race.run", "search": "search.run"}
+_REPLAYED = {"race": "race.run", "search": "search.run", "spills": "spills.run"}
 _ALL = {**_ON_HOST, **_REPLAYED, "gpu": "gpu.run"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"{', '.join(_ON_HOST)} (the default), race, search, gpu"
+        "names", nargs="*", metavar="NAME", help=f"{', '.join(_ON_HOST)} (the default), race, search, spills, gpu"
     )
-    parser.add_argument("--spaces", type=Path, help="for race and search: a folder of recorded spaces")
+    parser.add_argument("--spaces", type=Path, help="for race, search and spills: a folder of recorded spaces")
     arguments = parser.parse_args()
     names = arguments.names or [*_ON_HOST, *(_REPLAYED if arguments.spaces else [])]
     if unknown := set(names) - set(_ALL):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
     if set(names) & set(_REPLAYED) and not arguments.spaces:
-        parser.error("race and search need --spaces")
+        parser.error("race, search and spills need --spaces")
     if "gpu" in names and "launch" in names:
         parser.error("launch uses the stand-in driver, so gpu needs a run of its own")
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import triton
 
@@ -33,6 +35,18 @@ def tuning(rounds: int = 3) -> Iterator[Result]:
     )
 
 
+def large_spaces(seeds: Sequence[int] = (0, 1, 2)) -> Iterator[Result]:
+    """Samples of a space in which many configs cannot fit, or must spill."""
+    seconds = {}
+    for seed, tuner in itertools.product(seeds, ("ours", "triton")):
+        with tempfile.TemporaryDirectory() as empty:
+            caches = {"TRITON_CACHE_DIR": empty, "AUTOTUNE_CACHE_DIR": empty}
+            seconds[tuner, seed] = in_new_process(first_call, tuner, False, seed, **caches)
+    ours, theirs = (sum(seconds[tuner, seed] for seed in seeds) for tuner in ("ours", "triton"))
+    each = ", ".join(f"{seconds['ours', seed]:.1f} s of {seconds['triton', seed]:.1f} s" for seed in seeds)
+    yield Result("cold tuning, 3 samples of 40 matmul configs", ours / theirs, each, 0.15, 0.05)
+
+
 def second_process(rounds: int = 9) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         caches = {"TRITON_CACHE_DIR": folder, "AUTOTUNE_CACHE_DIR": folder}
@@ -46,17 +60,18 @@ def second_process(rounds: int = 9) -> Iterator[Result]:
     )
 
 
-def first_call(tuner: str, started: bool = False) -> float:
+def first_call(tuner: str, started: bool = False, sample: int | None = None) -> float:
     """Seconds. With `started`, another kernel is launched first: Triton's own start-up, mostly a hash of its
     libraries, is the same on both sides, and varies by more than the difference to be measured."""
     standin.install()
     if started:
         subjects.add_kernel()[(1,)](*subjects.add_arguments("cpu"), BLOCK=256)
     kernel, arguments = subjects.matmul_kernel(), subjects.matmul_arguments("cpu")
+    configs = subjects.MATMUL_CONFIGS if sample is None else random.Random(sample).sample(subjects.LARGE_SPACE, 40)
     config = subjects.MATMUL_CONFIGS[0].all_kwargs() if tuner == "plain" else {}
     if tuner != "plain":
         decorator = autotune if tuner == "ours" else triton.autotune
-        kernel = decorator(subjects.MATMUL_CONFIGS, _KEY, do_bench=subjects.one_launch)(kernel)
+        kernel = decorator(configs, _KEY, do_bench=subjects.one_launch)(kernel)
     start = time.perf_counter()
     kernel[subjects.matmul_grid](*arguments, **config)
     return time.perf_counter() - start

@@ -15,6 +15,11 @@ MATMUL_CONFIGS = [
     triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}, num_warps=warps)
     for m, n, k, warps in itertools.product((32, 64, 128), (64, 128), (32, 64), (4, 8))
 ]
+_BLOCKS = (32, 64, 128, 256)
+LARGE_SPACE = [
+    triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}, num_warps=warps, num_stages=stages)
+    for m, n, k, warps, stages in itertools.product(_BLOCKS, _BLOCKS, (32, 64, 128), (2, 4, 8), (2, 3, 4, 5))
+]
 
 
 def add_kernel() -> Any:

@@ -9,13 +9,16 @@ _DOT = re.compile(r"\btt\.dot(_scaled)?\b")
 _TENSOR_CORES = re.compile(r"\b(w?mma\.|wgmma\.|tcgen05\.mma|v_s?mfma|v_wmma)")
 
 
-def inspect(kernel: Any, stage: str | None = None, *, print_ir: bool = False, validate: bool = False) -> dict[str, Any]:
+def inspect(
+    kernel: Any, stage: str | None = None, *, print_ir: bool = False, validate: bool = False, config: Any = None
+) -> dict[str, Any]:
     """Describe a compiled Triton or TileLang kernel, or the latest winner of a tuned one.
 
     The result has `name`, `ir` (each stage's text, or only that of `stage`), `registers` and `spills` (for each
     thread) and `shared_memory` (bytes); what is not known is None. `validate` adds a list of `problems`.
+    With `config`, a tuned kernel compiles that config for its latest call, even if the result cannot fit the device.
     """
-    compiled = _compiled(kernel)
+    compiled = _compiled(kernel if config is None else _built(kernel, config))
     facts = _from_triton(compiled) if hasattr(compiled, "asm") else _from_tilelang(compiled)
     stages = facts["ir"]
     if stage is not None and stage not in stages:
@@ -28,6 +31,16 @@ def inspect(kernel: Any, stage: str | None = None, *, print_ir: bool = False, va
         for name, text in facts["ir"].items():
             print(f"// ---- {facts['name']}: {name} ----\n{text}")
     return facts
+
+
+def _built(kernel: Any, config: Any) -> Any:
+    layer = kernel
+    while layer is not None:
+        # A kernel that was taken over as it ran keeps its tuner in an attribute.
+        if build := getattr(getattr(layer, "_autotune", layer), "_build_for_latest_call", None):
+            return build(config)
+        layer = getattr(layer, "fn", None)
+    raise ValueError(f"config is for a tuned kernel, and {kernel!r:.80} is not one")
 
 
 def _compiled(kernel: Any) -> Any:

@@ -20,7 +20,7 @@ from autotune.core.entry import Key, Record
 from autotune.core.fingerprint import Json, digest, fingerprint
 from autotune.core.options import bucket_from
 from autotune.core.results import TuningError
-from autotune.store.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts
+from autotune.store.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts, trial_row
 from autotune.tuning.cache_policy import TuningSettings
 from autotune.tuning.policy import Resolution, default_policy, supervising
 from autotune.tuning.request import KernelSpec
@@ -146,7 +146,7 @@ class ShapeTuner:
         return KernelResult(
             row=row(winner, terms=kernel.terms) if winner else None,
             measured=measured,
-            trials=[row(record, status=record.status, message=first_line(record.message) or None) for record in tried],
+            trials=[trial_row(row(record), record) for record in tried],
             entry=entry if self._plan.wants_entries else None,
         )
 

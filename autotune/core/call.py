@@ -27,6 +27,7 @@ class Call:
     grid: Any = None
     factory: Call | None = None
     launch: Mapping[str, Any] = field(default_factory=dict)  # What hooks and pruning get beside the arguments.
+    may_skip: bool = False  # A backend may raise `Skipped` for a config that is certain to be slow.
 
     def map(self, change: Callable[[Any], Any]) -> Call:
         """This call with each argument, and each item of a tuple, passed through `change` once."""

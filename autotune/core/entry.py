@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from autotune.base.text import bounded
 from autotune.core.config import Config, config_id
 from autotune.core.fingerprint import Json, digest
-from autotune.core.results import Checked, Status, Trial
+from autotune.core.results import RESOURCES, Checked, Status, Trial, resources_of
 
-FORMAT = 2  # It adds the status "inexact" and the check "baseline". An entry without them is written as format 1.
+# 2 adds the statuses "inexact" and "skipped", and the check "baseline". An entry without them is written as format 1.
+FORMAT = 2
 
 
 class DamagedEntry(ValueError):
@@ -58,14 +60,19 @@ class Record:
     checked: Checked
     deviation: float | None = None
     timeout: float | None = None  # The limit that the trial overran, if its status is "timeout".
+    registers: int | None = None
+    spills: int | None = None
+    shared_bytes: int | None = None
+    compile_s: float | None = None
 
     @classmethod
     def of(cls, trial: Trial, check: str = "", timeout: float | None = None) -> Record:
         overran = timeout if trial.status == "timeout" else None
-        return cls(config=trial.config.encoded, check=check, timeout=overran, **_fields_of(trial, _TRIAL_FIELDS))
+        fields = _fields_of(trial, _TRIAL_FIELDS) | resources_of(trial)
+        return cls(config=trial.config.encoded, check=check, timeout=overran, **fields)
 
     def trial(self, config: Config) -> Trial:
-        return Trial(config=config, **_fields_of(self, _TRIAL_FIELDS))
+        return Trial(config=config, **_fields_of(self, _TRIAL_FIELDS), **resources_of(self))
 
     @functools.cached_property
     def id(self) -> str:
@@ -91,6 +98,16 @@ class Entry:
     records: tuple[Record, ...]
     revision: str | None  # New with every commit.
     recheck_on: tuple[str, ...] = ()  # The arguments whose placeholder values kept the check from failing.
+    baseline: str | None = None  # The id of the config that would have run without tuning, if it was measured.
+
+    @property
+    def gain(self) -> float | None:
+        """The baseline's time over the winner's."""
+        passed = [record for record in self.records if record.status == "ok" and record.us is not None]
+        times, baseline = {record.id: bounded(record.us) for record in passed}, self.baseline
+        if baseline is None and passed and len(self.records) >= self.declared_count:  # All were tried, in order.
+            baseline = passed[0].id
+        return times[baseline] / times[self.winner] if baseline in times and self.winner in times else None
 
     def following(self, other: Entry) -> Entry:
         """This entry with the revision of `other`, so that a commit replaces `other`."""
@@ -108,13 +125,15 @@ _RECORD_FIELDS: dict[str, Any] = {"config": dict, **_TRIAL_FIELDS, "check": str,
 
 def dumps(entry: Entry) -> str:
     """An entry as JSON, with one trial on each line for people who read or diff the file."""
-    is_new = any(record.status == "inexact" or record.checked == "baseline" for record in entry.records)
+    is_new = any(record.status in ("inexact", "skipped") or record.checked == "baseline" for record in entry.records)
+    configs: dict[str | None, Mapping[str, Json]] = {record.id: record.config for record in entry.records}
     head = {
         "format": FORMAT if is_new else 1,
         **_fields_of(entry.key, _KEY_FIELDS),
         **_fields_of(entry, _ENTRY_FIELDS),
         **({"recheck_on": entry.recheck_on} if entry.recheck_on else {}),
-        "best": next((record.config for record in entry.records if record.id == entry.winner), None),
+        **({"baseline": configs[entry.baseline]} if entry.baseline in configs else {}),
+        "best": configs.get(entry.winner),
     }
     lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
     trials = ",\n".join(f"  {json.dumps(record_fields(record))}" for record in entry.records)
@@ -138,15 +157,18 @@ def loads(content: bytes) -> Entry:
         raise DamagedEntry("its best config is not among its successful trials")
     fields = _read(data, _ENTRY_FIELDS)
     fields["recheck_on"] = tuple(map(str, _read({"recheck_on": []} | data, {"recheck_on": list})["recheck_on"]))
+    if baseline := _read({"baseline": {}} | data, {"baseline": dict})["baseline"]:
+        fields["baseline"] = config_id(baseline)
     return Entry(key=Key(**_read(data, _KEY_FIELDS)), winner=winner, records=records, **fields)
 
 
 def record_fields(record: Record) -> dict[str, Json]:
-    return _fields_of(record, _RECORD_FIELDS)
+    return _fields_of(record, _RECORD_FIELDS) | resources_of(record)
 
 
 def read_record(data: Json) -> Record:
-    record = Record(**_read(data, _RECORD_FIELDS))
+    fields = _read(data, _RECORD_FIELDS)
+    record = Record(**fields, **_read(dict.fromkeys(RESOURCES) | data, dict.fromkeys(RESOURCES, _TIME)))
     if record.status not in _STATUSES or record.checked not in _CHECKS:
         raise DamagedEntry(f"a trial has status {record.status!r} and was checked by {record.checked!r}")
     if record.status == "ok" and record.metric is None and not (record.us is not None and 0 <= record.us < math.inf):

@@ -30,6 +30,10 @@ class ConfigFailed(_ConfigError):
     """An error that costs one config, as opposed to an error in the user's check or in the device."""
 
 
+class Skipped(Exception):
+    """A backend has not built a config, since it is certain to be slow."""
+
+
 class ContextCorrupted(_ConfigError):
     """A config has damaged the device's context or its memory, so no later result can be trusted."""
 

@@ -51,7 +51,10 @@ class Backend(Protocol):
 
 
 class Compiled(Protocol):
-    """One compiled config. It holds no reference to an argument, and is used only on the calling thread."""
+    """One compiled config. It holds no reference to an argument, and is used only on the calling thread.
+
+    It may also have `resources`: a dict of `Trial`'s `registers`, `spills` and `shared_bytes`. So may a build's error.
+    """
 
     @property
     def kernel(self) -> Any:

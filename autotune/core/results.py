@@ -7,11 +7,14 @@ from typing import Any, Literal
 
 from autotune.base.errors import first_line
 from autotune.base.text import best_of, bounded, duration, factor, names_in, printable
+from autotune.core.advice import advice_on
 from autotune.core.config import Config
 
-Status = Literal["ok", "wrong", "inexact", "error", "fault", "timeout"]
+Status = Literal["ok", "wrong", "inexact", "skipped", "error", "fault", "timeout"]
 Source = Literal["tuned", "cache", "fallback"]
 Checked = Literal["reference", "manual", "consensus", "baseline", "none"]
+
+RESOURCES = ("registers", "spills", "shared_bytes", "compile_s")
 
 _ROWS_SHOWN = 64
 _REASONS_SHOWN = 8
@@ -59,13 +62,18 @@ class Report:
     # With `exact`: the winner's time over that of the fastest config. Stored hashes may cover a report's repr.
     exact_cost: float | None = field(default=None, repr=False)
 
+    @property
+    def advice(self) -> tuple[str, ...]:
+        """What to try next, as far as the trials show it."""
+        return advice_on(self.trials, self.best)
+
     def __str__(self) -> str:
         trials = ranked(self.trials, self.best)
         rows = [[*row[:-1], _headline(row[-1])] for row in cells(trials[:_ROWS_SHOWN], self.best, plain=True)]
         lines = [line.removeprefix("  ") for line in aligned(rows)] if trials else []
         if len(trials) > _ROWS_SHOWN:
             lines.append(f"... and {len(trials) - _ROWS_SHOWN} slower or failed, in report.trials")
-        return "\n".join([*lines, self._caption(has_best=not trials)])
+        return "\n".join([*lines, *map(printable, self.advice), self._caption(has_best=not trials)])
 
     def _repr_html_(self) -> str:
         from autotune.base.templates import render  # Jinja is slow to import.
@@ -74,6 +82,7 @@ class Report:
         if hidden := trials[_ROWS_SHOWN:]:
             failed = sum(trial.status != "ok" for trial in hidden)
             caption += f". Only in report.trials: {len(hidden) - failed:,} slower, {failed:,} failed"
+        caption = ". ".join([caption, " ".join(self.advice)]) if self.advice else caption
         return render("core/table.html.j2", cells=cells(trials[:_ROWS_SHOWN], self.best), caption=caption)
 
     def _caption(self, *, has_best: bool) -> str:
@@ -98,6 +107,11 @@ class TuningError(RuntimeError):
 
 def fastest(trials: Iterable[Trial]) -> Trial | None:
     return min((trial for trial in trials if trial.status == "ok"), key=lambda trial: trial.cost or 0, default=None)
+
+
+def resources_of(trial: object) -> dict[str, Any]:
+    """The `RESOURCES` that a trial or a record knows."""
+    return {name: value for name in RESOURCES if (value := getattr(trial, name)) is not None}
 
 
 def cost_of_exactness(trials: Sequence[Trial], best: Config) -> float:
@@ -158,12 +172,18 @@ def cells(trials: Sequence[Trial], best: Mapping[str, object] | None, *, plain: 
         return [duration(trial.us), duration(trial.spread_us), behind]
 
     headings = ["us", "spread"] if plain else ["time", "spread", "vs best"]
-    rows = [["", *names, *["metric"] * has_metric, *headings * has_time, "status", ""]]
+    known = [name for name in RESOURCES if any(getattr(trial, name) is not None for trial in trials)]
+    rows = [["", *names, *["metric"] * has_metric, *headings * has_time, *known, "status", ""]]
     for trial in trials:
         values = (str(trial.config.get(name, "-")) for name in names)
         figures = ["-" if trial.metric is None else f"{trial.metric:.10g}"] * has_metric + times(trial) * has_time
+        figures += [_resource(getattr(trial, name)) for name in known]
         rows.append(["*" if trial is lead else "", *values, *figures, trial.status, trial.message])
     return rows
+
+
+def _resource(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

@@ -159,6 +159,11 @@ class TunedCallable:
             raise AttributeError(f"this callable has no attribute {name!r}, or none until it is called or tuned")
         return getattr(self.kernel, name)
 
+    def _build_for_latest_call(self, config: Any) -> Any:
+        return self._kernel._backend.build(
+            self._kernel.tuner.config_set.read(config), call_of_callable(self._factory, (), {})
+        ).kernel
+
     def __reduce_for_worker__(self) -> Reduction:
         return _call_factory, (self._kernel, self._factory)
 

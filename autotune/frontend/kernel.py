@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.base.bounded import remember
 from autotune.base.errors import require_known
-from autotune.core.call import Call, Parameters
+from autotune.core.call import Call, Parameters, call_of_callable
 from autotune.core.codegen import Handler, unpack
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, parse_configs
@@ -47,6 +47,7 @@ class TunedKernel:
     _unspecialised: Collection[str] = ()  # The arguments whose values the compiler is told to ignore.
     _shown_configs: list[Any] | None = None
     _as_shown: list[Any] | None = None
+    _latest_call: Call | None = None  # Without its data.
 
     def _set_up(
         self, backend: Backend, parameters: Parameters, configs: object, options: Options, dispatcher: Dispatcher
@@ -168,9 +169,24 @@ class TunedKernel:
         if selection.report is not self._timed:
             self._timed = selection.report
             self._publish_timings(selection.report)
+            self._latest_call = self._for_compiling(call)
         if selection.cacheable and not self.tuner.config_set.is_single:
             self._publish_winner(selection, shown, call)
         return shown
+
+    def _for_compiling(self, call: Call) -> Call | None:
+        """What a build needs of a call. It must not keep the call's tensors alive."""
+        return call.factory and call_of_callable(call.factory, (), {})
+
+    def _build_for_latest_call(self, config: Any) -> Any:
+        """For `profiler.inspect`."""
+        if self._latest_call is None:
+            raise ValueError(f"{self._parameters.owner} has no call to compile a config for; call it once first")
+        (declared,) = parse_configs([config])
+        return self._build_in_full(self.tuner.config_set.read(declared), self._latest_call).kernel
+
+    def _build_in_full(self, config: Config, call: Call) -> Compiled:
+        return self._backend.build(config, call)
 
     def _publish_timings(self, report: Report) -> None:
         self.configs_timings, self.bench_time = self._timings(report), self.tuner.seconds

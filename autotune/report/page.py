@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from autotune.base import text
 from autotune.base.templates import render
+from autotune.core.advice import advice_on
 from autotune.core.entry import Record
 from autotune.core.results import cells
 from autotune.report.plots import Plots, is_timed
@@ -55,7 +56,8 @@ def _signature(stored: Stored, tooltips: bool) -> dict[str, Any]:
     passed = [trial for trial in stored.ranking if trial.status == "ok"]
     return {
         "stored": stored,
-        "gain": _gain(stored),
+        "gain": stored.entry.gain,
+        "advice": advice_on(stored.ranking, stored.best),
         "plots": Plots(stored, tooltips=tooltips) if any(map(is_timed, stored.entry.records)) else None,
         "passed": len(passed),
         "fastest": cells(passed[:_FASTEST_SHOWN], stored.best),
@@ -68,8 +70,8 @@ def _totals(group: Sequence[Stored]) -> Iterator[tuple[str, str]]:
     yield f"{sum(len(each.entry.records) for each in group):,}", "trials"
     yield f"{sum(len(each.failures) for each in group):,}", "failed"
     yield text.duration(sum(text.bounded(each.entry.seconds) for each in group) * 1e6), "of tuning"
-    if gains := [gain for each in group if (gain := _gain(each))]:
-        yield text.factor(statistics.geometric_mean(gains)), "vs median config"
+    if gains := [gain for each in group if (gain := each.entry.gain)]:
+        yield text.factor(statistics.geometric_mean(gains)), "vs baseline"
 
 
 def _by_reason(failures: Iterable[Record]) -> list[list[Record]]:
@@ -77,10 +79,3 @@ def _by_reason(failures: Iterable[Record]) -> list[list[Record]]:
     for record in failures:
         groups[record.status, re.sub(r"\d+", "", text.headline(record.message))].append(record)
     return sorted(groups.values(), key=len, reverse=True)
-
-
-def _gain(stored: Stored) -> float | None:
-    """The median config's time over the winner's."""
-    if stored.winner is None or not is_timed(stored.winner):
-        return None
-    return statistics.median(text.bounded(r.us) for r in stored.entry.records if is_timed(r)) / text.bounded(stored.us)

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from autotune.base.text import assignments, best_of, count, duration, printable, telling_apart
+from autotune.base.text import assignments, best_of, count, duration, factor, printable, telling_apart
+from autotune.core.advice import advice_on
 from autotune.core.entry import record_fields
 from autotune.core.results import aligned, cells
 from autotune.store.query import Stored, by_version
@@ -52,12 +53,14 @@ def details(stored: Stored) -> Iterator[str]:
         "code": key.code + (" (stale)" if stored.stale else ""),
         "tuned": f"{_written(stored):%Y-%m-%d %H:%M}, in {duration(entry.seconds * 1_000_000)}",
         "best": best_of(best) + (f" (checked: {stored.winner.checked})" if stored.winner else ""),
+        **({"gain": f"{factor(entry.gain)} the speed of the baseline"} if entry.gain else {}),
         "file": str(stored.path),
     }
     for name, fact in facts.items():
         yield printable(f"{name:<11}{fact}")
     yield ""
     yield from aligned(cells(stored.ranking, best))
+    yield from map(printable, advice_on(stored.ranking, best))
     yield ""
 
 

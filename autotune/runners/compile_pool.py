@@ -57,8 +57,10 @@ class CompilePool:
 
 
 def build_all(backend: Backend, configs: Iterable[Config], call: Call, width: int | None) -> list[Any]:
+    """The configs that build. If none does, the first error is raised."""
     with CompilePool(backend.device(call), width) as pool:
-        return [build.result() for build in [pool.submit(backend.build, config, call) for config in configs]]
+        builds = [pool.submit(backend.build, config, call) for config in configs]
+        return [build.result() for build in [build for build in builds if not build.exception()] or builds]
 
 
 def _pin_torch_modes() -> Callable[[], None]:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from autotune.core.config import Config
-from autotune.core.faults import ConfigFailed, release_frames
+from autotune.core.faults import ConfigFailed, Skipped, release_frames
 from autotune.core.protocols import HEARTBEAT_SECONDS, Compiled, Observer, RunResult, step
-from autotune.core.results import Status, Trial, fastest, ran_out_of_memory
+from autotune.core.results import Status, Trial, fastest, ran_out_of_memory, resources_of
 from autotune.runners import locks
 from autotune.runners.checks.base import Inexact
 from autotune.runners.compile_pool import CompilePool
@@ -52,6 +52,8 @@ class InProcessRunner:
         self._first_with: dict[Hashable, LoadedConfig] = {}
         self._duplicate_of: dict[str, Config] = {}
         self._timed_elsewhere: set[str] = set()  # Configs whose times are from another process.
+        self._resources: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # Fields of each config's `Trial`.
+        self._may_skip = self._options.strategy != "exhaustive"
 
     def __enter__(self) -> InProcessRunner:
         with contextlib.ExitStack() as stack:
@@ -92,11 +94,12 @@ class InProcessRunner:
 
     def finalize(self, trials: Sequence[Trial]) -> RunResult:
         for trial in trials:
+            self._resources[trial.config.id] = resources_of(trial) | self._resources[trial.config.id]
             if trial.config.id not in self._trials and trial.config.id not in self._duplicate_of:
                 self._trials[trial.config.id] = trial
                 self._timed_elsewhere.add(trial.config.id)
         reviewed: set[LoadedConfig] = set()
-        while fastest(self._trials.values()):
+        while fastest(self._trials.values()) or self._try_skipped():
             with self._recording_failure():
                 self._load_earlier_trials()
                 if unreviewed := [loaded for loaded in self._running.values() if loaded not in reviewed]:
@@ -112,6 +115,16 @@ class InProcessRunner:
         return RunResult(
             final, best.config.id if best else None, self._check.no_majority, self._check.recheck_on, winner
         )
+
+    def _try_skipped(self) -> bool:
+        """Build the configs that were skipped, now that no other works. Returns whether one of them does."""
+        skipped = [trial.config for trial in self._trials.values() if trial.status == "skipped"]
+        for config in skipped:
+            del self._trials[config.id]
+            self._timed_elsewhere.discard(config.id)
+        self._may_skip = False
+        deque(self.evaluate(skipped, math.inf), maxlen=0)
+        return fastest(self._trials.values()) is not None
 
     def _leader(self, trials: Collection[Trial]) -> Trial | None:
         """The trial that wins as things stand: the fastest, unless the baseline stays."""
@@ -136,8 +149,16 @@ class InProcessRunner:
             yield config, not all(build.done() for build in reversed(builds))
 
     def _build(self, config: Config) -> Compiled:
-        with step(self._observer, config, "compiling"):
-            return self._backend.build(config, self._call)
+        is_new = config.id not in self._trials
+        may_skip = self._may_skip and is_new and not self._is_baseline(config)
+        is_compiled = is_new and self._backend.kind != "function" and not getattr(self._backend, "interpreted", False)
+        started, resources = time.perf_counter(), self._resources  # After Ctrl-C, this may outlive the runner.
+        try:
+            with step(self._observer, config, "compiling"):
+                return self._backend.build(config, dataclasses.replace(self._call, may_skip=may_skip))
+        finally:
+            if is_compiled:
+                resources[config.id]["compile_s"] = round(time.perf_counter() - started, 4)
 
     def _wait_for(self, build: concurrent.futures.Future[Compiled]) -> None:
         deadline = time.monotonic() + _SLOWEST_HEALTHY_BUILD_SECONDS
@@ -147,6 +168,9 @@ class InProcessRunner:
 
     def _load_and_check(self, config: Config, build: concurrent.futures.Future[Compiled]) -> None:
         """Load one config, and check its first run."""
+        self._resources[config.id] |= getattr(build.exception() or build.result(), "resources", {})
+        if isinstance(build.exception(), Skipped):
+            return self._fail(config, "skipped", str(build.exception()))
         with self._launcher.blaming(config, "loading"), self._launcher.telling_hooks_of_failure(config, self._call):
             if self._launcher.offloader.on_host and isinstance(build.exception(), torch.OutOfMemoryError):
                 build = self._pool.submit(self._build, config)  # Our copies may have taken its memory.
@@ -154,6 +178,7 @@ class InProcessRunner:
             launch_key = compiled.launch_key(self._call), config.pre_hook
             if (first := None if self._is_baseline(config) else self._first_with.get(launch_key)) is None:
                 compiled.load()
+            self._resources[config.id] |= getattr(first.compiled if first else compiled, "resources", {})
         if first is not None and first.config is not config:
             self._duplicate_of[config.id] = first.config
             self._trials.pop(config.id, None)
@@ -250,7 +275,7 @@ class InProcessRunner:
 
     def _trial(self, config: Config) -> Trial:
         measured = self._duplicate_of.get(config.id, config)
-        trial = dataclasses.replace(self._trials[measured.id], config=config)
+        trial = dataclasses.replace(self._trials[measured.id], config=config, **self._resources[config.id])
         if (loaded := self._running.get(measured.id)) is None:
             return trial
         note = "" if measured is config else f"same binary and launch as {measured}"

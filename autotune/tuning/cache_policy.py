@@ -25,6 +25,7 @@ class TuningSettings:
     declared_count: int
     declared: str
     timeout: float | None = None
+    skips: bool = True  # Configs that are certain to be slow may be skipped.
     exact: bool = False
     has_baseline: bool = False
 
@@ -129,6 +130,8 @@ class CacheLookup:
         asked = self.settings.check
         if self.lacked_resources(record):
             return True
+        if record.status == "skipped":
+            return not self.settings.skips
         if record.status == "wrong":  # The user's own check outranks a vote.
             return record.check != asked and asked != UNCHECKED and (_is_vote(record.check) or not _is_vote(asked))
         # A vote needs all its voters, and a baseline its rivals. Other checks can wait until a config is to be used.
@@ -224,6 +227,8 @@ class ResumePlan:
         cached, winner, trials = self.cached, self.cached.winner_id, result.trials
         if winner not in cached.records or any(trial.config.id == winner for trial in trials):
             winner = result.winner_id
+        records = cached.records | {trial.config.id: self.record(trial) for trial in trials}
+        first = next((c.id for c in cached.allowed if c.id not in records or records[c.id].status != "error"), None)
         return Entry(
             key=key,
             timer=self._settings.timer,
@@ -232,9 +237,10 @@ class ResumePlan:
             declared=self._settings.declared,
             seconds=cached.seconds_spent + seconds,
             winner=winner,
-            records=tuple((cached.records | {trial.config.id: self.record(trial) for trial in trials}).values()),
+            records=tuple(records.values()),
             revision=cached.revision,
             recheck_on=result.recheck_on,
+            baseline=first if first in records else None,
         )
 
     def _repeats(self, config: Config) -> bool:

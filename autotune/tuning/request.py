@@ -101,7 +101,8 @@ class KernelSpec:
         options, config_set = self.options, self.config_set
         budget = options.budget_for(is_list=isinstance(config_set.declared, list))
         timer, seconds = timer_id(options, self._all_code), options.max_seconds or math.inf
-        return TuningSettings(timer, self._check_id(), budget, seconds, *config_set.extent)
+        skips = options.strategy != "exhaustive"
+        return TuningSettings(timer, self._check_id(), budget, seconds, *config_set.extent, skips=skips)
 
     @property
     def _all_code(self) -> list[object]:

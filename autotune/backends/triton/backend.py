@@ -13,12 +13,15 @@ from typing import Any, NoReturn
 import torch
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.compiler.compiler import max_shared_mem
+from triton.runtime import driver
 from triton.runtime.autotuner import Heuristics
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
 from autotune.backends.triton.interception import is_own_launch
 from autotune.backends.triton.ir_access import Access, access_of
+from autotune.backends.triton.stages import StagedCompile, Twins
 from autotune.base import forks, log
 from autotune.core.call import Call, is_descriptor
 from autotune.core.config import Config
@@ -48,6 +51,8 @@ class TritonBackend:
         while hasattr(self.jit.fn, "fn"):
             self.jit = self.jit.fn
         self.interpreted = not isinstance(self.jit, JITFunction)
+        self._twins: Twins = {}
+        forks.in_child(self, lambda backend: backend._twins.clear())  # Their threads are gone.
 
     @property
     def original(self) -> Any:
@@ -82,12 +87,18 @@ class TritonBackend:
         _, _, target, backend, _ = self.jit.device_caches[device]
         return target, backend
 
-    def build(self, config: Config, call: Call) -> CompiledTriton:
+    def build(self, config: Config, call: Call, *, in_full: bool = False) -> CompiledTriton:
+        """Unless `in_full`, a config that cannot fit the device raises as soon as that is known."""
         hooked = _dry_run_hook(config, call) if isinstance(self.target, JITFunction) else None
         if hooked is None:
             return CompiledTriton(self, config, None)
         keywords = self.complete(call.grid, hooked.args, {**hooked.kwargs, **config})
-        return CompiledTriton(self, config, self.compile(call.grid, hooked.args, keywords))
+        compile = functools.partial(self.compile, call.grid, hooked.args, keywords)
+        if in_full:
+            return CompiledTriton(self, config, compile())
+        device = driver.active.get_current_device()
+        staged = StagedCompile(self.compiler(device)[0], max_shared_mem(device), self._twins, call.may_skip)
+        return CompiledTriton(self, config, staged.run(compile))
 
     def compile(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         kernel = self.target.run(*args, grid=grid, warmup=True, **keywords)
@@ -134,6 +145,13 @@ class CompiledTriton:
     @property
     def writes_indirectly(self) -> bool:
         return self._access.indirect
+
+    @property
+    def resources(self) -> dict[str, int | None]:
+        if (kernel := self.kernel) is None:
+            return {}
+        registers, spills = getattr(kernel, "n_regs", None), getattr(kernel, "n_spills", None)  # Known once loaded.
+        return {"registers": registers, "spills": spills, "shared_bytes": kernel.metadata.shared}
 
     def load(self) -> None:
         if self.kernel is not None:

@@ -10,6 +10,7 @@ from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kern
 
 from autotune.base import log
 from autotune.core.call import Call, is_descriptor
+from autotune.core.hollow import Hollow
 from autotune.tuning.policy import default_policy
 
 _KEPT_BY_INDUCTOR = {"num_warps", "num_stages"}
@@ -83,27 +84,16 @@ def _torch_keeps_its_writes(built: Any, traced: Call, sample: Call) -> bool:
 _GUESSED_SIZE = 1024  # For a size that depends on data.
 
 
-class _Sample(torch.Tensor):
-    """A meta tensor that tells a pruning function where the real one will be."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    place: torch.device
-    device = property(lambda self: self.place)
-    is_cuda = property(lambda self: self.place.type == "cuda")
-
-
-class _Unaddressed(_Sample):
+class _Unaddressed(Hollow):
     def data_ptr(self) -> NoReturn:
         raise RuntimeError("a traced tensor has no address")
 
 
 def without_address(sample: Any) -> Any:
     """A sample whose `data_ptr` raises. An ordinary sample's address is 0, so that the compiler sees it as aligned."""
-    if not isinstance(sample, _Sample):
+    if not isinstance(sample, Hollow):
         return sample
-    unaddressed = sample.as_subclass(_Unaddressed)
-    unaddressed.place = sample.place
-    return unaddressed
+    return _Unaddressed.like(sample, sample.place, 0)
 
 
 def is_symbolic(value: Any) -> bool:
@@ -129,9 +119,7 @@ def sample_of(value: Any) -> Any:
         return _GUESSED_SIZE if value.node.hint is None else int(value.node.hint)
     if isinstance(value, torch.Tensor):
         shape, strides = [sample_of(size) for size in value.shape], [sample_of(step) for step in value.stride()]
-        sample = torch.empty_strided(shape, strides, dtype=value.dtype, device="meta").as_subclass(_Sample)
-        sample.place = value.device
-        return sample
+        return Hollow.like(torch.empty_strided(shape, strides, dtype=value.dtype, device="meta"), value.device, 0)
     if is_descriptor(value):
         value, base = copy.copy(value), sample_of(value.base)
         value.base, value.shape, value.strides = base, base.shape, base.stride()

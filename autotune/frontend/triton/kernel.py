@@ -14,6 +14,7 @@ from autotune.backends.triton.backend import CONFIG_OPTIONS, TritonBackend, comp
 from autotune.core.call import Call, Parameters
 from autotune.core.codegen import CodeBuilder, Handler, Slot
 from autotune.core.config import Config
+from autotune.core.hollow import without_data
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled
 from autotune.core.results import Report, TuningError
@@ -149,6 +150,12 @@ class TritonKernel(TunedKernel):
         warm = functools.partial(fast_launch.direct_launch, backend.jit, kernel, (args, keywords), {}, backend.launch)
         self._binaries.remember(grid, args, keywords, warm)
         return backend.launch(grid, args, keywords)
+
+    def _for_compiling(self, call: Call) -> Call:
+        return without_data(call)
+
+    def _build_in_full(self, config: Config, call: Call) -> Compiled:
+        return self._backend.build(config, call, in_full=True)
 
     def _announce(self, selection: Selection, compiled: Compiled, call: Call) -> Any:
         """Show a selection in the host's attributes. Returns the new `best_config`."""

@@ -137,7 +137,8 @@ class PlainKernel(hooks.Adopted, CallSiteKernel):
         return lambda code: ()
 
     def _announce(self, selection: Selection, compiled: Compiled, call: Call) -> None:
-        """A plain kernel has no `best_config`, and libraries tell it from a tuned one by that."""
+        """A plain kernel gets no `best_config`, since libraries tell it from a tuned one by that."""
+        self._publish(selection, compiled, call)
 
 
 def adopt(jit: Any, options: Options) -> hooks.Adopted:

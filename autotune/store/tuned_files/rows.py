@@ -7,8 +7,10 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from autotune.base.errors import first_line
 from autotune.core.entry import Key, Record
 from autotune.core.fingerprint import Json
+from autotune.core.results import RESOURCES
 
 FORMAT = 1
 
@@ -63,6 +65,13 @@ def row_for(key: Key, record: Record, shape: Mapping[str, Json], **more: Json) -
     row |= {"us": _time(record), "error": rounded(record.deviation), "checked": record.checked, "check": record.check}
     row["parameters"] = list(record.config)
     return row | ({} if record.metric is None else {"metric": record.metric}) | more
+
+
+def trial_row(row: Row, record: Record) -> Row:
+    """A row of `row_for`, with the further columns of a profile file."""
+    taken = {column.lower() for column in row}
+    resources = {column_for(name, "trial", taken): getattr(record, name) for name in RESOURCES}
+    return row | resources | {"status": record.status, "message": first_line(record.message) or None}
 
 
 def column_for(name: str, kind: str, taken: Collection[str] = ()) -> str:
