@@ -72,9 +72,9 @@ def _autotune_or_tritons(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
 
 def _adopt_autotuner(host: Any) -> hooks.Adopted:
     require_own_profiler()
-    from autotune.frontend.triton import adopted
+    from autotune.frontend.triton.adopted import AdoptedKernel
 
-    return adopted.adopt(host, decorator_for(None, key=()).options)
+    return AdoptedKernel(host, decorator_for(None, key=()).options)
 
 
 def _adopt_jit(jit: Any) -> hooks.Adopted:

@@ -62,7 +62,7 @@ def summary() -> Iterator[str]:
 
 def _kernel(function: Any) -> _Kernel:
     name = getattr(function, "__name__", type(function).__name__)
-    return _kernels.setdefault((getattr(function, "__module__", None), name), _Kernel(name))
+    return _kernels.setdefault((getattr(function, "__code__", None), name), _Kernel(name))
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     vars(main).update(__builtins__=builtins)
     try:
         if arguments.is_module:
+            sys.argv[0] = "-m"  # Until the module has been found.
             runpy._run_module_as_main(target)  # type: ignore[attr-defined]  # noqa: SLF001 (it is `python -m` itself)
         else:
             loader = SourceFileLoader("__main__", path := os.path.abspath(target))

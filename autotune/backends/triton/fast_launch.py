@@ -13,7 +13,7 @@ from triton._C import libtriton
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from autotune.backends.triton.interception import own_run
+from autotune.backends.triton.interception import has_tritons_run
 from autotune.core.codegen import SCALARS, CodeBuilder, Handler, Slot, unpack
 
 VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
@@ -23,8 +23,7 @@ def supports(jit: Any) -> bool:
     """Whether `jit.run` is Triton's own method, in a release that this module knows."""
     if not (3, 6) <= VERSION <= (3, 9) or not isinstance(jit, JITFunction):
         return False
-    is_plain = getattr(own_run(jit), "__func__", None) is JITFunction.run
-    return is_plain and all(p._param.kind is not p._param.VAR_POSITIONAL for p in jit.params)
+    return has_tritons_run(jit) and all(p._param.kind is not p._param.VAR_POSITIONAL for p in jit.params)
 
 
 def binary_guards(
@@ -59,6 +58,8 @@ def direct_launch(
 ) -> Handler:
     """A handler for calls like `call`. It defers to `public` whenever Triton has more to do than launch."""
     runtime = knobs.runtime
+    if not supports(jit):  # Its `run` has been replaced since.
+        return public
     if kernel is None or runtime.debug or runtime.add_stages_inspection_hook or knobs.compilation.instrumentation_mode:
         return public
     code, active = CodeBuilder(), driver.active
@@ -97,6 +98,7 @@ def _reasons_to_defer(jit: Any, device: int, code: CodeBuilder) -> Iterator[str]
     runtime, function = code.constant(knobs.runtime), code.constant(jit)
     yield f"{runtime}.debug or {runtime}.add_stages_inspection_hook"
     yield f"{code.constant(knobs.compilation)}.instrumentation_mode"
+    yield f"{function}.run != {code.constant(jit.run)}"
     yield f"{function}.pre_run_hooks or {function}.debug is not {code.constant(jit.debug)}"
     for name in "launch_enter_hook", "launch_exit_hook":  # Each is a chain of hooks, unless it was replaced.
         chain = getattr(type(knobs.runtime), name)

@@ -7,7 +7,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from triton._C.libtriton import ir
@@ -33,6 +33,7 @@ class Access:
     reads: frozenset[str] | None = None
     writes: frozenset[str] | None = None
     indirect: bool = False
+    indices: frozenset[str] = field(default=frozenset(), compare=False)  # Their values decide where it writes.
 
 
 def access_of(kernel: Any) -> Access:
@@ -73,6 +74,9 @@ class _Flow:
         self._into: defaultdict[int, list[int]] = defaultdict(list)
         self._read: set[int] = set()
         self._written: set[int] = set()
+        self._computed_from: defaultdict[int, list[int]] = defaultdict(list)  # For values of any type.
+        self._loaded_from: dict[int, int] = {}
+        self._targets: list[int] = []
         self._made: list[int] = []
         self._passed: list[list[int]] = []
         self._blocks: list[list[int]] = []
@@ -81,8 +85,13 @@ class _Flow:
     def visit(self, op: Any) -> None:
         name = op.get_name()
         operands = [op.get_operand(i).id() for i in range(op.get_num_operands())]
+        if name in _STORES or name.startswith("tt.atomic"):
+            self._targets.append(operands[0])
+        for result in _results(op) if name not in _LOADS else ():
+            self._computed_from[result] += operands
         if name in _LOADS:
             self._read.add(operands[0])
+            self._loaded_from |= dict.fromkeys(_results(op), operands[0])
         elif name in _STORES:
             self._written.add(operands[0])
         elif name in _DERIVING:
@@ -105,20 +114,18 @@ class _Flow:
             if 0 < len(parameters) <= len(passed) and pointers.keys().isdisjoint(parameters):
                 self._link(passed[: len(parameters)], parameters)
                 self._link(passed[-len(parameters) :], parameters)
-        reads, writes = set(), set()
+        reads, writes, indices = set(), set(), set()
+        tables = {self._loaded_from.get(value) for value in _reachable(self._targets, self._computed_from)}
         for start, origin in [*pointers.items(), *((value, _FROM_MEMORY) for value in self._made)]:
-            reached, frontier = {start}, [start]
-            while frontier:
-                new = set(self._into[frontier.pop()]) - reached
-                reached |= new
-                frontier += new
+            if (reached := _reachable([start], self._into)) & tables:
+                indices.add(origin)
             if reached & self._read:
                 reads.add(origin)
             if reached & self._written:
                 writes.add(origin)
         # Such an address may be that of any argument.
         known_reads, known_writes = (None if _FROM_MEMORY in names else frozenset(names) for names in (reads, writes))
-        return Access(known_reads, known_writes, indirect=_FROM_MEMORY in writes)
+        return Access(known_reads, known_writes, _FROM_MEMORY in writes, frozenset(indices))
 
     def _control(self, name: str, op: Any, operands: list[int]) -> None:
         if name in ("scf.yield", "scf.condition"):
@@ -142,6 +149,16 @@ class _Flow:
     def _link(self, sources: list[int], targets: list[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
             self._into[source].append(target)
+            self._computed_from[target].append(source)
+
+
+def _reachable(starts: list[int], edges: defaultdict[int, list[int]]) -> set[int]:
+    reached, frontier = set(starts), list(starts)
+    while frontier:
+        new = set(edges[frontier.pop()]) - reached
+        reached |= new
+        frontier += new
+    return reached
 
 
 def _parameters(block: Any) -> list[int]:

@@ -117,7 +117,7 @@ class StagedCompile:
 
 def _twin_key(ttgir: str, metadata: dict[str, Any]) -> str:
     """All that the stages after TTGIR depend on. They read `num_stages` only for AMD's scheduling hints."""
-    ignored = ("hash", "num_stages") if metadata.get("schedule_hint", "none") == "none" else ("hash",)
+    ignored = ("hash", "num_stages") if metadata.get("schedule_hint") in (None, "", "none") else ("hash",)
     return digest(ttgir + repr([item for item in metadata.items() if item[0] not in ignored]))
 
 

@@ -19,7 +19,7 @@ _USUAL = {"num_ctas": 1}  # And None for any other option.
 
 def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     """The winner as a `triton.Config`, if it holds for every call of this graph and torch would launch it as we do."""
-    if kernel.has_other_run() or not all(_is_static(kernel, name, value) for name, value in traced.named.items()):
+    if "run" in vars(kernel) or not all(_is_static(kernel, name, value) for name, value in traced.named.items()):
         return None
     try:
         selection, built = kernel._resolve(sample, policy := default_policy(), may_measure=False)

@@ -2,11 +2,10 @@
 
 import copy
 import functools
-import math
 import pickle
 import pkgutil
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -19,7 +18,7 @@ from autotune.core.options import Options
 from autotune.core.results import Report
 from autotune.core.toolchains import Reduction
 from autotune.frontend.torch_compile import patches
-from autotune.frontend.triton.hooks import is_replaced
+from autotune.frontend.triton.hooks import is_replaced, keep_autotuner_hooked
 from autotune.frontend.triton.steering import SteeredKernel
 from autotune.runners.compile_pool import build_all
 from autotune.tuning.policy import default_policy
@@ -53,12 +52,9 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
     @untraced
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_replaced(Autotuner.run):
+            keep_autotuner_hooked()
             return Autotuner.run(self, *args, **{"warmup": False, **kwargs})
         return self.run_tuned(*args, **kwargs)
-
-    def has_other_run(self) -> bool:
-        """Whether the program has replaced `run`, on this object or on a class."""
-        return "run" in self.__dict__ or type(self).run is not _RUN or is_replaced(Autotuner.run)
 
     def tune(self, /, *args: Any, grid: Any, **kwargs: Any) -> Report:
         """Tune now, whatever is cached, and leave the arguments untouched."""
@@ -73,18 +69,6 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
         self._backend.identity(call)
         configs = self.tuner.config_set.allowed(call)
         return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
-
-    def _bench(self, /, *args: Any, config: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> list[float]:
-        """A config's times in our tuning. So Triton's own `run` finds our winner, if a replacement calls it."""
-        selection, _ = self._resolve(self._call(grid, args, kwargs), default_policy(), may_measure=not warmup)
-        asked, winner = self.tuner.config_set.read(config), selection.config
-        times = {self.tuner.config_set.read(c).id: ms for c, ms in self._timings(selection.report).items()}
-        best, own = times.get(winner.id, [0.0] * 3), times.get(asked.id, _FAILED)
-        return best if asked.id == winner.id else own if own > best else _FAILED
-
-    def check_disk_cache(self, tuning_key: Hashable, configs: object, bench_fn: Callable[[], object]) -> bool:
-        bench_fn()
-        return False
 
     def __copy__(self) -> "TritonAutotuner":
         return self._clone(copy.copy)
@@ -112,11 +96,12 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
         self._refresh()
         declared = self.tuner.config_set.declared
         configs = duplicate(declared) if isinstance(declared, list) else declared
-        clone = type(self)(TritonBackend(self.fn), configs, self._options)
+        clone = type(self)(TritonBackend(self._backend.fn), configs, self._options)
         clone.cache.update(duplicate(self.pins()))
         clone.tuner.winners.memory_store = self.tuner.winners.memory_store.copy()
-        if hasattr(self, "best_config"):
-            clone.best_config = duplicate(self.best_config)
+        for name, value in vars(self).items():  # What the program has added, such as a `run`.
+            if name == "best_config" or not (name in vars(clone) or name.startswith("_")):
+                setattr(clone, name, value if callable(value) else duplicate(value))
         return clone
 
 
@@ -138,5 +123,5 @@ def _unpickle(pickled: bytes) -> Any:
     return kernel
 
 
-_RUN, _FAILED = TritonAutotuner.run, [math.inf] * 3
+_RUN = TritonAutotuner.run
 when_imported(patches.MODULE, functools.partial(patches.install, TritonAutotuner))

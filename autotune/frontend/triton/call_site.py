@@ -81,11 +81,9 @@ class CallSiteKernel(TritonKernel):
     def _baseline_of(self, call: Call) -> Config:
         """The call's values for all that some config sets."""
         names, named = self.tuner.config_set.names, call.named
-        defaults = {} if all(name in named for name in names) else self._default_options()
-        return Config({name: named[name] if name in named else defaults.get(name) for name in names})
-
-    def _default_options(self) -> Mapping[str, Any]:
-        return self._backend.default_options()
+        given = {name: named[name] for name in names if named.get(name) is not None}
+        defaults = {} if len(given) == len(names) else self._backend.default_options()
+        return Config({name: given.get(name, None if name in self.arg_names else defaults.get(name)) for name in names})
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], computed: Collection[str] = ()) -> dict[str, Any]:
         return self._parameters.bind(args, kwargs, computed, whole=self._sees_whole_call)

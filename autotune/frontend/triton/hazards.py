@@ -24,6 +24,7 @@ _IN_IR = {
 }
 _POLLS = re.compile(r"tt\.atomic_|isVolatile = true")
 _IN_NAMES = {"inline_asm_elementwise": _OTHER_RANKS, "device_print": _PRINTS, "atomic_cas": _WAITS}
+_LARGEST_MARK = 100  # Indices of -1 and -100 mark padding.
 _COPIES = 4  # A tuning keeps about this many of each written argument.
 
 
@@ -35,7 +36,7 @@ def why_not_tuned(call: Call, compiled: Any, mentions: Collection[str]) -> str |
             access = access_of(kernel)
     written = {name: value for name, value in call.named.items() if access.writes is None or name in access.writes}
     in_code = _in_source(call, mentions) if access == Access() else _in_ir(kernel, access)
-    return in_code or _in_memory(written)
+    return in_code or _in_memory(written) or _in_indices([call.named.get(name) for name in access.indices], written)
 
 
 def _in_ir(kernel: Any, access: Access) -> str | None:
@@ -65,3 +66,14 @@ def _in_memory(written: dict[str, Any]) -> str | None:
         if _COPIES * sum(tensor.nbytes for tensor in on_gpu) > spare:
             return "the GPU has no room for copies of what it writes"
     return None
+
+
+def _in_indices(indices: list[Any], written: dict[str, Any]) -> str | None:
+    """A table may hold the distances to other tensors, in place of their addresses."""
+    tables = [table for table in memory_of(indices) if table.dtype is torch.int64 and not table.is_meta]
+    if not tables or (tables[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    sizes = (tensor.untyped_storage().nbytes() // tensor.element_size() for tensor in memory_of(list(written.values())))
+    room = max(sizes, default=0)
+    is_outside = any(table.max() >= room or table.min() < -_LARGEST_MARK for table in tables)
+    return _POINTER_TABLE if is_outside else None

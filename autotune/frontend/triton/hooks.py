@@ -4,14 +4,17 @@ Importing this module imports neither Triton nor torch.
 """
 
 import contextlib
+import copy
 import functools
+import gc
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from autotune.backends.triton.interception import ADOPTED, is_own_launch
+from autotune.backends.triton.interception import ADOPTED, is_own_launch, passes_on
 from autotune.base import forks, log, tally
 from autotune.base.import_hooks import when_imported
 
@@ -42,15 +45,17 @@ Adopt = Callable[[Any], Adopted]  # Raises `TypeError`, `ValueError` or `ImportE
 
 @dataclass(frozen=True, eq=False)
 class Hooks:
-    """One user's wishes. `adopt_jit` is None to leave plain kernels alone; then `counts` still notes that they ran."""
+    """One user's wishes. With no `adopt_jit`, plain kernels are left alone, but `counts` notes that they ran."""
 
-    adopt_autotuner: Adopt
+    adopt_autotuner: Adopt | None
     adopt_jit: Adopt | None
     counts: bool = False
 
 
 _active: list[Hooks] = []
-_originals: dict[tuple[type, str], Any] = {}
+_adopt_autotuner: list[Adopt] = []  # Those of the active hooks, for the warm path.
+_adopt_jit: list[Adopt] = []
+_unhooked: list[Callable[..., Any]] = []  # A copy of `Autotuner.run`, once that has been hooked.
 _installed = contextlib.ExitStack()
 _lock = forks.lock()
 
@@ -62,12 +67,18 @@ def install(hooks: Hooks) -> Callable[[], None]:
 
 
 def tunes_all_kernels() -> bool:
-    return any(hooks.adopt_jit for hooks in _active)
+    return bool(_adopt_jit)
 
 
-def original(cls: type) -> Any:
-    """The `run` that a class had before it was hooked."""
-    return _originals[cls, "run"]
+def tritons_run(host: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What `Autotuner.run` does when it is not hooked."""
+    return (_unhooked[0] if _unhooked else _find_tritons_run())(host, *args, **kwargs)
+
+
+@functools.cache
+def keep_autotuner_hooked() -> None:
+    """For a decorated kernel that is called through a replacement of `Autotuner.run`, which may call the original."""
+    install(Hooks(None, None))
 
 
 @functools.lru_cache(maxsize=16)
@@ -105,13 +116,14 @@ def _change(change: Callable[[Hooks], None], hooks: Hooks) -> None:
     with _lock:
         _installed.close()
         change(hooks)
+        _adopt_autotuner[:] = [each.adopt_autotuner for each in _active if each.adopt_autotuner]
+        _adopt_jit[:] = [each.adopt_jit for each in _active if each.adopt_jit]
         if _active:
             _installed.callback(when_imported("triton", _hook_triton))
 
 
 def _hook_triton(triton: ModuleType) -> None:
-    if not is_replaced((autotuner := sys.modules[_AUTOTUNER].Autotuner).run):  # Otherwise the replacement must run.
-        _replace(autotuner, "run", _autotuner_run)
+    _hook_autotuner(sys.modules[_AUTOTUNER])
     jit = sys.modules[_JIT].JITFunction
     if tunes_all_kernels():
         _replace(jit, "run", _jit_run)
@@ -124,36 +136,70 @@ def _hook_triton(triton: ModuleType) -> None:
     _installed.callback(when_imported(_INTERPRETER, lambda module: _replace(module.InterpretedFunction, "run", hook)))
 
 
+def _hook_autotuner(module: ModuleType) -> None:
+    """Change the code of `Autotuner.run`, and not the attribute: fla, for one, keeps the function in a wrapper."""
+    if (run := _find_tritons_run()) is not None:
+        _unhooked[:] = [FunctionType(run.__code__, run.__globals__)]
+        _unhooked[0].__qualname__ = "tritons_run"  # So that it is not taken for the original.
+        vars(module)[_autotuner_run.__name__] = _autotuner_run  # The new code finds it among its new globals.
+        _installed.callback(setattr, run, "__code__", run.__code__)
+        run.__code__ = _trampoline.__code__
+        for hook in _trampoline, _autotuner_run:
+            _installed.callback(when_imported("torch._dynamo", functools.partial(_keep_from_dynamo, hook)))
+    if _adopt_autotuner and not hasattr(module.Autotuner, "__deepcopy__"):
+        module.Autotuner.__deepcopy__ = _deepcopy
+        _installed.callback(delattr, module.Autotuner, "__deepcopy__")
+
+
+def _find_tritons_run() -> Any:
+    """Triton's own function, wherever it is kept. None if a replacement has let it go."""
+    module = sys.modules[_AUTOTUNER]
+    if not is_replaced(run := inspect.unwrap(module.Autotuner.run)):
+        return run
+    functions = (each for each in gc.get_referrers(vars(module)) if isinstance(each, FunctionType))
+    return next((each for each in functions if each.__qualname__ == "Autotuner.run" and not is_replaced(each)), None)
+
+
+def _trampoline(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _autotuner_run(self, args, kwargs)
+
+
+def _autotuner_run(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if hasattr(host, "run_tuned"):
+        return host.run_tuned(*args, **kwargs)
+    if _adopt_autotuner:
+        if (kernel := host.__dict__.get(ADOPTED)) is None or kernel._host is not host:
+            kernel = _adopt(host, _adopt_autotuner[0], warns=True)
+        if type(kernel) is not Left:
+            return kernel.run_tuned(*args, **kwargs)
+    return tritons_run(host, *args, **kwargs)
+
+
+def _deepcopy(host: Any, memo: dict[int, Any]) -> Any:
+    """Triton's function holds a lock, and so is shared."""
+    clone = memo[id(host)] = copy.copy(host)
+    vars(clone).update(copy.deepcopy(vars(host), memo | {id(host.fn): host.fn}))
+    return clone
+
+
 def _replace(cls: type, name: str, make: Callable[[Any], Any]) -> None:
-    before = _originals[cls, name] = getattr(cls, name)
+    before = getattr(cls, name)
     setattr(cls, name, hook := functools.wraps(before)(make(before)))
+    passes_on[hook] = before
 
     def restore() -> None:
         if getattr(cls, name) is hook:  # Otherwise ours stays under another's hook, and does nothing.
             setattr(cls, name, before)
 
     _installed.callback(restore)
-    _installed.callback(when_imported("torch._dynamo", lambda _: _keep_from_dynamo(hook)))
-
-
-def _autotuner_run(before: Callable[..., Any]) -> Callable[..., Any]:
-    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        kernel = self if hasattr(self, "run_tuned") else self.__dict__.get(ADOPTED)
-        if _active and (kernel is None or kernel._host is not self):
-            kernel = _adopt(self, _active[-1].adopt_autotuner, warns=True)
-        if not _active or type(kernel) is Left:
-            return before(self, *args, **kwargs)
-        return kernel.run_tuned(*args, **kwargs)
-
-    return run
+    _installed.callback(when_imported("torch._dynamo", functools.partial(_keep_from_dynamo, hook)))
 
 
 def _jit_run(before: Callable[..., Any]) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if not (warmup or is_own_launch.get()) and _active:
+        if not (warmup or is_own_launch.get()) and _adopt_jit:
             if (kernel := self.__dict__.get(ADOPTED)) is None or kernel._host is not self:
-                adopt = next((hooks.adopt_jit for hooks in _active if hooks.adopt_jit), None)
-                kernel = _adopt(self, adopt, warns=False) if adopt else Left(self)
+                kernel = _adopt(self, _adopt_jit[0], warns=False)
             if type(kernel) is not Left:
                 return kernel.launch(grid, args, kwargs)
         return before(self, *args, grid=grid, warmup=warmup, **kwargs)
@@ -183,7 +229,7 @@ def _adopt(host: Any, adopt: Adopt, *, warns: bool) -> Any:
         return kernel
 
 
-def _keep_from_dynamo(hook: Callable[..., Any]) -> None:
+def _keep_from_dynamo(hook: Callable[..., Any], dynamo: ModuleType) -> None:
     with contextlib.suppress(ImportError):  # The project's own `profiler` hides ours, so nothing is adopted.
         from profiler.untraced import untraced
 

@@ -15,7 +15,7 @@ from autotune.core.call import Call
 from autotune.core.codegen import CodeBuilder, Slot
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet
-from autotune.core.fingerprint import Json
+from autotune.core.fingerprint import Json, fingerprint
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled
 from autotune.core.signature import KeyBuilder
@@ -31,14 +31,26 @@ untraced(Redirect.__call__)
 
 @dataclass(frozen=True, kw_only=True)
 class _CheckedSizes(CallSiteKeys):
-    """Signatures with every size, and with a fixed grid. Together they decide what a block size covers."""
+    """Signatures with every size, and with the grid. Together they decide what a block size covers."""
+
+    is_bucketed: bool
 
     def signature(self, call: Call) -> dict[str, Json]:
-        return super().signature(call) | ({} if callable(call.grid) else {"launch.grid": list(map(int, call.grid))})
+        rule, numbers = _grid_of(call.grid, self.is_bucketed)
+        return super().signature(call) | {"launch.grid": [fingerprint(rule).digest if rule else "fixed", *numbers]}
 
     def guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:
         yield from super().guards(slots, code)
-        yield "(callable(grid) or tuple(grid))"
+        yield f"{code.constant(_grid_of)}(grid, {self.is_bucketed})"
+
+
+def _grid_of(grid: Any, is_bucketed: bool) -> tuple[Any, tuple[int, ...]]:
+    """A grid function's code, or None for a fixed grid; and the integers that decide the grid, unless they may vary."""
+    if not callable(grid):
+        return None, () if is_bucketed else tuple(map(int, grid))
+    cells = () if is_bucketed else getattr(grid, "__closure__", None) or ()
+    numbers = [cell.cell_contents for cell in cells if type(cell.cell_contents) is int]
+    return getattr(grid, "__code__", type(grid)), tuple(numbers)
 
 
 class OverridingKernel(CallSiteKernel):
@@ -48,7 +60,7 @@ class OverridingKernel(CallSiteKernel):
         tuned = ConfigSet(configs, {}, CONFIG_OPTIONS).names
         # The call arrives with their values. They are computed again for each config, which they may depend on.
         others = {name: heuristic for name, heuristic in heuristics.items() if name not in tuned}
-        super().__init__(TritonBackend(Heuristics(jit, jit.arg_names, others) if others else jit), configs, options)
+        super().__init__(_backend_under(others, jit), configs, options)
 
     def _config_set(self, declared: Any) -> ConfigSet:
         config_set = CallSiteConfigs(declared, self._baseline_of, lambda baseline: declared)
@@ -58,10 +70,17 @@ class OverridingKernel(CallSiteKernel):
     def _key_builder(self, config_set: ConfigSet) -> KeyBuilder:
         # A name in `key` can only add to what counts, as the value of a float does.
         buckets = dict.fromkeys(self._options.key or (), _same) | dict(self._options.buckets)
-        keys = _CheckedSizes if not self._options.buckets else CallSiteKeys
-        return keys(
-            None, buckets, self._prunes, config_set.watches, baseline_of=self._baseline_of, tuned=config_set.names
-        )
+        more = {"baseline_of": self._baseline_of, "tuned": config_set.names, "is_bucketed": bool(self._options.buckets)}
+        return _CheckedSizes(None, buckets, self._prunes, config_set.watches, **more)  # type: ignore[arg-type]
+
+    def _call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if self._host is self and (heuristics := self._backend.heuristics):
+            again = self._backend.complete(grid, args, dict(kwargs))
+            steady = {name: rule for name, rule in heuristics if again[name] == kwargs.get(name, again[name])}
+            if len(steady) < len(heuristics):  # One reads the argument that it replaces, so it must run only once.
+                self._use(_backend_under(steady, self._backend.jit))
+                self._configure(self.tuner.config_set.declared)
+        return super()._call(grid, args, kwargs)
 
     @property
     def _prunes(self) -> bool:
@@ -126,6 +145,10 @@ def redirect(target: Any, configs: Any, options: Options) -> tuple[OverridingKer
                 target.run = own
 
     return kernel, undo
+
+
+def _backend_under(heuristics: Mapping[str, Any], jit: Any) -> TritonBackend:
+    return TritonBackend(Heuristics(jit, jit.arg_names, heuristics) if heuristics else jit)
 
 
 def _same(value: Any) -> Any:

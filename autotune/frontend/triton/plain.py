@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autotune.backends.triton.backend import TritonBackend
-from autotune.backends.triton.interception import own_run
+from autotune.backends.triton.interception import has_tritons_run
 from autotune.base import log
 from autotune.base.errors import first_line
 from autotune.core.call import Call
@@ -149,7 +149,10 @@ def adopt(jit: Any, options: Options) -> hooks.Adopted:
         raise TypeError(reason)
     if "GluonJITFunction" in class_names(jit):
         raise TypeError("Gluon's layouts fix the number of warps")
-    tritons: Any = next(cls for cls in type(jit).__mro__ if cls.__name__ in ("JITFunction", "InterpretedFunction"))
-    if getattr(own_run(jit), "__func__", None) is not tritons.run:
+    if not has_tritons_run(jit):
         raise TypeError("it has a run() of its own, which trials would repeat")
-    return PlainKernel(jit, options)
+    if jit.pre_run_hooks:
+        raise TypeError("it has pre-run hooks, which trials would repeat")
+    if (kernel := PlainKernel(jit, options)).tuner.config_set.extent[0] == 1:
+        raise TypeError("it takes its launch options as parameters")
+    return kernel

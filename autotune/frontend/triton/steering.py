@@ -1,5 +1,6 @@
 """A tuned kernel that obeys an `Autotuner`'s attributes as Triton would, whenever the program changes them."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -12,7 +13,7 @@ import triton
 from triton import knobs
 
 from autotune.backends.triton.backend import CONFIG_OPTIONS, TritonBackend
-from autotune.base import bounded, forks, tally
+from autotune.base import bounded, forks, log, tally
 from autotune.core.call import Call
 from autotune.core.codegen import CodeBuilder
 from autotune.core.config import Config
@@ -20,7 +21,8 @@ from autotune.core.config_set import ConfigSet
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled
 from autotune.core.results import Report
-from autotune.frontend.kernel import validate
+from autotune.frontend.kernel import TritonCache, validate
+from autotune.frontend.triton import hooks
 from autotune.frontend.triton.attributes import is_tritons, options_of, state_of
 from autotune.frontend.triton.kernel import Lines, TritonKernel
 from autotune.tuning.policy import Policy, default_policy
@@ -36,6 +38,17 @@ class _Cached:
 
     config: Any
     key_ids: set[str] = field(default_factory=set)  # Of the winners that were shown there.
+
+
+class LeftToTriton(Exception):
+    """Triton's own `run` is to take this call."""
+
+
+class _Opaque(triton.KernelInterface):  # type: ignore[misc]
+    """Gives the kernel back to a wrapper that does not say what it wraps."""
+
+    def __init__(self, wrapper: Any, fn: Any) -> None:
+        self.run, self.fn = wrapper.run, fn
 
 
 class SteeredKernel(TritonKernel):
@@ -56,21 +69,37 @@ class SteeredKernel(TritonKernel):
         """What takes the place of `Autotuner.run`."""
         if not warmup:
             return self._dispatcher.entry(grid, args, kwargs)
-        return self._resolve(self._call(grid, args, kwargs), default_policy(), may_measure=False)[1].kernel
+        with contextlib.suppress(LeftToTriton):
+            return self._resolve(self._call(grid, args, kwargs), default_policy(), may_measure=False)[1].kernel
+        return hooks.tritons_run(self._host, *args, grid=grid, warmup=True, **kwargs)
 
     def pins(self) -> dict[Hashable, Any]:
         with self._cache_lock:
             return {key: config for key, config in self._host.cache.items() if not self._is_ours(key, config)}
 
+    def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._host.nargs = dict(zip(self.arg_names, args, strict=False))  # Pruners and hooks may read it.
+        try:
+            with contextlib.suppress(LeftToTriton):
+                return super()._launch_cold(grid, args, kwargs)
+            return hooks.tritons_run(self._host, *args, grid=grid, warmup=False, **kwargs)
+        finally:
+            self._host.nargs = None
+
+    def _leave(self, reason: str, warning: str) -> LeftToTriton:
+        log.warn(warning, once=(self._parameters.owner, reason))
+        tally.leave(self._backend.original, reason)
+        return LeftToTriton()
+
     def _watch_attributes(self) -> None:
-        self._state = state_of(self._host)
+        self._state, self._fn = state_of(self._host), self._host.fn
 
     def _refresh(self) -> None:
         host, declared = self._host, self._changed_configs()
         if state_of(host) != self._state:
             self._options = options_of(host, self._options)
-            if host.fn is not self._backend.fn:
-                self._use(TritonBackend(host.fn))
+            if host.fn is not self._fn:
+                self._use(TritonBackend(host.fn if hasattr(host.fn, "fn") else _Opaque(host.fn, self._backend.fn)))
         elif declared is None:
             return
         self._configure(self.tuner.config_set.declared if declared is None else declared)
@@ -98,10 +127,7 @@ class SteeredKernel(TritonKernel):
 
     def _prune_as_replaced(self, configs: Sequence[Any], positional: dict[str, Any], /, **keywords: Any) -> Any:
         self._host.nargs = positional
-        try:
-            return self._host.prune_configs(keywords)
-        finally:
-            self._host.nargs = None
+        return self._host.prune_configs(keywords)
 
     def _spec(self, config_set: ConfigSet) -> KernelSpec:
         inner = self._backend.fn
@@ -113,6 +139,9 @@ class SteeredKernel(TritonKernel):
     @unobserved()
     def _resolve(self, call: Call, policy: Policy, *, may_measure: bool = True) -> tuple[Selection, Compiled]:
         if (pin := self._pin_for(call)) is None:
+            if self._follows_triton and not is_tritons(self._host._bench) and not self.tuner.config_set.is_single:
+                reason = "it has a _bench of its own"
+                raise self._leave(reason, f"{self._parameters.owner} is left to Triton's autotuner: {reason}")
             return super()._resolve(call, policy, may_measure=may_measure)
         read = self.tuner.config_set.read(pin)
         selection = Selection.unmeasured(Config(read, read.pre_hook, origin=pin))
@@ -126,7 +155,7 @@ class SteeredKernel(TritonKernel):
         """The pin for a call, if any. If the program has removed our winner, it is looked up or tuned again."""
         with self._cache_lock:
             for key in self._keys(call):
-                if (config := self._host.cache.get(key)) is not None and not self._is_ours(key, config):
+                if (config := _cached(self._host.cache, key)) is not None and not self._is_ours(key, config):
                     return config
                 if config is None and (removed := self._published.pop(key, None)):
                     removed.config = removed  # No longer what any warm launch expects.
@@ -181,7 +210,7 @@ class SteeredKernel(TritonKernel):
     def _publish_winner(self, selection: Selection, shown: Any, call: Call) -> None:
         cache, keys = self._host.cache, self._keys(call)
         with self._cache_lock:
-            if any(cache.get(key) is shown and not self._is_ours(key, shown) for key in keys):
+            if any(_cached(cache, key) is shown and not self._is_ours(key, shown) for key in keys):
                 return  # It stays a pin.
             if keys[0] not in self._published and len(self._published) >= bounded.LIMIT:
                 self._withdraw(next(iter(self._published)))
@@ -199,22 +228,29 @@ class SteeredKernel(TritonKernel):
             del self._host.cache[key]
 
     def _first_lines(self, call: Call, shown: Any) -> Lines:
-        host, fn, announce = self._host, self._backend.fn, super()._first_lines(call, shown)
+        host, fn, announce = self._host, self._fn, super()._first_lines(call, shown)
         with self._cache_lock:
-            found = {key: host.cache.get(key) for key in self._keys(call)}
+            found = {key: _cached(host.cache, key) for key in self._keys(call)}
             expected = {k: self._published[k] if self._is_ours(k, c) else _Cached(c) for k, c in found.items()}
         live = shown if isinstance(shown, Mapping) else vars(shown)
         values = {name: copy.copy(value) if name == "kwargs" else value for name, value in live.items()}
 
         def lines(code: CodeBuilder) -> list[str]:
             name = code.constant
-            changes = [f"{name(host)}.cache.get({name(k)}) is not {name(c)}.config" for k, c in expected.items()]
+            is_plain = type(host.cache) in (dict, TritonCache)
+            get = f"{name(host)}.cache.get(" if is_plain else f"{name(_cached)}({name(host)}.cache, "
+            changes = [f"{get}{name(key)}) is not {name(cached)}.config" for key, cached in expected.items()]
+            changes += [f"{name(host)}.keys != {name(copy.copy(host.keys))}"]
             changes += [f"{name(host)}.fn is not {name(fn)}", f"{name(live)} != {name(values)}"]
             changes += [f"{name(host)}.{'_shown_configs' if host is self else 'configs'} != {name(self)}._as_shown"]
             cold = f"{name(self._dispatcher.miss)}(grid, args, kwargs)"
             return [f"if {' or '.join(changes)}:", f" return {cold}", *announce(code)]
 
         return lines
+
+
+def _cached(cache: Any, key: Hashable) -> Any:
+    return cache[key] if key in cache else None  # noqa: SIM401 (as Triton asks a cache that is not a plain dict)
 
 
 def positional_arguments(call: Call) -> dict[str, Any]:

@@ -59,6 +59,8 @@ class BaselineCheck(Check):
         for run in rechecks() if winner is not self._baseline else ():
             if problem := self._problem(winner):
                 return type(problem)(f"on repeat {run}, after passing before: {problem}")
+        if problem := self._problem_on_other_data(winner):
+            return problem
         if self._is_steady and not self.was_in_vain and (reason := self._why_no_check(winner)):
             self.was_in_vain, self.recheck_on = True, self._inputs.placeholders()
             self._launcher.warn(
@@ -89,6 +91,20 @@ class BaselineCheck(Check):
         if self._launcher.snapshot.changed_outside(loaded.call.named) - self._elsewhere:
             return "it writes outside its arguments, where the baseline does not"
         return self._difference(loaded, results, self._expected)
+
+    def _problem_on_other_data(self, winner: LoadedConfig) -> str | None:
+        """Zeros may hide a part that is left out, and round numbers another order of summation. Noise shows both."""
+        if self._baseline in (None, winner) or (self._options.manual_check and not self._options.exact):
+            return None
+        if not (probes := self._inputs.probes([self._baseline, winner])):
+            return None
+        with contextlib.suppress(ProbeFailed):
+            for seed in rechecks():
+                values = {probe.name: probe.jittered(seed) for probe in probes}
+                expected = self._kept(self._inputs.run(self._baseline, values))
+                if problem := self._difference(winner, self._inputs.run(winner, values), expected):
+                    return type(problem)(f"with noise on the inputs, {problem}")
+        return None
 
     def _difference(self, loaded: LoadedConfig, results: Results, expected: Results) -> str | None:
         if check := self._options.manual_check:
@@ -142,7 +158,7 @@ class ExactCheck(BaselineCheck):
         return {**wrong, **super().review([loaded for loaded in configs if loaded not in wrong])}
 
     def recheck(self, winner: LoadedConfig) -> str | None:
-        problem = self._first.recheck(winner) or super().recheck(winner) or self._problem_on_other_data(winner)
+        problem = self._first.recheck(winner) or super().recheck(winner)
         self.recheck_on = self.recheck_on or self._first.recheck_on
         return problem
 
@@ -152,18 +168,6 @@ class ExactCheck(BaselineCheck):
 
     def deviation(self, loaded: LoadedConfig) -> float | None:
         return self._first.deviation(loaded)
-
-    def _problem_on_other_data(self, winner: LoadedConfig) -> str | None:
-        """Round numbers, or a short output, may hide another order of summation. Noise on the inputs shows it."""
-        if self._baseline in (None, winner) or not (probes := self._inputs.probes([self._baseline, winner])):
-            return None
-        with contextlib.suppress(ProbeFailed):
-            for seed in rechecks():
-                values = {probe.name: probe.jittered(seed) for probe in probes}
-                expected = self._kept(self._inputs.run(self._baseline, values))
-                if problem := self._difference(winner, self._inputs.run(winner, values), expected):
-                    return Inexact(f"with noise on the inputs, {problem}")
-        return None
 
     def _difference(self, loaded: LoadedConfig, results: Results, expected: Results) -> str | None:
         if results.keys() != expected.keys():

@@ -80,9 +80,14 @@ def test_a_config_is_stopped_by_exactly_what_its_binary_needs_and_else_gets_trit
     assert json.loads(early.read_text()) == vars(needs_of_binary(full))
 
 
-def test_too_much_tensor_memory_and_too_many_threads_stop_a_config(lowered):
+@pytest.mark.skipif(stages.VERSION == (3, 6), reason="it fails on such a tile before TTGIR")
+def test_too_much_tensor_memory_stops_a_config(lowered):
     with pytest.raises(OutOfResources, match="tensor memory"):
-        StagedCompile(TARGETS["B200"], 1 << 30, {}).run(compiler_of(TARGETS["B200"], 512, 256, 16, num_warps=8))
+        StagedCompile(TARGETS["B200"], 1 << 30, {}).run(compiler_of(TARGETS["B200"], 256, 512, 16, num_warps=8))
+    assert lowered == []
+
+
+def test_too_many_threads_stop_a_config(lowered):
     with pytest.raises(OutOfResources, match="threads"):
         StagedCompile(TARGETS["H100"], 1 << 30, {}).run(compiler_of(TARGETS["H100"], 16, 16, 16, num_warps=64))
     assert lowered == []

@@ -172,6 +172,20 @@ def test_what_is_not_safe_to_repeat_is_launched_once_as_written(function, reason
     assert reason in list(tally.summary())[-1] and logged() == []
 
 
+@pytest.mark.parametrize(("offset", "warps"), [(999, 16), (-1, 16), (1000, 4), (-128, 4)])
+def test_a_store_at_an_offset_from_a_table_is_left_alone_if_that_lies_outside_the_output(offset, warps, cuda):
+    @triton.jit
+    def scatter(out, offsets, seeds):
+        tl.store(out + tl.load(offsets) + tl.arange(0, 1), tl.load(seeds))
+
+    scatter[(1,)](torch.ones(1000), torch.tensor([0, offset]), torch.tensor([1 << 50]))
+    assert cuda.last.threads == 32 * warps
+
+
+def test_an_option_of_none_is_the_default():
+    assert warps_launched(triton.jit(scale), num_warps=None) == 16
+
+
 def test_an_atomic_within_the_device_is_no_hazard():
     @triton.jit
     def counting(x, n, BLOCK: tl.constexpr):

@@ -23,6 +23,7 @@ LIBRARY = """
     plain = triton.jit(double)
     even = triton.heuristics({"EVEN": lambda args: args["n"] % args["BLOCK"] == 0})(triton.jit(double))
     sized = triton.heuristics({"BLOCK": lambda args: triton.next_power_of_2(args["n"])})(triton.jit(double))
+    halved = triton.heuristics({"n": lambda args: args["n"] // 2})(triton.jit(double))
     hooked = []
     configs = [triton.Config({"BLOCK": size}, pre_hook=lambda args: hooked.append(args["BLOCK"])) for size in (4, 8)]
     fits = {"early_config_prune": lambda configs, named, **_: configs[1:]}
@@ -127,6 +128,26 @@ def test_a_winner_serves_only_the_grid_that_it_was_checked_with(library):
         launch(library().plain, (4,), 64, BLOCK=64)
         assert patch.report.best == {"BLOCK": 16}
         launch(library().plain, (1,), 64, BLOCK=64)
+
+
+@pytest.mark.parametrize("options", [{}, {"buckets": {"n": "pow2"}}])
+@pytest.mark.parametrize("other", [lambda meta: (1,), (1,)])
+def test_a_winner_serves_only_the_grid_function_that_it_was_checked_with(library, other, options):
+    with override("vendor:plain", sizes(16), do_bench=faster_each_time(), **options):
+        assert launch(library().plain, by_block, 64, BLOCK=64) == 4
+        launch(library().plain, other, 64, BLOCK=64)
+
+
+def test_zeros_at_the_end_of_the_first_input_do_not_hide_a_block_that_is_too_small(library):
+    with override("vendor:plain", sizes(32), do_bench=faster_each_time()) as patch:
+        library().plain[(1,)](torch.randn(64) * (torch.arange(64) < 32), torch.zeros(64), 64, BLOCK=64)
+    assert statuses(patch.report) == {64: "ok", 32: "wrong"}
+
+
+def test_a_heuristic_that_replaces_its_own_input_runs_once(library):
+    with override("vendor:halved", [{"num_warps": 2}], do_bench=faster_each_time()):
+        library().halved[(1,)](torch.ones(64), out := torch.zeros(64), n=64, BLOCK=64)
+    assert out.count_nonzero() == 32
 
 
 def test_with_buckets_a_winner_serves_its_bucket_but_no_override_without_them(library, cache):

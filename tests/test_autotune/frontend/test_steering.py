@@ -1,7 +1,9 @@
 """Code that steers Triton's tuner steers ours. Each test runs warm, since that is where a change could be missed."""
 
 import copy
+import functools
 import pickle
+import types
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import AutotunerError
 
-from autotune import TuningError, autotune, mode, patch_triton
+from autotune import Space, TuningError, autotune, mode, patch_triton
 from autotune.base import bounded
 from tests import standin
 from tests.support import blocks
@@ -168,10 +170,46 @@ def test_run_replaced_on_the_class_is_called(kernel, monkeypatch):
     assert block_launched(kernel) == 64
 
 
-def test_a_replaced_run_that_calls_tritons_still_gets_our_winner(monkeypatch):
-    monkeypatch.setattr(Autotuner, "run", lambda self, *args, **kwargs: STOCK_RUN(self, *args, **kwargs))
-    kernel = made(autotune, (8, 16, 32))
-    assert (block_launched(kernel), kernel.report.source) == (32, "tuned")
+@pytest.mark.parametrize("wraps", [functools.wraps(STOCK_RUN), lambda run: run], ids=["named", "anonymous"])
+def test_a_wrapper_of_tritons_run_from_before_the_patch_leads_to_us_as_flas_does(wraps, monkeypatch):
+    calls = []
+    monkeypatch.setattr(Autotuner, "run", wraps(lambda *args, **kwargs: calls.append(1) or STOCK_RUN(*args, **kwargs)))
+    kernel = autotune(Space(BLOCK=[16, 64]).where(lambda BLOCK, n: n <= BLOCK), ["n"])(triton.jit(fill))
+    assert (block_launched(kernel), len(calls)) == (64, 3)
+    with patch_triton():
+        assert block_launched(kernel := made(subclassed)) == 64 and kernel.report.source == "tuned"
+
+
+def test_a_wrapper_that_does_not_say_what_it_wraps_sees_each_launch(kernel):
+    spy = Spy(kernel.fn)
+    kernel.fn = types.SimpleNamespace(run=spy.run)
+    assert (block_launched(kernel), spy.launches) == (64, 3)
+
+
+def test_a_run_that_is_put_around_the_jit_functions_sees_warm_launches(kernel):
+    kernel.fn.run = (spy := Spy(copy.copy(kernel.fn))).run
+    assert (block_launched(kernel), spy.launches) == (64, 3)
+
+
+def test_a_cache_that_is_not_a_plain_dict_is_asked_as_triton_asks_it(kernel):
+    class Always(dict):
+        __contains__ = lambda self, key: True
+        __missing__ = lambda self, key: kernel.configs[0]
+
+    kernel.cache = Always()
+    assert block_launched(kernel) == 16
+
+
+def test_a_pruner_can_read_nargs(make):
+    prune = lambda configs, named, **_: [c for c in configs if c.kwargs["BLOCK"] < kernel.nargs["n"]]
+    kernel = make(prune_configs_by={"early_config_prune": prune})
+    assert block_launched(kernel) == 32 and kernel.nargs is None
+
+
+def test_a_deep_copy_keeps_what_the_program_added(kernel):
+    kernel.notes = ["mine"]
+    clone = copy.deepcopy(kernel)
+    assert clone.notes == kernel.notes and clone.notes is not kernel.notes and block_launched(clone) == 64
 
 
 @pytest.mark.parametrize("where", ["instance", "class"])
