@@ -22,26 +22,34 @@ _ON_HOST = {
     "cpu-gemm": "cpu_gemm.run",
     "isolation": "isolation.run",
     "lookup": "lookup.run",
+    "misses": "misses.run",
     "source": "source.run",
     "batch": "batch.run",
     "trust": "trust.run.run",
 }
-_REPLAYED = {"race": "race.run", "search": "search.run", "spills": "spills.run"}
-_ALL = {**_ON_HOST, **_REPLAYED, "gpu": "gpu.run"}
+_REPLAYED = {"race": "race.run", "search": "search.run", "spills": "spills.run", "predict-moe": "predict.moe"}
+_ALL = {**_ON_HOST, **_REPLAYED, "predict": "predict.run", "gpu": "gpu.run"}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"{', '.join(_ON_HOST)} (the default), race, search, spills, gpu"
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(_ALL)}. By default, all that can run but gpu"
     )
-    parser.add_argument("--spaces", type=Path, help="for race, search and spills: a folder of recorded spaces")
+    parser.add_argument("--spaces", type=Path, help=f"for {', '.join(_REPLAYED)}: a folder of recorded spaces")
+    parser.add_argument("--shape-times", type=Path, help="for predict: a folder of times recorded at many shapes")
     arguments = parser.parse_args()
-    names = arguments.names or [*_ON_HOST, *(_REPLAYED if arguments.spaces else [])]
+    names = arguments.names or [
+        *_ON_HOST,
+        *(_REPLAYED if arguments.spaces else []),
+        *["predict"] * bool(arguments.shape_times),
+    ]
     if unknown := set(names) - set(_ALL):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
     if set(names) & set(_REPLAYED) and not arguments.spaces:
-        parser.error("race, search and spills need --spaces")
+        parser.error(f"{', '.join(_REPLAYED)} need --spaces")
+    if "predict" in names and not arguments.shape_times:
+        parser.error("predict needs --shape-times")
     if "gpu" in names and "launch" in names:
         parser.error("launch uses the stand-in driver, so gpu needs a run of its own")
 
@@ -50,13 +58,13 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["AUTOTUNE_CACHE_DIR"] = cache
         for name in names:
-            for result in _run(name, arguments.spaces):
+            for result in _run(name, arguments.shape_times if name == "predict" else arguments.spaces):
                 print(result, flush=True)
                 missed |= not result.reaches(result.must)
     return int(missed)
 
 
-def _run(name: str, spaces: Path) -> Iterator[Result]:
+def _run(name: str, folder: Path) -> Iterator[Result]:
     import torch
 
     from tests import standin
@@ -68,7 +76,7 @@ def _run(name: str, spaces: Path) -> Iterator[Result]:
         standin.install()
     module, _, function = _ALL[name].rpartition(".")
     run = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-    return run(spaces) if name in _REPLAYED else run()
+    return run(folder) if name in (*_REPLAYED, "predict") else run()
 
 
 if __name__ == "__main__":

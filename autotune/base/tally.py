@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _NAMES_SHOWN = 4
+_MOST_MISSES = 100_000  # For each kernel, since a server's shapes never end.
 
 
 @dataclass
@@ -14,6 +15,7 @@ class _Kernel:
     name: str
     sources: set[str] = field(default_factory=set)  # Those of its reports.
     is_unchecked: bool = False
+    misses: set[str] = field(default_factory=set)  # The keys that had no winner, in a mode that never measures.
     why_left: str | None = None  # Why some of its launches were not ours to tune.
 
     @property
@@ -34,6 +36,12 @@ def count(function: Any, source: str, *, is_unchecked: bool = False) -> None:
     kernel.is_unchecked |= is_unchecked
 
 
+def miss(function: Any, key_id: str) -> None:
+    """Note that a signature had no stored winner, and was not tuned."""
+    if len(misses := _kernel(function).misses) < _MOST_MISSES:
+        misses.add(key_id)
+
+
 def leave(function: Any, reason: str) -> None:
     """Note that a kernel ran as its own code chose."""
     kernel = _kernel(function)
@@ -52,6 +60,10 @@ def summary() -> Iterator[str]:
     yield f"{len(kernels)} kernel{'s' * (len(kernels) != 1)} ran: {', '.join(parts)}"
     if unchecked:
         yield f"unchecked: {_listed(unchecked)}"
+    if missed := [kernel for kernel in kernels if kernel.misses]:
+        total, is_capped = sum(len(k.misses) for k in missed), any(len(k.misses) == _MOST_MISSES for k in missed)
+        each = _listed(f"{kernel.name} ({len(kernel.misses):,})" for kernel in missed)
+        yield f"{'at least ' * is_capped}{total:,} signature{'s' * (total != 1)} had no stored winner: {each}"
     left = defaultdict(list)
     for kernel in kernels:
         if kernel.why_left:

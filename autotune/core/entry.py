@@ -42,6 +42,11 @@ class Key:
         return digest(json.dumps([self.kernel, self.code, self.device, self.compiler, self.signature], sort_keys=True))
 
     @property
+    def build(self) -> tuple[str, str, str]:
+        """What must match for one signature's times to say anything about another's."""
+        return self.code, self.device, self.compiler
+
+    @property
     def shown_signature(self) -> str:
         return f"({', '.join(f'{path}={value}' for path, value in self.signature.items())})"
 
@@ -108,6 +113,15 @@ class Entry:
         if baseline is None and passed and len(self.records) >= self.declared_count:  # All were tried, in order.
             baseline = passed[0].id
         return times[baseline] / times[self.winner] if baseline in times and self.winner in times else None
+
+    def stand_ins(self) -> list[Record]:
+        """The winner, and then the records that passed the same check and so may take its place, fastest first."""
+        if (winner := next((record for record in self.records if record.id == self.winner), None)) is None:
+            return []
+        if winner.checked == "none" and winner.check.startswith("baseline"):  # Nothing shows that the others agree.
+            return [winner]
+        passed = [r for r in self.records if (r.status, r.check, r.checked) == ("ok", winner.check, winner.checked)]
+        return sorted(passed, key=lambda record: (record is not winner, record.us or 0))
 
     def following(self, other: Entry) -> Entry:
         """This entry with the revision of `other`, so that a commit replaces `other`."""
@@ -190,25 +204,26 @@ def _read(data: Json, fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: data[name] for name in fields}
 
 
-_UNLIKE = 2.0  # The distance for another device, dtype or flag: as much as a size four times as large.
+UNLIKE = 2.0  # The distance for another device, dtype or flag: as much as a size four times as large.
 
 
 def distance(ours: Key, theirs: Key) -> float:
     """How different two keys are. Each doubling of a size adds 1."""
     paths = sorted({*ours.signature, *theirs.signature})
     apart = sum(_apart(ours.signature.get(path), theirs.signature.get(path)) for path in paths)
-    return apart + _UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.compiler != theirs.compiler)
+    return apart + UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.compiler != theirs.compiler)
 
 
 def _apart(first: Json, second: Json) -> float:
-    if (one := _size(first)) and (other := _size(second)):
+    if (one := size_of(first)) and (other := size_of(second)):
         return abs(math.log2(one) - math.log2(other))
     if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
         return sum(map(_apart, first, second))
-    return 0.0 if first == second else _UNLIKE
+    return 0.0 if first == second else UNLIKE
 
 
-def _size(value: Json) -> float | None:
+def size_of(value: Json) -> float | None:
+    """A value of a signature as a positive size, if it is one."""
     if isinstance(value, str) and value[:1] == ">" and value[1:].isdecimal():  # The bucket beyond the last edge.
         return 2 * int(value[1:]) + 1
     return max(value, 0.5) if type(value) is int and value >= 0 else None

@@ -7,15 +7,19 @@ from collections.abc import Callable, Iterable, Iterator
 from autotune.base import log, tally
 from autotune.core.config import Config, config_id
 from autotune.core.config_set import ConfigSet
-from autotune.core.entry import Entry, Key, distance
+from autotune.core.entry import Key
 from autotune.core.faults import describe
 from autotune.core.results import Trial, TuningError, reasons
+from autotune.core.times import Times, known
 from autotune.runners.in_process import tunings_under_way
 from autotune.store.cache import Store
-from autotune.store.tuned_files.index import winners_of
+from autotune.store.tuned_files.index import limit_for, working_rows
+from autotune.tuning import prediction_check
+from autotune.tuning.misses import why_missed
+from autotune.tuning.predictions import ranked_configs
 from autotune.tuning.request import Request
 from autotune.tuning.tuned_rows import neighbours_config, usable_rows
-from autotune.tuning.winners import Selection, StoredWinner
+from autotune.tuning.winners import Selection
 
 
 def lookup(request: Request) -> Selection | None:
@@ -42,9 +46,11 @@ def tuned_files(request: Request) -> Selection | None:
 def cache_entry(request: Request) -> Selection | None:
     if request.is_retuning or not request.accepts(cached := request.cached):
         return None
+    if (config := _best_within_limit(request)) is None:
+        return None
     if cached.entry is not None and request.winners.add_entry(request.key, cached.entry):
         request.log_loaded(cached)
-    selection = request.select(cached)
+    selection = request.select(cached, config)
     if not request.policy.measures and selection.report.checked == "none" and request.spec.options.check:
         log.warn(
             f"{request.key.kernel}: the winner for {request.key.shown_signature} was stored unchecked. Tune it on real "
@@ -86,22 +92,26 @@ def left_alone(request: Request) -> Selection | None:
 
 def mode_strict(request: Request) -> None:
     if request.policy.mode == "strict":
+        tally.miss(request.spec.backend.original, request.key.id)
         problem = f'has no stored winner for {request.key.shown_signature}, and the mode is "strict".'
-        raise request.spec.failure(f"{problem} {_why_missed(request)}")
+        raise request.spec.failure(f"{problem} {why_missed(request)}")
 
 
-def nearest_winner(request: Request) -> Selection | None:
-    """In the mode "cached": the winner of the most similar signature."""
+def predicted(request: Request) -> Selection | None:
+    """In the mode "cached": the config that the other signatures' times suggest."""
     if request.policy.measures:
         return None
-    key = request.key
-
-    def read() -> list[StoredWinner]:
-        return [each for each in _other_winners(key, request.store) if not _differences(key, each[0])]
-
-    selection = _first_that_compiles(request, _safe_configs(request, request.winners.neighbours(key, read)))
-    log.info(f"{key.kernel}: nothing is stored for {key.shown_signature}, so it runs with {selection.config}")
-    return _for_key(request, selection)
+    spec, key = request.spec, request.key
+    needs_check = prediction_check.wants_check(request)
+    can_check = needs_check and request.may_measure and not spec.cannot_measure_reason(request.call)
+    selection = prediction_check.first_that_passes(request, ranked_configs(request)) if can_check else None
+    selection = selection or _first_that_compiles(request, ranked_configs(request))
+    tally.miss(spec.backend.original, key.id)
+    missed = f"{key.kernel}: nothing is stored for {key.shown_signature}, so it runs with {selection.config}"
+    log.info(missed)
+    log.warn(f"{missed}. AUTOTUNE_LOG=INFO shows this kernel's other misses.", once=(key.kernel, key.code, "miss"))
+    # A check that this call has to skip is left for the next call.
+    return dataclasses.replace(selection, key_id=key.id, cacheable=can_check or not needs_check)
 
 
 def temporary_fallback(request: Request) -> Selection | None:
@@ -109,7 +119,7 @@ def temporary_fallback(request: Request) -> Selection | None:
     spec = request.spec
     if request.may_measure and not (reason := spec.cannot_measure_reason(request.call)):
         return None
-    selection = _first_that_compiles(request, _safe_configs(request))
+    selection = _first_that_compiles(request, ranked_configs(request))
     if request.may_measure:
         log.warn(
             f"{spec.name} cannot be tuned {reason}, and runs with {selection.config}. Call it once beforehand.",
@@ -127,16 +137,32 @@ SOURCES: tuple[Callable[[Request], Selection | None], ...] = (
     only_allowed,
     left_alone,
     mode_strict,
-    nearest_winner,
+    predicted,
     temporary_fallback,
 )
 
 
 def proven_first(config_set: ConfigSet, key: Key, store: Store) -> Iterator[Config]:
     """A config that has won for some signature, and so is known to be safe to build; then all declared configs."""
-    found = (config_set.find(encoded, config_id(encoded)) for _, encoded in _other_winners(key, store))
+    stored = itertools.chain(
+        (placed.times for placed in working_rows(key.kernel)), map(Times.of, store.neighbours(key))
+    )
+    winners = (times.winner.encoded for times in stored if times.winner)
+    found = (config_set.find(encoded, config_id(encoded)) for encoded in winners)
     yield from itertools.islice((config for config in found if config is not None), 1)
     yield from config_set
+
+
+def _best_within_limit(request: Request) -> Config | None:
+    """The entry's best config. While serving, one that `--max-configs` kept, unless none of those is legal."""
+    cached = request.cached
+    if request.policy.measures or cached.entry is None or not (limit := limit_for(request.key)):
+        return cached.best
+    for record in cached.entry.stand_ins():
+        config = request.allowed.find(record.config, record.id) if known(record.config).id in limit else None
+        if config is not None and not request.is_broken(config):
+            return config
+    return None if any(neighbours_config(config.encoded, request) for config in limit.values()) else cached.best
 
 
 def _for_key(request: Request, selection: Selection | None) -> Selection | None:
@@ -154,62 +180,3 @@ def _first_that_compiles(request: Request, configs: Iterable[Config]) -> Selecti
         raise request.spec.failure(f"has no config that compiles:\n{reasons(trials)}", trials)
     request.require_configs()
     raise request.spec.failure("has no config to launch: each has been wrong, crashed or hung")
-
-
-def _safe_configs(request: Request, neighbours: Iterable[StoredWinner] = ()) -> Iterator[Config]:
-    """The allowed configs that are not known to be bad: this signature's best, its nearest neighbours', then any.
-
-    Configs that were running when an earlier tuning was cut off come last.
-    """
-    cached, key = request.cached, request.key
-
-    def proposals() -> Iterator[Config | None]:
-        yield cached.best
-        own = _winners_in([cached.entry] if cached.entry else [])
-        for other, encoded in sorted([*own, *neighbours], key=lambda winner: distance(key, winner[0])):
-            if request.may_borrow_from(other):
-                yield neighbours_config(encoded, request)
-        yield from request.defaults
-
-    unfinished = request.store.journal(key, "", is_ours=False).recovered
-    seen, suspects = {id for id, record in unfinished.records.items() if record.is_dangerous}, []
-    for config in proposals():
-        if config is not None and config.id not in seen and not cached.is_known_bad(config):
-            seen.add(config.id)
-            if config.id in unfinished.suspects and config is not cached.best:
-                suspects.append(config)
-            else:
-                yield config
-    yield from suspects
-
-
-def _other_winners(key: Key, store: Store) -> Iterator[StoredWinner]:
-    return itertools.chain(winners_of(key.kernel), _winners_in(store.neighbours(key)))
-
-
-def _why_missed(request: Request) -> str:
-    """Why the nearest stored winner does not apply to this call."""
-    key = request.key
-    if request.cached.entry is not None:
-        return f"Its entry does not fit: {request.cached.why_not_verified}."
-    keys = [other for other, _ in (*winners_of(key.kernel), *_winners_in(request.store.entries_for_kernel(key)))]
-    if not keys:
-        return f"Nothing is stored for this kernel; looked for {request.store.describe(key)}."
-    # An entry for this very signature shows best what changed between tuning and now.
-    nearest = min(keys, key=lambda k: (k.signature != key.signature, len(_differences(key, k)), distance(key, k)))
-    differences = _differences(key, nearest)
-    if nearest.signature != key.signature:
-        differences.append(f"another signature, {nearest.shown_signature}")
-    if not differences:
-        return "Its row in a tuned file cannot be used."
-    return f"The nearest entry is for {', and '.join(differences)}."
-
-
-def _winners_in(entries: Iterable[Entry]) -> Iterator[StoredWinner]:
-    return ((entry.key, record.config) for entry in entries for record in entry.records if record.id == entry.winner)
-
-
-def _differences(ours: Key, theirs: Key) -> list[str]:
-    here, there = vars(ours), vars(theirs)
-    labels = {"code": "other code", "device": "another device", "compiler": "another compiler"}
-    return [f"{label} ({there[part]}, not {here[part]})" for part, label in labels.items() if here[part] != there[part]]

@@ -22,6 +22,7 @@ from autotune.runners import locks
 from autotune.runners.checks.inputs import is_placeholder
 from autotune.runners.timers import timer_id
 from autotune.store.cache import FileStore, Store
+from autotune.store.tuned_files.rows import canonical
 from autotune.tuning.cache_policy import BASELINE, CONSENSUS, UNCHECKED, CacheLookup, TuningSettings
 from autotune.tuning.policy import Policy
 from autotune.tuning.winners import KnownEntry, Selection, Winners
@@ -157,12 +158,19 @@ class Request:
 
     def may_borrow_from(self, other: Key) -> bool:
         """Whether another signature's winner may run for this call with no check."""
-        if not self.spec.settings.has_baseline:
-            return True
-        sizes = self.spec.call_site.sizes if self.spec.call_site and not self.spec.settings.exact else ()
-        paths = {*self.signature, *other.signature}
-        differing = (path for path in paths if self.signature.get(path) != other.signature.get(path))
-        return all(path.partition(".")[0] in sizes and not path.endswith(".dtype") for path in differing)
+        return self.fixed_part(other) == self.fixed_part(self.key)
+
+    def fixed_part(self, key: Key) -> str:
+        """The part of a signature that may not differ in one whose winner it borrows."""
+        if not self._settings.has_baseline:
+            return ""
+        sizes = self.spec.call_site.sizes if self.spec.call_site and not self._settings.exact else ()
+        given = ((path, value) for path, value in key.signature.items() if value is not None)
+        return canonical({p: v for p, v in given if p.partition(".")[0] not in sizes or p.endswith(".dtype")})
+
+    @functools.cached_property
+    def _settings(self) -> TuningSettings:
+        return self.spec.settings
 
     @property
     def is_retuning(self) -> bool:

@@ -6,13 +6,16 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
+from autotune.core.config import Config
 from autotune.core.config_set import ConfigView
 from autotune.core.entry import Entry, Key, Record, distance
 from autotune.core.options import Options
 from autotune.core.protocols import Search
+from autotune.core.results import Trial
 from autotune.search.basic import Exhaustive, Limited
 from autotune.search.bayesian import BayesianSearch, History
 from autotune.search.domain import domain_of, in_random_order
+from autotune.search.opening import Opening
 from autotune.tuning.cache_policy import ResumePlan
 
 _NEIGHBOURS = 12
@@ -26,12 +29,22 @@ def strategy_for(options: Options, allowed: ConfigView, budget: float) -> str:
 
 
 def search_for(
-    strategy: str, options: Options, allowed: ConfigView, resume: ResumePlan, hints: Callable[[], list[History]]
+    strategy: str,
+    options: Options,
+    allowed: ConfigView,
+    resume: ResumePlan,
+    hints: Callable[[], list[History]],
+    predicted: Iterable[Config] = (),
 ) -> Limited:
     deadline = time.perf_counter() + resume.seconds_left
     search: Search
     if strategy == "model":
-        search = BayesianSearch(domain_of(allowed), options.seed, history(resume.records), hints())
+
+        def after(opened: list[Trial]) -> Search:
+            known = history([*resume.records, *map(resume.record, opened)])
+            return BayesianSearch(domain_of(allowed), options.seed, known, hints())
+
+        search = Opening(filter(resume.is_untried, () if resume.cached.records else predicted), after)
     else:
         configs = allowed if strategy == "exhaustive" else in_random_order(domain_of(allowed), options.seed)
         search = Exhaustive(configs, resume.is_untried, eager=options.max_seconds is None)

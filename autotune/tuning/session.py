@@ -20,6 +20,7 @@ from autotune.store.journal import Journal
 from autotune.tuning import recovery
 from autotune.tuning.cache_policy import ResumePlan
 from autotune.tuning.loop import tune
+from autotune.tuning.predictions import opening
 from autotune.tuning.request import Request
 from autotune.tuning.search_plan import hints_for, search_for, strategy_for
 
@@ -59,7 +60,9 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
             runner = _start_with_baseline(request, plan, runner_for, recorder.ended, earlier)
         else:
             runner = runner_for(None)
-        search = search_for(strategy, options, allowed, plan, lambda: hints_for(key, request.store.neighbours(key)))
+        search = search_for(
+            strategy, options, allowed, plan, lambda: hints_for(key, request.store.neighbours(key)), opening(request)
+        )
         result = tune(search, runner, recorder.ended, earlier)
         statuses = {trial.config.id: trial.status for trial in result.trials}
         if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):

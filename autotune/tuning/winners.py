@@ -5,21 +5,21 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar, cast
 
 from autotune.base import forks
 from autotune.base.bounded import remember
 from autotune.core.config import Config
 from autotune.core.entry import Entry, Key
-from autotune.core.fingerprint import Json
 from autotune.core.protocols import Compiled
-from autotune.core.results import Report
+from autotune.core.results import Report, Trial
+from autotune.prediction.predictor import Predictor
 from autotune.store.cache import MemoryStore
 from autotune.tuning.policy import Policy, default_policy, on_default_change
 
-StoredWinner = tuple[Key, Mapping[str, Json]]  # A key, and its winner's encoded config.
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,11 @@ class Winners:
     def __init__(self) -> None:
         self.memory_store = MemoryStore()  # For `cache_results=False`.
         self.retuned_under: dict[str, Policy] = {}  # By key id: the policy of its latest tuning.
+        self.predictors: dict[Hashable, Predictor] = {}  # The latest of each kind, to spare a fit to the same times.
+        self.checks: dict[tuple[str, str], Trial] = {}  # Of predicted configs, by key id and config id.
         self._entries: dict[str, KnownEntry] = {}
         self._selections: dict[Hashable, Selection] = {}
-        self._neighbours: dict[tuple[str, str], list[StoredWinner]] = {}
+        self._derived: dict[Hashable, object] = {}
         self._tables: weakref.WeakSet[WarmTable] = weakref.WeakSet()
         self._tuning_locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
         self._lock = forks.lock()
@@ -84,11 +86,11 @@ class Winners:
             self._entries[key.id] = KnownEntry(entry, own)
             self.invalidate(key.id)
 
-    def neighbours(self, key: Key, read: Callable[[], list[StoredWinner]]) -> list[StoredWinner]:
-        """The winners for other signatures. They are read once for each device, since a server may miss often."""
-        if (found := self._neighbours.get(place := (key.device, key.compiler))) is None:
-            found = self._neighbours[place] = read()
-        return found
+    def derived(self, name: Hashable, make: Callable[[], _Made]) -> _Made:
+        """Something made from all the kernel's stored winners. It is kept until one changes, as misses may be many."""
+        if (found := (kept := self._derived).get(name)) is None:
+            found = kept[name] = make()
+        return cast(_Made, found)
 
     def selection(self, dispatch_key: Hashable) -> Selection | None:
         return self._selections.get(dispatch_key)
@@ -109,7 +111,7 @@ class Winners:
         """Drop the selections and warm entries of one key, or all of them."""
         with self._lock:
             self._selections = {k: kept for k, kept in self._selections.items() if key_id not in (None, kept.key_id)}
-            self._neighbours.clear()
+            self._derived = {}
             for table in self._tables:
                 table.drop(key_id)
 
@@ -118,6 +120,7 @@ class Winners:
         with self._lock:
             self.memory_store = MemoryStore()
             self._entries.clear()
+            self.checks.clear()
             self.invalidate()
 
     def forget(self, key_id: str) -> None:

@@ -1,6 +1,6 @@
 """Writes the cache's winners as a tuned file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from autotune.base import log, settings
@@ -10,7 +10,10 @@ from autotune.core.entry import Entry, Key, Record
 from autotune.core.fingerprint import Json
 from autotune.store import query
 from autotune.store.tuned_files import formats, updating
-from autotune.store.tuned_files.rows import BUILD, Row, row_for, slot, texts, value_of
+from autotune.store.tuned_files.rows import BUILD, TIMES, Row, key_of, row_for, slot, texts, value_of
+from autotune.store.tuned_files.times_cell import record_to_serve, with_times
+
+Kept = Mapping[tuple[str, tuple[str, str, str]], Collection[str]]  # Ids of configs, by a kernel's name and build.
 
 _NAMED_FOR_A_KERNEL = 10
 
@@ -25,20 +28,36 @@ def winners(kernel: str | None) -> list[Entry]:
     return [entry for entry in entries if kernel in (None, entry.key.kernel)]
 
 
-def export(path: Path, entries: Iterable[Entry], *, append: bool) -> int:
+def export(path: Path, entries: Iterable[Entry], *, append: bool, kept: Kept | None = None) -> int:
     """Write these entries' winners to a tuned file, and return how many rows the file has."""
     updating.require_writable(path)
-    winning = [(entry.key, next(each for each in entry.records if each.id == entry.winner)) for entry in entries]
-    fresh = {_identity(row): row for row in (row_for(key, record, _shape(key.signature)) for key, record in winning)}
+    winning, fresh = [], {}
+    for entry in entries:
+        limit = (kept or {}).get((entry.key.kernel, entry.key.build))
+        if (record := record_to_serve(entry, limit)) is not None:
+            row = with_times(row_for(entry.key, record, _shape(entry.key.signature)), entry, limit)
+            winning.append((entry.key, record))
+            fresh[_identity(row)] = row
     with updating.locked(path):
         present = updating.to_update(path, updating.present_bytes(path))  # Only a tuned file is ever replaced.
         contents = present if append else formats.Contents()
-        ordered = sorted(_merged([row for _, row in contents.rows], fresh), key=_order)
+        old = [row for _, row in contents.rows]
+        _refuse_beyond_limit(path, [row for row in old if _identity(row) not in fresh], kept or {})
+        ordered = sorted(_merged(old, fresh), key=_order)
         columns = formats.widened(contents.columns, ordered)
         lines = (formats.render_row(path, columns, row) for row in ordered)
         updating.replace(path, formats.render(path, columns, lines, contents.comments))
     warn_unchecked(winning)
     return len(ordered)
+
+
+def _refuse_beyond_limit(path: Path, staying: Iterable[Row], kept: Kept) -> None:
+    for key in map(key_of, staying):
+        if (key.kernel, key.build) in kept:
+            raise BadInput(
+                f"{path} has a row of {key.kernel} for {key.shown_signature} that --max-configs cannot replace from "
+                "the cache. Leave out --append, or tune that shape"
+            )
 
 
 def warn_unchecked(exported: Iterable[tuple[Key, Record]]) -> None:
@@ -75,7 +94,7 @@ def _merged(present: Iterable[Row], fresh: Mapping[tuple[str, ...], Row]) -> lis
     for old in present:
         identity = _identity(old)
         if identity not in fresh or _is_same_measurement(old, fresh[identity]):
-            kept[identity, texts(old, "op")] = old
+            kept[identity, texts(old, "op")] = old | {TIMES: fresh[identity][TIMES]} if identity in fresh else old
             covered.add(identity)
     return [*kept.values(), *(row for identity, row in fresh.items() if identity not in covered)]
 

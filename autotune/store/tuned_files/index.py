@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,11 @@ from autotune.base import log, settings
 from autotune.base.errors import BadInput
 from autotune.core.entry import Key
 from autotune.core.fingerprint import Json
-from autotune.store.tuned_files import csv_reader, formats
+from autotune.core.times import Known, Times, known
+from autotune.store.tuned_files import csv_reader, formats, times_cell
+from autotune.store.tuned_files.cells import matches
 from autotune.store.tuned_files.formats import is_number
-from autotune.store.tuned_files.rows import Row, canonical, key_of, value_of
+from autotune.store.tuned_files.rows import TIMES, Row, canonical, key_of, value_of
 
 _WARNINGS_A_FILE = 20
 
@@ -25,14 +27,50 @@ class PlacedRow:
     key: Key
     row: Row
 
+    @functools.cached_property
+    def times(self) -> Times:
+        """The row's config, and the other configs' times. Those count only if the config is the one that was timed."""
+        cells = {name: value_of(self.row, name, "config") for name in parameters_of(self.row)}
+        stored = Times(self.key, [], [])
+        try:
+            if (cell := self.row.get(TIMES)) is not None:
+                stored = times_cell.read_times(self.key, cell)
+        except times_cell.UnreadableTimes as problem:
+            text = f"{self.place}: {TIMES} cannot be read: {problem}. Predictions use only the row's winner"
+            log.warn(f"{text} ({settings.CONFIGS})", once=(self.place.rpartition(",")[0], TIMES))
+        timed = stored.winner.encoded if stored.winner else None
+        if timed is not None and timed.keys() == cells.keys() and all(matches(cells[n], [timed[n]]) for n in timed):
+            return stored
+        bugs = list(stored.bugs())
+        return Times(self.key, [known(cells), *bugs], [1.0, *["wrong"] * len(bugs)])
 
-def winners_of(kernel: str) -> Iterator[tuple[Key, Mapping[str, Json]]]:
-    """The key and encoded config of every row for a kernel of this name, whatever its code, device or signature."""
-    for by_signature in rows_for(kernel):
-        for rows in by_signature.values():
-            working = [placed for placed in rows if worked(placed.row)]
-            for placed in sorted(working, key=lambda placed: placed.row.get("us") or math.inf):
-                yield placed.key, {name: value_of(placed.row, name, "config") for name in parameters_of(placed.row)}
+
+class KernelRows(dict[str, list[PlacedRow]]):
+    """One file's rows for one kernel, by signature."""
+
+    def working(self) -> Iterator[PlacedRow]:
+        """The rows of configs that worked, whatever their code or device. Of one signature, the fastest is first."""
+        for rows in self.values():
+            yield from sorted((each for each in rows if worked(each.row)), key=lambda p: p.row.get("us") or math.inf)
+
+    @functools.cached_property
+    def limits(self) -> dict[tuple[str, str, str], dict[str, Known]]:
+        """The configs that `--max-configs` kept, by id, for each code, device and compiler."""
+        limits: dict[tuple[str, str, str], dict[str, Known]] = {}
+        for placed in self.working():
+            if times_cell.is_limited(placed.row):
+                kept = limits.setdefault(placed.key.build, {})
+                kept |= {c.id: c for c, share in zip(placed.times.configs, placed.times.shares(), strict=True) if share}
+        return limits
+
+
+def working_rows(kernel: str) -> Iterator[PlacedRow]:
+    return (placed for rows in rows_for(kernel) for placed in rows.working())
+
+
+def limit_for(key: Key) -> dict[str, Known]:
+    """The only configs that the files want this kernel to launch, by id. Empty if they set no limit."""
+    return {id: config for rows in rows_for(key.kernel) for id, config in rows.limits.get(key.build, {}).items()}
 
 
 def worked(row: Row) -> bool:
@@ -45,8 +83,8 @@ def parameters_of(row: Row) -> list[str]:
     return row.get("parameters") or []
 
 
-def rows_for(kernel: str) -> list[dict[str, list[PlacedRow]]]:
-    return [_read(path, _version(path)).get(kernel, {}) for path in settings.tuned_files()]
+def rows_for(kernel: str) -> list[KernelRows]:
+    return [_read(path, _version(path)).get(kernel, KernelRows()) for path in settings.tuned_files()]
 
 
 def _version(path: Path) -> object:
@@ -56,7 +94,7 @@ def _version(path: Path) -> object:
 
 
 @functools.lru_cache(maxsize=256)
-def _read(path: Path, version: object) -> dict[str, dict[str, list[PlacedRow]]]:
+def _read(path: Path, version: object) -> dict[str, KernelRows]:
     """A file's rows, by kernel and then by signature. `version` is only a key for the cache."""
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would hang.
@@ -69,10 +107,10 @@ def _read(path: Path, version: object) -> dict[str, dict[str, list[PlacedRow]]]:
         warn_skipped(f"{path}, line {line}", reason)
     if (more := len(contents.unreadable) - _WARNINGS_A_FILE) > 0:
         log.warn(f"{path}: {more} more rows cannot be read, and are skipped ({settings.CONFIGS})")
-    rows: dict[str, dict[str, list[PlacedRow]]] = {}
+    rows: dict[str, KernelRows] = {}
     for line, row in contents.rows:
         placed = PlacedRow(f"{path}, line {line}", key_of(row), row)
-        rows.setdefault(placed.key.kernel, {}).setdefault(canonical(row["signature"]), []).append(placed)
+        rows.setdefault(placed.key.kernel, KernelRows()).setdefault(canonical(row["signature"]), []).append(placed)
     for by_signature in rows.values():  # A program may have saved a signature's numbers as text.
         for same in list(by_signature.values()):
             signature = {path: _as_numbers(value) for path, value in same[0].key.signature.items()}

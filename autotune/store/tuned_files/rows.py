@@ -24,7 +24,8 @@ COLUMNS = (
     *("format", "op", "kernel", *PLACE, "compiler", "revision", "config_id"),
     *("us", "tflops", "gbps", "error", "checked", "check", "code", "signature", "parameters"),
 )
-OWN_COLUMNS = frozenset({*COLUMNS, "metric", "status", "message", "terms", "shared_with"})
+TIMES = "trial.times"  # With a dot, so that no size or parameter in a released file has this name.
+OWN_COLUMNS = frozenset({*COLUMNS, TIMES, "metric", "status", "message", "terms", "shared_with"})
 
 _DEVICE = re.compile(r"(?P<model>.*) \((?P<arch>\S+), (?P<num_cu>\d+) CUs\)")  # As `profiler.device` names one.
 _POINT_ZERO = re.compile(r"(?<=\d)\.0(?=[]},])")

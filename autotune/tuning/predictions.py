@@ -1,0 +1,99 @@
+"""Ranks the configs for a call that has no winner, from what is stored for the kernel's other signatures."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from autotune.core.config import Config
+from autotune.core.times import Times, known
+from autotune.prediction.predictor import Predictor
+from autotune.store.tuned_files.index import limit_for, working_rows
+from autotune.tuning.request import Request
+from autotune.tuning.tuned_rows import neighbours_config
+
+
+def ranked_configs(request: Request) -> Iterator[Config]:
+    """The configs that a call may launch with no trial, the likely fastest first.
+
+    They are this signature's best, the predicted, and then `request.defaults`. Those that were wrong or crashed at this
+    signature are left out. Those that were at another, or were running when a tuning was cut off, come last.
+    """
+    cached, bugs = request.cached, _stored(request).bugs
+    unfinished = request.store.journal(request.key, "", is_ours=False).recovered
+    seen, suspects, last = {id for id, record in unfinished.records.items() if record.is_dangerous}, [], []
+    for config in _within_limit_first(request):
+        if config.id in seen or cached.is_known_bad(config):
+            continue
+        seen.add(config.id)
+        if config is not cached.best and bugs and known(config.encoded).id in bugs:
+            last.append(config)
+        elif config is not cached.best and config.id in unfinished.suspects:
+            suspects.append(config)
+        else:
+            yield config
+    yield from suspects + last
+
+
+def opening(request: Request) -> Iterator[Config]:
+    """The predicted configs, for a search to start with. It checks them, so they may come from any signature."""
+    stored = _stored(request)
+    ranked = (config for config in stored.predictor(None).ranked(request.signature) if config.id not in stored.bugs)
+    yield from (found for config in ranked if (found := neighbours_config(config.encoded, request)) is not None)
+
+
+def _within_limit_first(request: Request) -> Iterator[Config]:
+    if limit := limit_for(request.key):
+        yield from (config for config in _borrowed(request) if known(config.encoded).id in limit)
+    yield from _borrowed(request)
+    yield from request.defaults
+
+
+def _borrowed(request: Request) -> Iterator[Config]:
+    if (best := request.cached.best) is not None:
+        yield best
+    own = Times.of(request.cached.entry).winner if request.cached.entry else None  # Another timer may have chosen it.
+    part = request.fixed_part(request.key) if request.spec.settings.has_baseline else None
+    for config in itertools.chain([own] if own else [], _stored(request).predictor(part).ranked(request.signature)):
+        if (found := neighbours_config(config.encoded, request)) is not None:
+            yield found
+
+
+class _Stored:
+    """The times of a kernel's signatures on one device, and the predictors that are fitted to them."""
+
+    def __init__(self, request: Request) -> None:
+        key = request.key
+        rows = () if request.policy.is_supervised else working_rows(key.kernel)
+        entries = request.store.neighbours(key)
+        own = [request.cached.entry] if request.cached.entry else []  # The next request is for another signature.
+        from_files = (placed.times for placed in rows if placed.key.code == key.code)
+        tuned: dict[str, Times] = {}
+        self.bugs: set[str] = set()  # On any device, since a config that is wrong on one is likely wrong on all.
+        for times in itertools.chain(from_files, map(Times.of, itertools.chain(entries, own))):
+            self.bugs.update(config.id for config in times.bugs())
+            if times.winner and times.key.build == key.build:
+                # A released file has only the winner of an entry that may still be in the cache.
+                first = tuned.setdefault(times.key.id, times)
+                if len(first.configs) == 1 and first.winner == times.winner:
+                    tuned[times.key.id] = times
+        self._groups: dict[str | None, list[Times]] = defaultdict(list, {None: list(tuned.values())})
+        for times in tuned.values() if request.spec.settings.has_baseline else ():
+            self._groups[request.fixed_part(times.key)].append(times)
+        self._predictors: dict[str | None, Predictor] = {}
+        self._earlier = request.winners.predictors
+
+    def predictor(self, fixed_part: str | None) -> Predictor:
+        """The predictor over the winners of the signatures with this fixed part; with None, over everything."""
+        if fixed_part not in self._groups:
+            return Predictor([])
+        if fixed_part not in self._predictors:
+            tuned, predictor = self._groups[fixed_part], self._earlier.get(fixed_part)
+            if predictor is None or not predictor.is_fitted_to(tuned):
+                predictor = self._earlier[fixed_part] = Predictor(tuned, winners_only=fixed_part is not None)
+            self._predictors[fixed_part] = predictor
+        return self._predictors[fixed_part]
+
+
+def _stored(request: Request) -> _Stored:
+    name = _Stored, request.key.build, request.spec.options.is_exact, request.policy.is_supervised
+    return request.winners.derived(name, lambda: _Stored(request))
