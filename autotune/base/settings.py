@@ -10,6 +10,8 @@ CONFIGS = "AUTOTUNE_CONFIGS"
 MODE = "AUTOTUNE_MODE"
 ISOLATE = "AUTOTUNE_ISOLATE"
 EXACT = "AUTOTUNE_EXACT"
+RECORD = "AUTOTUNE_RECORD"
+RECORD_MIB = "AUTOTUNE_RECORD_MIB"
 
 _YES, _NO = ("1", "true", "on", "yes", "y"), ("", "0", "false", "off", "no", "n")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
@@ -26,6 +28,18 @@ def cache_dir() -> Path:
 def tuned_files() -> list[Path]:
     names = (name.strip() for name in os.environ.get(CONFIGS, "").split(os.pathsep))
     return [Path(os.path.abspath(os.path.expanduser(name))) for name in dict.fromkeys(names) if name]
+
+
+def recording() -> Path | None:
+    chosen = os.environ.get(RECORD, "").strip()
+    return Path(os.path.abspath(os.path.expanduser(chosen))) if chosen else None
+
+
+def recording_limit() -> int:
+    """In bytes."""
+    if not (mib := os.environ.get(RECORD_MIB, "").strip() or "2048").isdecimal():
+        raise ValueError(f"{RECORD_MIB} is a whole number of MiB; got {mib!r}")
+    return int(mib) << 20
 
 
 def mode() -> str:

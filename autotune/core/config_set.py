@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from autotune.core.call import Call, Callback
@@ -169,6 +169,10 @@ class ConfigView:
         """Cartesian products of encoded values that together contain every allowed config."""
         raise NotImplementedError
 
+    def axes(self) -> list[Mapping[str, Sequence[Any]]]:
+        """As `parts`, with the values themselves."""
+        return [{name: [value] for name, value in config.items()} for config in self]
+
     def verdicts(self) -> list[bytearray | None]:
         """For each of `parts`, if known, a byte for each point in order. `REJECTED` marks a point to pass over."""
         return []
@@ -249,6 +253,9 @@ class _Filtered(ConfigView):
 
     def verdicts(self) -> list[bytearray | None]:
         return [part.verdicts for part in self._parts]
+
+    def axes(self) -> list[Mapping[str, Sequence[Any]]]:
+        return [product.axes for product in self._products]
 
     def parts(self) -> list[dict[str, list[Json]]]:
         return [product.encoded for product in self._products]

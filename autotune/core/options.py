@@ -157,14 +157,14 @@ def bucket_from(name: str, rule: object) -> Bucket:
     if callable(rule):
         return rule
     if isinstance(rule, str) and rule == "pow2":
-        return _on_numbers(name, next_power_of_two)
+        return _on_numbers(name, next_power_of_two, rule)
     edges = list(rule) if isinstance(rule, Iterable) and not isinstance(rule, str) else []
     if not edges or not all(isinstance(edge, numbers.Real) for edge in edges):
         raise ValueError(f'buckets[{name!r}] must be "pow2", a list of edges or a function; got {rule!r}')
     if any(low >= high for low, high in itertools.pairwise(edges)):
         raise ValueError(f"the edges in buckets[{name!r}] must be in ascending order; got {edges}")
     labels = [*edges, f">{edges[-1]}"]
-    return _on_numbers(name, lambda value: labels[bisect.bisect_left(edges, value)])
+    return _on_numbers(name, lambda value: labels[bisect.bisect_left(edges, value)], edges)
 
 
 def next_power_of_two(value: float) -> int:
@@ -173,7 +173,7 @@ def next_power_of_two(value: float) -> int:
     return 1 << (math.ceil(value) - 1).bit_length()
 
 
-def _on_numbers(name: str, label: Bucket) -> Bucket:
+def _on_numbers(name: str, label: Bucket, rule: object) -> Bucket:
     def bucket(value: Any) -> Any:
         if type(value) is int or isinstance(value, numbers.Real):
             return label(value)
@@ -183,4 +183,5 @@ def _on_numbers(name: str, label: Bucket) -> Bucket:
             return None
         raise TypeError(f"buckets[{name!r}] needs a number or a tensor, and {name} is {value!r}; give a function")
 
+    vars(bucket)["rule"] = rule  # A recording stores this.
     return bucket

@@ -97,6 +97,12 @@ class Space:
         callback = Callback("where", allowed)
         return _joined(Product(product.axes, (*product.filters, callback)) for product in self.products)
 
+    @staticmethod
+    def _of(products: Iterable[tuple[Mapping[str, Iterable[Any]], Iterable[Callable[..., object]]]]) -> Space:
+        """The space of these axes and filters, as a recording stores them."""
+        spaces = (functools.reduce(Space.where, filters, Space(**axes)) for axes, filters in products)
+        return _joined(product for space in spaces for product in space.products)
+
     def _completed(self, values: Mapping[str, Any]) -> Space:
         """This space, with these values for the parameters that it does not set."""
         fixed = {name: (value,) for name, value in values.items()}

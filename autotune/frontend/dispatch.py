@@ -21,6 +21,7 @@ from typing import Any
 
 from autotune.base.bounded import remember
 from autotune.core.codegen import CodeBuilder, GuardExprs, Handler, unpack
+from autotune.recording import layout
 from profiler.untraced import untraced
 
 _VARIED_AFTER = 16
@@ -35,6 +36,7 @@ class _Form:
     key_of: Callable[[Any, tuple[Any, ...], dict[str, Any]], Hashable]
     guards: Collection[str]
     misses: int
+    is_recorded: bool
 
 
 class Dispatcher:
@@ -71,18 +73,19 @@ class Dispatcher:
         kwargs: dict[str, Any],
         handler_for: HandlerFactory,
         key_id: str | None = None,
+        is_recorded: bool = False,
     ) -> None:
-        """Add a handler for the calls whose guards equal this call's."""
+        """Add a handler for the calls whose guards equal this call's. If it `is_recorded`, for its very repeats."""
         form = self._forms.get(label := _label(args, kwargs))
-        if form is None or form.misses == _VARIED_AFTER:
-            form = self._generate(args, kwargs, misses=form.misses if form else 0)
+        if form is None or form.misses == _VARIED_AFTER or form.is_recorded != is_recorded:
+            form = self._generate(args, kwargs, form.misses if form else 0, is_recorded)
             remember(self._forms, label, form)
         form.misses += 1
         handler = handler_for(form.guards)
         try:
             remember(self._key_ids, key := form.key_of(grid, args, kwargs), key_id)
             remember(self.table, key, handler)
-        except TypeError:  # An unhashable value: such calls keep going to `miss`.
+        except (TypeError, RuntimeError):  # An unhashable value, or no strides: such calls keep going to `miss`.
             return
         self.entry, self.spread = form.entry, form.spread
 
@@ -101,10 +104,12 @@ class Dispatcher:
     def _route_spread(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.entry(grid, args, kwargs)
 
-    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], misses: int) -> _Form:
-        code = CodeBuilder(varied=misses >= _VARIED_AFTER)
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any], misses: int, is_recorded: bool) -> _Form:
+        code = CodeBuilder(varied=misses >= _VARIED_AFTER and not is_recorded)
         slots, lines = unpack(args, kwargs, self.name_at)
         guards = dict.fromkeys([code.constant(next(self._form_numbers)), *self._guards(slots, code)])
+        if is_recorded:
+            guards = layout.with_guards(guards, slots, code)
         key = f"({', '.join(guards)},)"
         key_of = code.function("grid, args, kwargs", [*lines, f"return {key}"])
         fits = [f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs"]
@@ -116,7 +121,7 @@ class Dispatcher:
         entry, spread = (
             untraced(code.function(each, body)) for each in ("grid, args, kwargs", "grid, /, *args, **kwargs")
         )
-        return _Form(entry, spread, key_of, guards, misses)
+        return _Form(entry, spread, key_of, guards, misses, is_recorded)
 
 
 def _label(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

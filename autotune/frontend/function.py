@@ -22,6 +22,7 @@ from autotune.core.signature import hashable
 from autotune.core.toolchains import Reduction
 from autotune.frontend.dispatch import Dispatcher
 from autotune.frontend.kernel import TunedKernel, validate
+from autotune.recording.recorder import timing
 from autotune.runners.compile_pool import build_all
 from autotune.runners.locks import storage_lock
 from autotune.tuning.policy import Policy, default_policy
@@ -102,11 +103,13 @@ class TunedFunction(PythonKernel):
     def _call_cold(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, policy = self._call(args, kwargs), default_policy()
         with storage_lock(call):
+            noted = self._note(call, policy)
             selection, compiled = self.tuner.resolve(call, policy)
             self._publish(selection, compiled, call)
             handler = self._handler(selection.config, compiled, self._call)
-            self._warm(self._dispatcher, call, selection, policy, lambda guards: handler)
-            return handler(None, args, kwargs)
+            self._warm(self._dispatcher, call, selection, policy, lambda guards: handler, noted)
+            with timing(noted, call):
+                return handler(None, args, kwargs)
 
 
 class TunedFactory(PythonKernel):
@@ -164,6 +167,9 @@ class TunedCallable:
             self._kernel.tuner.config_set.read(config), call_of_callable(self._factory, (), {})
         ).kernel
 
+    def __recipe__(self) -> tuple[Any, ...]:
+        return self._kernel, self._factory.args, dict(self._factory.kwargs)
+
     def __reduce_for_worker__(self) -> Reduction:
         return _call_factory, (self._kernel, self._factory)
 
@@ -171,14 +177,16 @@ class TunedCallable:
         kernel, policy = self._kernel, default_policy()
         call = self._call(args, kwargs, policy)
         with storage_lock(call):
+            noted = kernel._note(call, policy)
             selection, compiled = kernel.tuner.resolve(call, policy)
             self._keep(selection, compiled, call)
             if isinstance(kernel._backend.device(call), Gpu):
                 kernel._launched_on_gpu.add(compiled)
             bind = functools.partial(call_of_callable, self._factory, names=compiled.parameter_names)
             handler = kernel._handler(selection.config, compiled, bind)
-            kernel._warm(self._dispatcher, call, selection, policy, lambda guards: handler)
-            return handler(None, args, kwargs)
+            kernel._warm(self._dispatcher, call, selection, policy, lambda guards: handler, noted)
+            with timing(noted, call):
+                return handler(None, args, kwargs)
 
     def _keep(self, selection: Selection, compiled: Compiled, call: Call) -> None:
         self._kept[self._kernel._backend.device(call), selection.config.id] = compiled

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from autotune.backends.triton import interception
 from autotune.base.bounded import remember
 from autotune.base.errors import require_known
 from autotune.core.call import Call, Parameters, call_of_callable
@@ -17,6 +18,9 @@ from autotune.core.results import Report, TuningError
 from autotune.core.signature import KeyBuilder, hashable
 from autotune.core.toolchains import Reduction
 from autotune.frontend.dispatch import Dispatcher, HandlerFactory
+from autotune.recording import recorder
+from autotune.recording.recorder import InTrial, Noted
+from autotune.runners.checks.inputs import is_time_to_look
 from autotune.runners.timers import schedule_of
 from autotune.tuning.policy import Policy
 from autotune.tuning.request import KernelSpec
@@ -101,24 +105,47 @@ class TunedKernel:
     def _withdraw_winners(self) -> None:
         self.cache.clear()
 
+    def __recipe__(self) -> tuple[Any, ...]:
+        """What a recording needs to make this kernel again: how, from what, and with which configs."""
+        return "decorated", self, self.tuner.config_set.declared
+
+    def __decoration__(self) -> tuple[Any, ...]:
+        """What was decorated, and how."""
+        declared, is_factory = self.tuner.config_set.declared, self._backend.kind == "factory"
+        return self._backend.fn, declared, self._options, is_factory, getattr(self, "_follows_triton", False)
+
+    def _note(self, call: Call, policy: Policy) -> Noted | InTrial | None:
+        return recorder.note(self, call, policy, interception.patched[0])
+
     @unobserved()
     def _warm(
-        self, table: Dispatcher, call: Call, selection: Selection, policy: Policy, handler_for: HandlerFactory
+        self,
+        table: Dispatcher,
+        call: Call,
+        selection: Selection,
+        policy: Policy,
+        handler_for: HandlerFactory,
+        noted: Noted | InTrial | None,
     ) -> None:
         """Send later calls like this one straight to a handler."""
 
-        def watched(guards: Collection[str]) -> Handler:
-            return self._watching(handler_for(guards), table, selection.recheck_on)
+        def make_call(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+            if factory is not None:
+                return call_of_callable(factory, args, kwargs, [table.name_at(at) for at in range(len(args))])
+            named = self._parameters.bind(args, kwargs, self.tuner.config_set.names, whole=False)
+            return Call(args, kwargs, named, grid, launch={"grid": grid, "warmup": False} if grid else {})
 
-        factory = watched if selection.recheck_on else handler_for
-        add = functools.partial(table.remember, call.grid, call.args, dict(call.kwargs), factory, selection.key_id)
+        def wrapped(guards: Collection[str]) -> Handler:
+            handler = handler_for(guards)
+            handler = noted.counting(handler, make_call, table.miss) if noted else handler
+            return self._watching(handler, table, selection.recheck_on) if selection.recheck_on else handler
+
+        factory, arguments = call.factory, (call.grid, call.args, dict(call.kwargs))
+        add = functools.partial(table.remember, *arguments, wrapped, selection.key_id, bool(noted))
         self.tuner.winners.warm(table, selection, policy, add)
 
     def _watching(self, handler: Handler, table: Dispatcher, placeholders: Sequence[str]) -> Handler:
-        """A handler for an unchecked winner, which takes the cold path when a placeholder argument gets real data.
-
-        Looking waits for the device, so after the first calls it looks only eight times as their number doubles.
-        """
+        """A handler for an unchecked winner, which takes the cold path when a placeholder argument gets real data."""
         calls = itertools.count(1)
 
         @unobserved()
@@ -127,8 +154,7 @@ class TunedKernel:
             return self.tuner.spec.can_recheck(Call(args, kwargs, named, grid), placeholders)
 
         def watch(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            number = next(calls)
-            is_due = 16 * (number & -number) > number and can_recheck(grid, args, kwargs)
+            is_due = is_time_to_look(next(calls)) and can_recheck(grid, args, kwargs)
             return (table.miss if is_due else handler)(grid, args, kwargs)
 
         return watch

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from autotune.core.codegen import Handler
 
 ADOPTED = "_autotune"  # The attribute in which such an object keeps our kernel.
+patched = [""]  # What `patch_triton` now covers: "", "autotuners" or "all".
 
 # True while a backend launches a config. Such a launch must reach Triton, and not be tuned again.
 is_own_launch: ContextVar[bool] = ContextVar("is_own_launch", default=False)

@@ -20,6 +20,9 @@ class AdoptedKernel(hooks.Adopted, SteeredKernel):
         super().__init__(TritonBackend(host.fn), host.configs, options_of(host, defaults), host)
         self._watch_attributes()
 
+    def __recipe__(self) -> tuple[Any, ...]:
+        return "adopted", self._host, self.tuner.config_set.declared
+
     def _changed_configs(self) -> Any:
         is_changed = self._host.configs != self._as_shown or self.tuner.config_set.is_outdated
         return list(self._host.configs) if is_changed else None

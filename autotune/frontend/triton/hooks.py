@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from autotune.backends.triton.interception import ADOPTED, is_own_launch, passes_on
+from autotune.backends.triton.interception import ADOPTED, is_own_launch, passes_on, patched
 from autotune.base import forks, log, tally
 from autotune.base.import_hooks import when_imported
 
@@ -118,6 +118,7 @@ def _change(change: Callable[[Hooks], None], hooks: Hooks) -> None:
         change(hooks)
         _adopt_autotuner[:] = [each.adopt_autotuner for each in _active if each.adopt_autotuner]
         _adopt_jit[:] = [each.adopt_jit for each in _active if each.adopt_jit]
+        patched[0] = "all" if _adopt_jit else "autotuners" if _adopt_autotuner else ""
         if _active:
             _installed.callback(when_imported("triton", _hook_triton))
 

@@ -20,6 +20,7 @@ from autotune.core.protocols import Compiled
 from autotune.core.results import Report, TuningError
 from autotune.frontend.dispatch import Dispatcher
 from autotune.frontend.kernel import TunedKernel
+from autotune.recording.recorder import timing
 from autotune.runners import locks
 from autotune.runners.locks import storage_lock
 from autotune.tuning.policy import Policy, default_policy
@@ -105,10 +106,12 @@ class TritonKernel(TunedKernel):
     def _launch_cold(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, policy = self._call(grid, args, kwargs), default_policy()
         with storage_lock(call):
+            noted = self._note(call, policy)
             selection, compiled = self._resolve(call, policy)
             config, shown = selection.config, self._announce(selection, compiled, call)
             first, public = self._first_lines(call, shown), self._staged(config, self._backend.launch)
-            kernel = public(grid, args, kwargs)
+            with timing(noted, call):
+                kernel = public(grid, args, kwargs)
 
         def warm(guards: Collection[str]) -> Handler:
             if self._is_fused and config.pre_hook is None:
@@ -116,7 +119,7 @@ class TritonKernel(TunedKernel):
                 return fast_launch.direct_launch(jit, kernel, (args, kwargs), config, deferred, guards, first)
             return _after(first, self._staged(config, None) if self._is_direct else public)
 
-        self._warm(self._dispatcher, call, selection, policy, warm)
+        self._warm(self._dispatcher, call, selection, policy, warm, noted)
         return kernel
 
     def _first_lines(self, call: Call, shown: Any) -> Lines:

@@ -37,7 +37,8 @@ class _CheckedSizes(CallSiteKeys):
 
     def signature(self, call: Call) -> dict[str, Json]:
         rule, numbers = _grid_of(call.grid, self.is_bucketed)
-        return super().signature(call) | {"launch.grid": [fingerprint(rule).digest if rule else "fixed", *numbers]}
+        grid = getattr(call.grid, "recorded_as", None) or [fingerprint(rule).digest if rule else "fixed", *numbers]
+        return super().signature(call) | {"launch.grid": grid}
 
     def guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:
         yield from super().guards(slots, code)
@@ -61,6 +62,10 @@ class OverridingKernel(CallSiteKernel):
         # The call arrives with their values. They are computed again for each config, which they may depend on.
         others = {name: heuristic for name, heuristic in heuristics.items() if name not in tuned}
         super().__init__(_backend_under(others, jit), configs, options)
+
+    def __recipe__(self) -> tuple[Any, ...]:
+        target = self._backend.fn if self._host is self else self._host
+        return "override", target, self.tuner.config_set.declared, self._options
 
     def _config_set(self, declared: Any) -> ConfigSet:
         config_set = CallSiteConfigs(declared, self._baseline_of, lambda baseline: declared)

@@ -94,6 +94,9 @@ class PlainKernel(hooks.Adopted, CallSiteKernel):
         points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
         super().__init__(backend, points, options, jit)
 
+    def __recipe__(self) -> tuple[Any, ...]:
+        return "plain", self._host, None
+
     def _config_set(self, declared: Any) -> ConfigSet:
         return CallSiteConfigs(declared, self._baseline_of, self._rivals)
 

@@ -172,6 +172,11 @@ def is_placeholder(value: Any) -> bool:
     return all(map(_holds_placeholder, memory_of(value)))
 
 
+def is_time_to_look(call_number: int) -> bool:
+    """Looking at a tensor waits for the device. So it is done on the first 16 calls, and then 8 times a doubling."""
+    return 16 * (call_number & -call_number) > call_number
+
+
 def _holds_placeholder(tensor: torch.Tensor) -> bool:
     if is_constant(tensor):
         return tensor.is_floating_point() or float(tensor[(0,) * tensor.ndim].item()) <= 0
