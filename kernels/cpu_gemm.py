@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,18 @@ def cpu_gemm(M: int, N: int, K: int, *, MR: int, NV: int, KC: int, NC: int) -> C
         return c
 
     return gemm
+
+
+def _full_signature(signature: Mapping[str, Any]) -> dict[str, Any]:
+    """The signature of the call `(a, b, c)`, which the op tunes. Its winner serves a call with no `c`, or keywords."""
+    M, N, K = (signature[name] for name in "MNK")
+    full = {path: fact for path, fact in signature.items() if not path.endswith((".dtype", ".shape"))}
+    for position, shape in enumerate([[M, K], [K, N], [M, N]]):
+        full |= {f"arg{position}.dtype": "float32", f"arg{position}.shape": shape}
+    return full
+
+
+cpu_gemm.fn.__full_signature__ = _full_signature
 
 
 def require_compiler() -> None:

@@ -54,6 +54,19 @@ def cache_entry(request: Request) -> Selection | None:
     return selection
 
 
+def full_form(request: Request) -> Selection | None:
+    """The stored winner of this call with all its arguments, if the kernel has a `__full_signature__` to give that.
+
+    It comes after the call's own stored winner, which an earlier release may have tuned.
+    """
+    complete = getattr(request.spec.backend.fn, "__full_signature__", None)
+    if complete is None or request.policy.is_supervised:  # A batch worker needs a row for the call's own signature.
+        return None
+    full = dataclasses.replace(request, signature=complete(request.signature))
+    selection = tuned_files(full) or cache_entry(full)
+    return selection and dataclasses.replace(selection, key_id=request.key.id, entry=None)
+
+
 def own_trial(request: Request) -> Selection | None:
     """For a function that calls itself while it is being tuned: the config under trial."""
     launcher = tunings_under_way.get().get(request.key.id) if tunings_under_way.get() else None
@@ -124,6 +137,7 @@ SOURCES: tuple[Callable[[Request], Selection | None], ...] = (
     own_trial,
     tuned_files,
     cache_entry,
+    full_form,
     only_allowed,
     left_alone,
     mode_strict,
