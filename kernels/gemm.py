@@ -1,4 +1,4 @@
-"""A Triton GEMM for float16, bfloat16 and float32, with any strides."""
+"""A Triton GEMM for float16, bfloat16 and float32, with any strides, for one pair of matrices or a batch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,19 @@ from autotune import Space, autotune
 from autotune.batch import Column, Op
 
 from .compiler import tl, triton
-from .operands import DTYPE, DTYPES, TRITON_DEVICES, itemsize, randn, require_matrices, space_for_this_gpu
+from .operands import (
+    DTYPE,
+    DTYPES,
+    TRITON_DEVICES,
+    in_layout,
+    itemsize,
+    product_shape,
+    randn,
+    require_alike,
+    require_matrices,
+    space_for_this_gpu,
+)
+from .tiles import batch_arguments, multiply_tile, place_tile
 
 
 def _tile_suits(BLOCK_M: int, BLOCK_N: int, M: int, N: int) -> bool:
@@ -93,6 +105,64 @@ def gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> t
     return out
 
 
+# A kernel of its own, since any change to `gemm_kernel` would make its stored winners stale.
+@autotune(
+    SPACE,
+    key=["B", "M", "N", "K", "A_ROW_MAJOR", "B_ROW_MAJOR"],
+    buckets={"B": "pow2", "M": "pow2"},
+    reference=reference,
+)
+@triton.jit
+def batched_gemm_kernel(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor,
+    B: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    stride_ab: tl.tensor, stride_am: tl.tensor, stride_ak: tl.tensor,
+    stride_bb: tl.tensor, stride_bk: tl.tensor, stride_bn: tl.tensor,
+    stride_cb: tl.tensor, stride_cm: tl.tensor, stride_cn: tl.tensor,
+    A_ROW_MAJOR: tl.constexpr, B_ROW_MAJOR: tl.constexpr, WIDE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
+) -> None:  # fmt: skip
+    batch, rows, columns = place_tile(M, N, WIDE, BLOCK_M, BLOCK_N, GROUP_M)
+    a_rows, b_columns = a + batch * stride_ab + rows * stride_am, b + batch * stride_bb + columns * stride_bn
+    total = multiply_tile(a_rows, b_columns, rows < M, columns < N, K, stride_ak, stride_bk, WIDE, BLOCK_K)
+    tl.store(c + batch * stride_cb + rows * stride_cm + columns * stride_cn, total, (rows < M) & (columns < N))
+
+
+def batched_gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """`gemm` of each pair of matrices, for shapes (B, M, K) and (B, K, N). A batch of one gets `gemm`'s winner."""
+    shape = product_shape(a, b, ranks=(3,))
+    out = a.new_empty(shape) if out is None else out
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, and the product has {shape}")
+    require_alike(DTYPES, a=a, b=b, out=out)
+    if not a.numel() or not b.numel():
+        out.zero_()
+    elif len(a) == 1:
+        gemm(a[0], b[0], out[0])
+    else:
+        grid, arguments = batch_arguments(a, b, out)
+        batched_gemm_kernel[grid](a, b, out, *arguments)
+    return out
+
+
+class _Batches(Op):
+    """The shapes of the GEMM op whose `B` is over 1."""
+
+    kernels = (batched_gemm_kernel,)
+
+    def run(self, shape: Any, device: str) -> None:
+        def matrices(rows: int, columns: int, layout: str) -> torch.Tensor:
+            return in_layout(randn(shape.B, rows * columns, dtype=shape.dtype, device=device), rows, columns, layout)
+
+        batched_gemm(matrices(shape.M, shape.K, shape.layout[0]), matrices(shape.K, shape.N, shape.layout[1]))
+
+    def flops(self, shape: Any, launch: Any) -> Any:
+        return shape.B * Gemm().flops(shape, launch)
+
+    def bytes(self, shape: Any, launch: Any) -> Any:
+        return shape.B * Gemm().bytes(shape, launch)
+
+
 class Gemm(Op):
     """The GEMM op. In `layout`, `a` and `b` are row-major (n) or transposed (t), as a linear layer's weight is."""
 
@@ -101,6 +171,8 @@ class Gemm(Op):
     order = ("N", "M", "K")
     kernels = (gemm_kernel,)
     devices = TRITON_DEVICES
+    batch_op = _Batches()
+    column_hints = {"q_dtype_w": "q_dtype_w is for int8 and fp8, which the op scaled_gemm tunes"}  # noqa: RUF012
 
     def run(self, shape: Any, device: str) -> None:
         def matrix(rows: int, columns: int, layout: str) -> torch.Tensor:

@@ -30,6 +30,19 @@ def randn(*sizes: int, dtype: str, device: str) -> torch.Tensor:
     return torch.randn(sizes, dtype=getattr(torch, dtype), device=device)
 
 
+def in_layout(values: torch.Tensor, rows: int, columns: int, layout: str) -> torch.Tensor:
+    """Each row of `values` as a row-major (n) or a transposed (t) matrix."""
+    return values.view(-1, rows, columns) if layout == "n" else values.view(-1, columns, rows).mT
+
+
+def product_shape(a: torch.Tensor, b: torch.Tensor, ranks: Sequence[int]) -> tuple[int, ...]:
+    """The shape of `a @ b`, for operands that have one of these numbers of dimensions, and the same batch size."""
+    if a.ndim not in ranks or b.ndim != a.ndim or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        expected = " or ".join({2: "(M, K) by (K, N)", 3: "(B, M, K) by (B, K, N)"}[rank] for rank in ranks)
+        raise ValueError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}; expected {expected}")
+    return *a.shape[:-1], b.shape[-1]
+
+
 def itemsize(dtype: str) -> int:
     return int(getattr(torch, dtype).itemsize)
 

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 Shape = tuple[Any, ...]  # A value for each of an op's columns.
 
 
+def _is_list_of(kind: Any, items: object) -> bool:
+    return isinstance(items, Sequence) and not isinstance(items, str) and all(isinstance(item, kind) for item in items)
+
+
 @dataclass(frozen=True)
 class Column:
     """A column of a shape file: whole numbers from `least` up, or one of `choices`. With no default it is required."""
@@ -37,6 +41,9 @@ class Column:
             raise ValueError(f"the default of {self.name}, {self.default!r}, is not a value that it can take")
 
 
+BATCH = Column("B", default=1)
+
+
 class Op:
     """A subclass sets `columns` and `kernels`, and defines `run`. A `shape` has an attribute for each column."""
 
@@ -46,9 +53,14 @@ class Op:
     order: Sequence[str] = ()  # The columns that rows are sorted by first. The others follow as declared.
     devices: Sequence[str] = ("cuda", "cpu")  # The first that a machine has is used.
     layouts: Mapping[str, Callable[..., Any]] = {}  # For `autotune export --format`.
+    column_hints: Mapping[str, str] = {}  # What to tell a user who gives one of these columns, which the op lacks.
+    # Adds the column `B`, and runs the shapes where it is over 1. The op's own rows stay current, which they would not
+    # if `run` or `kernels` changed. It is not inherited, since a subclass may run something else.
+    batch_op: Op | None = None
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
+        cls.batch_op = vars(cls).get("batch_op")
 
     def run(self, shape: Any, device: str) -> None:
         """Make inputs on `device`, and call the kernels once."""
@@ -67,11 +79,26 @@ class Op:
 
 
 def columns_of(op: Op) -> list[Column]:
-    return [column if isinstance(column, Column) else Column(column) for column in op.columns]
+    return [column if isinstance(column, Column) else Column(column) for column in _declared(op)]
 
 
 def names_of(op: Op) -> list[str]:
-    return [column if isinstance(column, str) else column.name for column in op.columns]
+    return [column if isinstance(column, str) else column.name for column in _declared(op)]
+
+
+def parts_of(op: Op) -> list[Op]:
+    """The ops that run this op's shapes: itself, and its `batch_op`."""
+    return [op, op.batch_op] if op.batch_op else [op]
+
+
+def part_for(op: Op, shape: Any) -> Op:
+    """The op whose `run`, `flops` and `bytes` apply to this shape."""
+    return op.batch_op if op.batch_op and shape.B > 1 else op
+
+
+def with_batch(op: Op, stored: Shape) -> Shape:
+    """A row's shape. A row that was written before the op had a `batch_op` is for a batch of one."""
+    return (*stored[:-1], 1) if op.batch_op and stored[-1] is None else stored
 
 
 @functools.lru_cache(maxsize=4096)
@@ -113,5 +140,5 @@ def kernels_of(op: Op) -> list[TunedKernel]:
     return found
 
 
-def _is_list_of(kind: Any, items: object) -> bool:
-    return isinstance(items, Sequence) and not isinstance(items, str) and all(isinstance(item, kind) for item in items)
+def _declared(op: Op) -> Sequence[Column | str]:
+    return (*op.columns, BATCH) if op.batch_op else op.columns

@@ -12,7 +12,7 @@ from typing import Any
 
 from autotune.base.errors import BadInput
 from autotune.batch.messages import DeviceGroup, KernelResult, RowVersion, version_of
-from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key
+from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key, with_batch
 from autotune.store.tuned_files import formats, updating
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
 
@@ -99,6 +99,7 @@ class Output:
 
     def _item(self, row: Row, line: int = 0) -> _Item:
         shapes = shapes_of(row, self._names) if row.get("op") == self._op.name else []
+        shapes = [with_batch(self._op, shape) for shape in shapes]
         if not all(map(self._is_shape, shapes)):
             shapes = []
         where = slot(row)

@@ -1,17 +1,32 @@
 """Reads a file of shapes. An ambiguous cell is an error, never a guess."""
 
+import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from autotune.base import log
-from autotune.base.errors import BadInput
+from autotune.base.errors import BadInput, suggestion
 from autotune.batch.loading import describe
-from autotune.batch.op import Column, Op, Shape, columns_of, kernels_of, named, names_of, plain, show, spellings
+from autotune.batch.op import (
+    Column,
+    Op,
+    Shape,
+    columns_of,
+    kernels_of,
+    named,
+    names_of,
+    parts_of,
+    plain,
+    show,
+    spellings,
+    with_batch,
+)
 from autotune.store.tuned_files import csv_reader, formats
 from autotune.store.tuned_files.csv_reader import Table
 from autotune.store.tuned_files.formats import to_cell
@@ -33,6 +48,14 @@ _SYNONYMS = {
 }
 
 Cells = tuple[int, Sequence[tuple[str, str]]]  # A line, and for each of the op's columns its heading and its cell.
+
+
+@dataclasses.dataclass(frozen=True)
+class ShapeFile:
+    """What a shape file holds."""
+
+    shapes: list[Shape]  # The distinct shapes, in the file's order.
+    defaults: list[str]  # Each default that a row took, as `dtype=float16`, or `dtype=float16 in 2 of 5 rows`.
 
 
 class _Header:
@@ -65,24 +88,54 @@ class _Header:
         return found[0] if found else None
 
 
-@csv_reader.long_cells
 def read_shapes(path: Path, op: Op) -> list[Shape]:
     """The distinct shapes, in the file's order."""
-    text, columns = csv_reader.decode(path, csv_reader.read_bytes(path)), columns_of(op)
+    return read_file(path, op).shapes
+
+
+@csv_reader.long_cells
+def read_file(path: Path, op: Op, settings: Iterable[tuple[str, str]] = ()) -> ShapeFile:
+    """`settings` has the heading and the cell of each `--set`, which gives a value that the rows lack."""
+    given = _given(op, settings)
+    columns = [dataclasses.replace(column, default=given.get(column.name, column.default)) for column in columns_of(op)]
+    text = csv_reader.decode(path, csv_reader.read_bytes(path))
     if formats.is_json(text):
-        return _shapes(path, op, _tuned_cells(path, text, op), ",")
+        return _shapes(path, op, given, _tuned_cells(path, text, op, columns), ",")
     # The header is that of a tuned file, or has the op's columns.
     table = csv_reader.find_table(path, text, lambda names: _lacks(columns, names) if formats.lacks(names) else [])
-    rows = _table_cells(table, op) if formats.lacks(table.header) else _tuned_cells(path, text, op)
-    return _shapes(path, op, rows, table.separator)
+    rows = _table_cells(table, op, columns) if formats.lacks(table.header) else _tuned_cells(path, text, op, columns)
+    return _shapes(path, op, given, rows, table.separator)
 
 
-def _shapes(path: Path, op: Op, rows: Iterator[Cells], separator: str) -> list[Shape]:
-    readers = [_reader(column, separator) for column in columns_of(op)]
+def _given(op: Op, settings: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """The values of `--set`, by column."""
+    given: dict[str, Any] = {}
+    for heading, cell in settings:
+        option = f"--set {heading}={cell}"
+        column = next((column for column in columns_of(op) if plain(heading) in spellings(column)), None)
+        if column is None:
+            hint = " ".join(_hints(op, [heading])) or suggestion(heading, names_of(op))
+            raise BadInput(f"{option}: {op.name} has no column {heading!r}. {hint}")
+        try:
+            value = _reader(column, ",")(cell)
+        except ValueError as error:
+            raise BadInput(f"{option}: {error}") from None
+        if given.setdefault(column.name, value) != value:
+            raise BadInput(f"{option}: {column.name} is already set to {given[column.name]}")
+    return given
+
+
+def _shapes(path: Path, op: Op, given: Mapping[str, Any], rows: Iterator[Cells], separator: str) -> ShapeFile:
+    columns = columns_of(op)
+    readers = [_reader(column, separator, given.get(column.name)) for column in columns]
     shapes: dict[Shape, None] = {}
+    empty: Counter[str] = Counter()
+    count = 0
     for line, cells in rows:
-        values = []
-        for read, (heading, cell) in zip(readers, cells, strict=True):
+        values, count = [], count + 1
+        for column, read, (heading, cell) in zip(columns, readers, cells, strict=True):
+            if not cell:
+                empty[column.name] += 1
             try:
                 values.append(read(cell))
             except ValueError as error:
@@ -94,11 +147,12 @@ def _shapes(path: Path, op: Op, rows: Iterator[Cells], separator: str) -> list[S
         except Exception as error:
             raise BadInput(f"{path}, line {line}: {op.name}.validate raised {describe(error)}") from None
         shapes[shape] = None
-    return list(shapes)
+    taken = [(column, empty[column.name]) for column in columns if empty[column.name] and column.name not in given]
+    defaults = [f"{c.name}={c.default}" + (f" in {n} of {count} rows" if n < count else "") for c, n in taken]
+    return ShapeFile(list(shapes), defaults)
 
 
-def _table_cells(table: Table, op: Op) -> Iterator[Cells]:
-    columns = columns_of(op)
+def _table_cells(table: Table, op: Op, columns: Sequence[Column]) -> Iterator[Cells]:
     table.refuse_rows_above(width=sum(column.default is None for column in columns))
     headers = [_Header(table.path, table.header_line, table.header, columns)]
     for line, cells in table.rows():
@@ -110,13 +164,19 @@ def _table_cells(table: Table, op: Op) -> Iterator[Cells]:
         names = ", ".join(name if name.isprintable() else ascii(name) for name in unknown)
         defaults = _defaults(columns, {name for header in headers for name in header.absent})
         taking = f". Their rows are tuned with {defaults}" if defaults else ""
-        log.warn(f"{table.path}: {op.name} does not know these columns, and ignores them: {names}{taking}")
+        warning = f"{table.path}: {op.name} does not know these columns, and ignores them: {names}{taking}"
+        log.warn(". ".join([warning, *_hints(op, unknown)]))
 
 
-def _tuned_cells(path: Path, text: str, op: Op) -> Iterator[Cells]:
-    contents, columns = formats.parse(path, text), columns_of(op)
+def _hints(op: Op, headings: Iterable[str]) -> list[str]:
+    present = set(map(plain, headings))
+    return [hint for heading, hint in op.column_hints.items() if plain(heading) in present]
+
+
+def _tuned_cells(path: Path, text: str, op: Op, columns: Sequence[Column]) -> Iterator[Cells]:
+    contents = formats.parse(path, text)
     contents.require_whole(path)
-    kernels = {kernel.tuner.spec.name for kernel in kernels_of(op)}
+    kernels = {kernel.tuner.spec.name for part in parts_of(op) for kernel in kernels_of(part)}
     ours = [(line, row) for line, row in contents.rows if row.get("op") == op.name]
     ours += [(line, row) for line, row in contents.rows if row.get("op") is None and str(row["kernel"]) in kernels]
     if contents.rows and not ours:
@@ -125,7 +185,7 @@ def _tuned_cells(path: Path, text: str, op: Op) -> Iterator[Cells]:
     for line, row in ours:
         for shape in shapes_of(row, names):
             values = dict(zip(names, shape, strict=True))
-            absent.update(name for name, value in values.items() if value is None)
+            absent.update(name for name, value in zip(names, with_batch(op, shape), strict=True) if value is None)
             yield line, [(name, value if isinstance(value, str) else to_cell(value)) for name, value in values.items()]
     if absent:  # An exported row has only what is in the signature.
         log.warn(f"{path}: some rows do not give the whole shape, and are tuned with {_defaults(columns, absent)}")
@@ -155,11 +215,19 @@ def _without_remark(cells: Sequence[str], exempt: Collection[int]) -> list[str]:
     return list(cells)
 
 
-def _reader(column: Column, separator: str) -> Callable[[str], Any]:
+def _reader(column: Column, separator: str, given: Any = None) -> Callable[[str], Any]:
+    """Reads a column's cells. A value that is `given` fills the empty cells, and the others must agree with it."""
     choices = {_meaning(str(choice)): choice for choice in column.choices}
 
     @functools.lru_cache(maxsize=4096)
     def read(cell: str) -> Any:
+        if given is None:
+            return parse(cell)
+        if cell and parse(cell) != given:
+            raise ValueError(f"the file has {cell}, and --set has {given}; --set only gives what the file lacks")
+        return given
+
+    def parse(cell: str) -> Any:
         if not cell:
             if column.default is None:
                 raise ValueError("the cell is empty")

@@ -14,7 +14,7 @@ import torch
 from autotune.base.errors import BadInput, first_line
 from autotune.batch.loading import describe
 from autotune.batch.messages import DeviceGroup, KernelResult, Lost, Outcome, Plan, version_of
-from autotune.batch.op import Op, Shape, kernels_of, named
+from autotune.batch.op import Op, Shape, kernels_of, named, part_for, parts_of
 from autotune.core.call import Call
 from autotune.core.entry import Key, Record
 from autotune.core.fingerprint import Json, digest, fingerprint
@@ -92,8 +92,8 @@ class ShapeTuner:
         lock_file = _device_lock_file(device)
         self.changes = {"isolate": True, "workers": threads, "device_lock_file": lock_file, **plan.changes}
         with supervising(**self.changes):
-            specs = [kernel.tuner.spec.under(default_policy()) for kernel in kernels_of(self._op)]
-        kernels = [_Kernel(spec, device, self._op) for spec in specs]
+            specs = [(k.tuner.spec.under(default_policy()), op) for op in parts_of(self._op) for k in kernels_of(op)]
+        kernels = [_Kernel(spec, device, op) for spec, op in specs]
         self._kernels = {(kernel.key.kernel, kernel.key.code): kernel for kernel in kernels}
 
     @property
@@ -105,11 +105,11 @@ class ShapeTuner:
     def tune(self, values: Shape, resolutions: list[Resolution]) -> Outcome:
         shape, failure = named(self._op, values), None
         resolutions.clear()
-        for kernel in kernels_of(self._op):
+        for kernel in kernels_of(op := part_for(self._op, shape)):
             kernel.cache.clear()  # A warm call would not report its resolution.
         torch.manual_seed(0)
         try:
-            self._op.run(shape, self._device)
+            op.run(shape, self._device)
             device_at(self._device).synchronize()
         except (Exception, SystemExit) as error:
             failure = str(error) if isinstance(error, TuningError) else describe(error)
@@ -133,7 +133,8 @@ class ShapeTuner:
         kernel, measured = self._kernels[key.kernel, key.code], report.source == "tuned"
         # A time from the cache may be that of another shape with this signature, and would give a false rate.
         is_exact = measured or (not kernel.has_buckets and _sizes(vars(shape)) <= _sizes(key.signature))
-        flops, size = (self._op.flops(shape, key), self._op.bytes(shape, key)) if is_exact else (None, None)
+        op = part_for(self._op, shape)
+        flops, size = (op.flops(shape, key), op.bytes(shape, key)) if is_exact else (None, None)
 
         def row(record: Record, **more: Json) -> Row:
             rates = {"tflops": _rate(flops, record, 1e6), "gbps": _rate(size, record, 1e3)}

@@ -18,6 +18,7 @@ from autotune.base.errors import BadInput
 if TYPE_CHECKING:
     from autotune.batch.driver import Summary
     from autotune.batch.messages import Plan, Pool
+    from autotune.batch.op import Op, Shape
 
 _MOST_LOAD = 64
 
@@ -26,9 +27,11 @@ def add_to(commands: Any) -> None:
     summary = "tune every shape in a file, and keep the winners in a tuned file"
     parser = commands.add_parser("run", help=summary, description=summary)
     add = parser.add_argument
-    add("op", metavar="OP", help="gemm, conv2d, fused_moe, rmsnorm, cpu_gemm, module:Class or file.py:Class")
+    bundled = "gemm, scaled_gemm, conv2d, fused_moe, rmsnorm, cpu_gemm"
+    add("op", metavar="OP", help=f"{bundled}, module:Class or file.py:Class")
     add("-i", "--input", type=Path, required=True, metavar="SHAPES", help="a table of shapes, or a tuned file")
     add("-o", "--output", type=Path, metavar="TUNED", help="a .csv, .tsv or .json file; what it has is not tuned again")
+    add("--set", type=_setting, action="append", default=[], metavar="COLUMN=VALUE", help="a column that SHAPES lacks")
     add("--profile-file", type=Path, metavar="F", help="append every trial to this .csv or .tsv file")
     add("--retune", action="store_true", help="measure again, whatever the output and the cache have")
     add("--budget", type=_whole(1), metavar="N", help="the most configs to try for each shape")
@@ -44,15 +47,16 @@ def add_to(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.batch import driver, loading, messages, output, shapes
-    from autotune.batch.op import names_of
-    from autotune.store.tuned_files.formats import to_cell
 
     _check_files(arguments)
     source = loading.find(arguments.op)
     op = source.load()
-    listed = shapes.read_shapes(arguments.input, op)
+    file = shapes.read_file(arguments.input, op, arguments.set)
+    listed, defaults = file.shapes, ", ".join(file.defaults)
+    if defaults:  # Now as well as in the summary, which may be hours away.
+        print(f"{arguments.input}: taking {defaults}. To choose, pass --set COLUMN=VALUE.", file=sys.stderr)
     if arguments.dry_run:
-        csv.writer(sys.stdout, lineterminator="\n").writerows(map(to_cell, row) for row in [names_of(op), *listed])
+        _print_shapes(op, listed)
         return 0
 
     tuned = output.Output(arguments.output, op)
@@ -75,6 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         tuned.save()
     _print(work.summary, time.monotonic() - started)
+    if defaults:
+        print(f"Defaults taken: {defaults}.")
     hint = f" To use it, set AUTOTUNE_CONFIGS={arguments.output.resolve()}" if len(tuned) else ""
     print(f"{arguments.output} has {len(tuned)} rows.{hint}")
     return int(bool(work.summary.failures or work.summary.faults))
@@ -91,6 +97,15 @@ def _pool(plan: Plan, scheduler: str | None) -> Pool:
     from autotune.batch import dask_pool, local_pool
 
     return local_pool.LocalPool(plan) if scheduler is None else dask_pool.DaskPool(plan, scheduler)
+
+
+def _print_shapes(op: Op, listed: list[Shape]) -> None:
+    from autotune.batch.op import names_of
+    from autotune.store.tuned_files.formats import to_cell
+
+    # The `B` of a `batch_op` is the last column. It is left out if there are no batches.
+    end = -1 if op.batch_op and all(shape[-1] == 1 for shape in listed) else None
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(to_cell, row[:end]) for row in [names_of(op), *listed])
 
 
 def _print(summary: Summary, seconds: float) -> None:
@@ -120,6 +135,13 @@ def _positive(most: float) -> Callable[[str], float]:
         return number
 
     return parse
+
+
+def _setting(text: str) -> tuple[str, str]:
+    heading, _, cell = (part.strip() for part in text.partition("="))
+    if not heading or not cell:
+        raise argparse.ArgumentTypeError(f"must be COLUMN=VALUE, as in dtype=bf16; got {text!r}")
+    return heading, cell
 
 
 def _gpus(text: str) -> tuple[int, ...]:

@@ -124,3 +124,33 @@ def test_in_exclusive_mode_a_second_worker_on_one_device_is_left_out(tmp_path):
     assert [(row["n"], row["checked"]) for row in rows(tmp_path / "tuned.csv")] == [
         (n, "reference") for n in ("100", "200")
     ]
+
+
+SERVE_GEMMS = """
+import torch
+import profiler
+from autotune_kernels import gemm, scaled_gemm
+
+x, weight = torch.randn(2, 4, 32, device="cuda"), torch.randn(2, 16, 32, device="cuda")
+for batch in 1, 2:
+    a, b = x[:batch].bfloat16(), weight[:batch].bfloat16().mT
+    profiler.assert_close(gemm.batched_gemm(a, b), gemm.reference(a, b))
+scales = torch.rand(2, 4, 1, device="cuda"), torch.rand(2, 1, 16, device="cuda")
+for dtype in torch.int8, torch.float8_e4m3fn:
+    a, b = (8 * x).to(dtype), (8 * weight).to(dtype).mT
+    profiler.assert_close(scaled_gemm.scaled_gemm(a, b, *scales), scaled_gemm.reference(a, b, *scales))
+"""
+
+
+def test_run_tunes_batched_and_scaled_gemms_with_set_columns_and_strict_serves_them(tmp_path):
+    options = *FILES, "--budget", "2", "--gpus", "0"
+    (tmp_path / "shapes.csv").write_text("B,M,N,K\n1, 4, 16, 32\n2, 4, 16, 32\n")
+    printed = command("run", "gemm", *options, "--set", "layout=nt", "--set", "dtype=bf16", folder=tmp_path)
+    assert "2 tuned" in printed and "Defaults" not in printed
+    (tmp_path / "shapes.csv").write_text("M,N,K,q_dtype_w\n4, 16, 32,torch.int8\n4, 16, 32,torch.float8_e4m3fn\n")
+    printed = command("run", "scaled_gemm", *options, "--set", "B=2", folder=tmp_path)
+    assert "2 tuned" in printed and "Defaults taken: out_dtype=bfloat16, layout=nt." in printed
+    assert [row["checked"] for row in rows(tmp_path / "tuned.csv")] == ["reference"] * 4
+    (tmp_path / "serve.py").write_text(SERVE_GEMMS)
+    stored = {"AUTOTUNE_CONFIGS": "tuned.csv", "AUTOTUNE_CACHE_DIR": str(tmp_path / "empty")}
+    command("exec", "serve.py", folder=tmp_path, AUTOTUNE_MODE="strict", **stored)

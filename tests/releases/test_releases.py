@@ -94,3 +94,30 @@ def test_run_finds_nothing_to_do(installations, op):
     shapes = OPS[op].count("\n") - 1
     assert f"{shapes} tuned, 0 done before" in released.run(op, cache="batch")
     assert f"0 tuned, {shapes} done before" in today.run(op, cache="empty")
+
+
+CALL_CPU_GEMM = """
+import torch
+from autotune_kernels.cpu_gemm import SPACE, cpu_gemm
+
+cpu_gemm.configs = list(SPACE)[:2]
+cpu_gemm(4, 4, 4)(torch.randn(4, 4), torch.randn(4, 4))
+print(cpu_gemm.report.source)
+"""
+
+
+def test_a_released_winner_of_cpu_gemm_with_no_c_is_still_served(installations):
+    released, today = installations
+    assert released.python("-c", CALL_CPU_GEMM, cache="no c").split() == ["tuned"]
+    assert today.python("-c", CALL_CPU_GEMM, cache="no c", AUTOTUNE_MODE="strict").split() == ["cache"]
+
+
+@pytest.mark.interpreter
+def test_batches_join_a_released_gemm_file_and_its_rows_stay_done(installations):
+    released, today = installations
+    run = "-m", "autotune", "run", "gemm", "-i", "batches.txt", "-o", "batches.csv", "--budget", "2"
+    (today.folder / "batches.txt").write_text("M,N,K\n7,8,8\n8,8,8\n")
+    assert "2 tuned, 0 done before" in released.python(*run, cache="batches")
+    (today.folder / "batches.txt").write_text("B,M,N,K\n1,7,8,8\n1,8,8,8\n2,8,8,8\n")
+    assert "1 tuned, 2 done before" in today.python(*run, cache="empty")
+    assert "0 tuned, 3 done before" in today.python(*run, cache="empty")

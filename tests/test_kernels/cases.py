@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from autotune_kernels import conv2d, fused_moe, gemm, rmsnorm
+from autotune_kernels import conv2d, fused_moe, gemm, rmsnorm, scaled_gemm
 
 
 def _gemm(M, N, K, transposed=False):
@@ -12,6 +12,25 @@ def _gemm(M, N, K, transposed=False):
         return gemm.gemm(a, b), a.float() @ b.float()
 
     return gemm.gemm_kernel, case
+
+
+def _batched(B, M, N, K, shared=False):
+    def case(rand):
+        a, b = rand(B, M, K), rand(N, K).T.expand(B, K, N) if shared else rand(B, K, N)
+        return gemm.batched_gemm(a, b), a.float() @ b.float()
+
+    return gemm.batched_gemm_kernel, case
+
+
+def _scaled(dtype, *batch, M, N, K, transposed=False):
+    def case(rand):
+        a, b = ((40 * rand(*batch, *size)).clamp(-128, 127).to(dtype) for size in [(M, K), (K, N)])
+        a, b = (a.mT.contiguous().mT, b) if transposed else (a, b.mT.contiguous().mT)
+        a_scale, b_scale = rand(*batch, M, 1) / 64, rand(*batch, 1, N) / 64
+        expected = (a.float() * a_scale.float()) @ (b.float() * b_scale.float())
+        return scaled_gemm.scaled_gemm(a, b, a_scale, b_scale, a_scale.dtype), expected
+
+    return scaled_gemm.scaled_gemm_kernel, case
 
 
 def _rmsnorm(*shape, sliced=False):
@@ -51,6 +70,10 @@ CASES = {
     "conv2d, channels last": _conv2d((1, 19, 5, 5), (35, 19, 1, 1), torch.channels_last),
     "moe, ragged": _moe(7, 40, 24, 5, 2),
     "moe, one busy expert": _moe(19, 70, 9, 3, 1, favourite=True),
+    "batched gemm, ragged": _batched(3, 35, 9, 45),
+    "batched gemm, one weight": _batched(2, 5, 7, 3, shared=True),
+    "scaled gemm, int8": _scaled(torch.int8, M=15, N=67, K=70),
+    "scaled gemm, fp8 batch": _scaled(torch.float8_e4m3fn, 3, M=5, N=9, K=133, transposed=True),
 }
 
 

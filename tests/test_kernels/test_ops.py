@@ -17,6 +17,9 @@ from autotune.tuning.policy import supervising
 # The shape file, then the FLOPs and bytes of each launch.
 TRITON_OPS = {
     "gemm": ("M,N,K,layout\n3,5,7,nt", [(210, 142)]),
+    "gemm, batched": ("B,M,N,K,layout\n3,3,5,7,tn", [(630, 426)]),
+    "scaled_gemm": ("M,N,K\n3,5,7", [(210, 118)]),
+    "scaled_gemm, fp8 batch": ("B,M,N,K,q_dtype_w,outdtype\n2,3,5,7,torch.float8_e4m3fn,fp32", [(420, 296)]),
     "rmsnorm": ("tokens,hidden,dtype\n3,10,fp32", [(120, 280)]),
     "conv2d": ("N,C,H,W,K,R,S,stride,pad\n1,2,5,5,3,3,3,2,1", [(972, 262)]),
     "fused_moe": ("token,model_dim,inter_dim,expert,topk\n3,8,4,2,2", [(768, 352), (384, 272)]),
@@ -41,7 +44,7 @@ def tuned(name, text, tmp_path):
 @pytest.mark.parametrize("name", TRITON_OPS)
 def test_a_triton_op_tunes_and_counts_its_work(name, tmp_path):
     text, work = TRITON_OPS[name]
-    assert tuned(name, text, tmp_path) == work
+    assert tuned(name.partition(",")[0], text, tmp_path) == work
 
 
 def test_cpu_gemm_tunes_and_counts_its_work(tmp_path):
@@ -63,6 +66,7 @@ def test_cpu_gemm_compiles_a_config_once_in_a_process_even_if_its_module_is_made
     [
         ("conv2d", "N,C,H,W,K,R,S\n1,1,2,2,1,4,4", "line 2: the dilated filter is larger"),
         ("fused_moe", "tokens,hidden,inner,experts,top_k\n1,8,8,2,3", "line 2: top_k is more"),
+        ("scaled_gemm", "M,N,K\n1,1,131072", "line 2: K is 131072"),
         ("cpu_gemm", "M,N,K,dtype\n1,1,1,torch.bfloat16", "line 2, column dtype"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 
 import profiler
 from autotune import autotune
-from autotune_kernels import conv2d, demos, fused_moe, gemm, rmsnorm
+from autotune_kernels import conv2d, demos, fused_moe, gemm, rmsnorm, scaled_gemm, tiles
 from tests.test_kernels.cases import CASES, random_tensors
 
 
@@ -38,6 +38,16 @@ def test_gemm_covers_a_last_group_that_is_short(wide):
     a, b, c = rand(16 * 5 + 1, 20), rand(20, 40), rand(16 * 5 + 1, 40)
     grid, arguments = gemm.launch_arguments(a, b, c)
     gemm.gemm_kernel.fn[grid](*arguments[:-1], wide, BLOCK_M=16, BLOCK_N=16, BLOCK_K=16, GROUP_M=4)
+    profiler.assert_close(c, a @ b)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_batch_covers_the_short_last_group_of_each_matrix(wide):
+    rand = random_tensors(torch.float32)
+    a, b, c = rand(2, 16 * 5 + 1, 20), rand(2, 20, 24), rand(2, 16 * 5 + 1, 24)
+    grid, arguments = tiles.batch_arguments(a, b, c)
+    gemm.batched_gemm_kernel.fn[grid](a, b, c, *arguments[:-1], wide, BLOCK_M=16, BLOCK_N=16, BLOCK_K=16, GROUP_M=4)
     profiler.assert_close(c, a @ b)
 
 
@@ -75,6 +85,16 @@ def test_it_compiles_for_sm_90_with_no_problems(name, dtype, cuda, monkeypatch):
 
 
 ones = torch.ones
+int8s = functools.partial(torch.ones, dtype=torch.int8)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(("dtype", "summed"), [(torch.int8, "s32.s8.s8"), (torch.float8_e4m3fn, "f32.e4m3.e4m3")])
+def test_the_scaled_gemm_uses_8_bit_tensor_cores_on_sm_90(dtype, summed, cuda, monkeypatch):
+    unchecked = autotune([list(scaled_gemm.SPACE)[-1]])(scaled_gemm.scaled_gemm_kernel.fn)
+    monkeypatch.setattr(scaled_gemm, "scaled_gemm_kernel", unchecked)
+    scaled_gemm.scaled_gemm(ones(256, 256).to(dtype), ones(256, 256).to(dtype).T, ones(256), ones(256))
+    assert summed in profiler.inspect(unchecked)["ir"]["ptx"]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +104,14 @@ ones = torch.ones
         (lambda: gemm.gemm(ones(2, 2), ones(2, 2).half()), "b is torch.float16"),
         (lambda: gemm.gemm(ones(2, 2).double(), ones(2, 2).double()), "supported"),
         (lambda: gemm.gemm(ones(2, 2), ones(2, 2), ones(3, 2)), "out has shape"),
+        (lambda: gemm.batched_gemm(ones(2, 2), ones(2, 2)), "expected .B, M, K. by"),
+        (lambda: gemm.batched_gemm(ones(2, 2, 2), ones(3, 2, 2)), "cannot multiply"),
+        (lambda: gemm.batched_gemm(ones(2, 2, 2), ones(2, 2, 2), ones(2, 2)), "out has shape"),
+        (lambda: scaled_gemm.scaled_gemm(ones(2, 2), ones(2, 2), ones(2), ones(2)), "supported: torch.int8"),
+        (lambda: scaled_gemm.scaled_gemm(int8s(2, 2), int8s(2, 2), ones(1, 2), ones(2)), "a_scale has shape"),
+        (lambda: scaled_gemm.scaled_gemm(int8s(2, 2), int8s(2, 2), ones(2), ones(2, device="meta")), "b_scale is on"),
+        (lambda: scaled_gemm.scaled_gemm(int8s(2, 2), int8s(2, 2), ones(2), ones(2), torch.int8), "out_dtype is"),
+        (lambda: scaled_gemm.scaled_gemm(int8s(1, 2**17), int8s(2**17, 1), ones(1), ones(1)), "overflow int32"),
         (lambda: rmsnorm.rmsnorm(ones(2, 3), ones(2)), "weight has shape"),
         (lambda: conv2d.conv2d(ones(1, 2, 3, 3), ones(1, 3, 1, 1)), "weight .F, C, R, S."),
         (lambda: conv2d.conv2d(ones(1, 1, 3, 3), ones(1, 1, 3, 3), dilation=2), "larger than the padded image"),
@@ -99,6 +127,8 @@ def test_bad_operands_are_named(call, message):
 
 def test_empty_operands_launch_nothing():
     assert gemm.gemm(ones(2, 0), ones(0, 3)).tolist() == [[0] * 3] * 2
+    assert gemm.batched_gemm(ones(2, 1, 0), ones(2, 0, 1)).tolist() == [[[0]]] * 2
+    assert scaled_gemm.scaled_gemm(int8s(1, 0), int8s(0, 2), ones(1), ones(2)).tolist() == [[0, 0]]
     assert rmsnorm.rmsnorm(ones(0, 3), ones(3)).shape == (0, 3)
     assert conv2d.conv2d(ones(0, 1, 3, 3), ones(2, 1, 2, 2)).shape == (0, 2, 2, 2)
     assert fused_moe.fused_moe(ones(0, 4), ones(2, 8, 4), ones(2, 4, 4), ones(0, 2), 1).shape == (0, 4)

@@ -8,7 +8,7 @@ SCRIPT = """
     from autotune.cli import main
 
     errors = {}
-    for name in "gemm", "conv2d", "fused_moe", "rmsnorm", "cpu_gemm":
+    for name in "gemm", "scaled_gemm", "conv2d", "fused_moe", "rmsnorm", "cpu_gemm":
         try:
             importlib.import_module(f"autotune_kernels.{name}")
         except ImportError as error:
@@ -22,5 +22,5 @@ SCRIPT = """
 
 def test_each_triton_kernel_names_the_extra_and_the_c_kernel_needs_none(python):
     errors = json.loads(python(SCRIPT))
-    assert list(errors) == ["gemm", "conv2d", "fused_moe", "rmsnorm", "run"]
+    assert list(errors) == ["gemm", "scaled_gemm", "conv2d", "fused_moe", "rmsnorm", "run"]
     assert all('pip install "jit-autotune[triton]"' in error for error in errors.values()), errors

@@ -4,7 +4,7 @@ import pytest
 
 from autotune.base.errors import BadInput
 from autotune.batch import Column, Op
-from autotune.batch.shapes import read_shapes
+from autotune.batch.shapes import ShapeFile, read_file, read_shapes
 from autotune.cli import main
 from autotune.store.tuned_files.csv_reader import MOST_ROWS
 from tests.test_autotune.batch import ops
@@ -135,8 +135,53 @@ def test_a_dry_run_prints_the_shapes_and_writes_nothing(folder, capsys):
 
 
 @pytest.mark.parametrize(
+    ("content", "settings", "shapes", "defaults"),
+    [
+        ("M,N\n1,2", {}, [(1, 2, "float16")], ["dtype=float16"]),
+        ("M,N,dtype\n1,2,\n3,4,bf16", {}, [(1, 2, "float16"), (3, 4, "bfloat16")], ["dtype=float16 in 1 of 2 rows"]),
+        ("M,N\n1,2", {"DType": "bf16"}, [(1, 2, "bfloat16")], []),
+        ("M,N,dtype\n1,2,\n3,4,bfloat16", {"dtype": "bf16"}, [(1, 2, "bfloat16"), (3, 4, "bfloat16")], []),
+        ("N\n2", {"tokens": "4,096"}, [(4096, 2, "float16")], ["dtype=float16"]),
+        ("M,N", {}, [], []),
+    ],
+)
+def test_set_gives_what_the_file_lacks_and_other_defaults_are_listed(folder, content, settings, shapes, defaults):
+    (folder / "s.csv").write_text(content)
+    assert read_file(folder / "s.csv", Mm(), settings.items()) == ShapeFile(shapes, defaults)
+
+
+def test_a_dry_run_shows_batches_and_set_columns_and_names_the_defaults(folder, capsys):
+    (folder / "s.csv").write_text("B,M,N,K\n16, 1, 2, 3\n")
+    assert main(["run", "gemm", "-i", "s.csv", "--set", "layout=nt", "--dry-run"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "M,N,K,dtype,layout,B\n1,2,3,float16,nt,16\n"
+    assert "taking dtype=float16. To choose, pass --set" in printed.err
+
+
+def test_gemm_points_to_scaled_gemm_for_quantized_weights(folder, logged):
+    (folder / "s.csv").write_text("M,N,K,q_dtype_w\n1, 2, 3,torch.int8\n")
+    assert main(["run", "gemm", "-i", "s.csv", "--dry-run"]) == 0
+    [warning] = logged()
+    assert "scaled_gemm" in warning
+
+
+def test_a_subclass_of_gemm_may_have_a_b_of_its_own(folder, capsys):
+    (folder / "s.csv").write_text("B,M,N,K\n2,1,2,3\n")
+    body = "from autotune_kernels.gemm import Gemm\nclass Mine(Gemm):\n columns = ('B', *Gemm.columns)"
+    (folder / "own_batch.py").write_text(body)
+    assert main(["run", "own_batch.py:Mine", "-i", "s.csv", "--dry-run"]) == 0
+    assert capsys.readouterr().out == "B,M,N,K,dtype,layout\n2,1,2,3,float16,nn\n"
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("gemm -i s.csv -o t.csv --set layuot=nt", "gemm has no column 'layuot'. Did you mean 'layout'?"),
+        ("gemm -i s.csv -o t.csv --set q_dtype_w=int8", "scaled_gemm"),
+        ("gemm -i s.csv -o t.csv --set dtype=int8", "--set dtype=int8: 'int8' is not supported; use float16"),
+        ("gemm -i s.csv -o t.csv --set B=0", "--set B=0: 0 is less than 1"),
+        ("gemm -i s.csv -o t.csv --set B=2 --set b=3", "B is already set to 2"),
+        ("gemm -i s.csv -o t.csv --set K=4", "line 2, column K: the file has 3, and --set has 4"),
         ("gem -i s.csv -o t.csv", "Did you mean 'gemm'?"),
         ("cpu_gemm -i absent.csv -o t.csv", "cannot read absent.csv"),
         ("cpu_gemm -i s.csv", "-o"),
@@ -182,7 +227,10 @@ def test_a_mistake_in_an_op_is_named(folder, capsys, body, message):
     assert re.search(message, capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("option", ["--iters=0", "--warmup=-1", "--timeout=nan", "--load-factor=0", "--gpus=a"])
+@pytest.mark.parametrize(
+    "option",
+    ["--set=dtype", "--set=dtype=", "--iters=0", "--warmup=-1", "--timeout=nan", "--load-factor=0", "--gpus=a"],
+)
 def test_an_option_out_of_range_is_bad_usage(option):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "cpu_gemm", "-i", "s.csv", "-o", "t.csv", option])
