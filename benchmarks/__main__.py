@@ -22,6 +22,7 @@ _ON_HOST = {
     "cpu-gemm": "cpu_gemm.run",
     "isolation": "isolation.run",
     "lookup": "lookup.run",
+    "recording": "recording.run",
     "source": "source.run",
     "batch": "batch.run",
     "trust": "trust.run.run",

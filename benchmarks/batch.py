@@ -20,7 +20,7 @@ from autotune.batch.driver import Driver
 from autotune.batch.messages import Outcome, Plan
 from autotune.batch.output import Output, ProfileFile
 from autotune.batch.shapes import read_shapes
-from autotune.batch.worker import ShapeTuner
+from autotune.batch.tuner import ShapeTuner
 from autotune.tuning.policy import supervising
 from benchmarks.harness import Result, in_new_process
 from tests.local_cluster import local_cluster

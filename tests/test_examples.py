@@ -1,5 +1,6 @@
 """The scripts in examples/, run as their readers would. `make test-examples` runs these."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.local_cluster import local_cluster
 
 pytestmark = pytest.mark.examples
 
@@ -54,3 +56,22 @@ def test_the_server_takes_winners_from_the_cache_refuses_the_rest_and_writes_not
     assert re.findall(r"length (\d+): .* from the cache", printed) == ["3", "700", "4000"]
     assert "length 5000: refused" in printed and "another signature" in printed
     assert files() == shipped
+
+
+@pytest.mark.parametrize("on_dask", [False, True])
+def test_the_language_model_is_recorded_tuned_elsewhere_and_gives_the_same_tokens(tmp_path, on_dask):
+    def autotune(*arguments, **variables):
+        command, environment = [sys.executable, "-m", "autotune", *arguments], {**os.environ, **variables}
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    model = "exec", "--all", ROOT / "examples/language_model.py"
+    recorded = autotune(*model, AUTOTUNE_RECORD="calls", AUTOTUNE_MODE="off")
+    assert "M=5..11" in autotune("calls", "calls").stdout
+    with local_cluster(1, tmp_path) if on_dask else contextlib.nullcontext() as cluster:
+        where = ["--scheduler", cluster.scheduler_address] if cluster else []
+        assert "8 tuned" in autotune("run", "calls", "-o", "tuned.csv", "--iters", "1", *where).stdout
+    served = autotune(*model, AUTOTUNE_CONFIGS="tuned.csv", AUTOTUNE_MODE="strict", AUTOTUNE_CACHE_DIR="empty")
+    assert served.stdout == recorded.stdout and recorded.stdout.count("tokens: [") == 3
+    assert served.stderr == "autotune: 3 kernels ran: 0 tuned, 3 loaded, 0 unchecked\n"

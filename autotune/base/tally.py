@@ -40,6 +40,10 @@ def leave(function: Any, reason: str) -> None:
     kernel.why_left = kernel.why_left or reason
 
 
+def why_left(name: str) -> str | None:
+    return next((kernel.why_left for kernel in _kernels.values() if kernel.name == name and kernel.why_left), None)
+
+
 def has_any() -> bool:
     return bool(_kernels)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
@@ -12,6 +13,7 @@ from autotune.base.progress import ProgressBar
 from autotune.batch.messages import DeviceGroup, Lost, Outcome, Pool, RowVersion
 from autotune.batch.op import Op, Shape, show, sort_key
 from autotune.batch.output import Output, ProfileFile
+from autotune.batch.recorded import RecordedCalls
 from autotune.core.entry import Entry
 from autotune.store.cache import FileStore
 from autotune.store.tuned_files.rows import slot
@@ -28,6 +30,7 @@ class Summary:
 
     tuned: int = 0
     already_done: int = 0
+    left: int = 0  # When the time was up.
     failures: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
@@ -39,12 +42,22 @@ class _Queue:
 
 
 class Driver:
+    """After `max_seconds` from the first worker's start, it saves what is done, and stops."""
+
     def __init__(
-        self, op: Op, shapes: Sequence[Shape], output: Output, profile: ProfileFile | None, *, retune: bool = False
+        self,
+        op: Op,
+        shapes: Sequence[Shape],
+        output: Output,
+        profile: ProfileFile | None,
+        *,
+        retune: bool = False,
+        max_seconds: float = math.inf,
     ) -> None:
         self._op, self._output, self._profile, self._retune = op, output, profile, retune
+        self._recorded, self._max_seconds = op if isinstance(op, RecordedCalls) else None, max_seconds
         # The largest go first: a bucket is then measured at its top, and the run does not end on one long shape.
-        self._shapes = sorted(shapes, key=sort_key(op), reverse=True)
+        self._shapes = list(shapes) if self._recorded else sorted(shapes, key=sort_key(op), reverse=True)
         self._queues: dict[DeviceGroup, _Queue] = {}
         self._groups: dict[Hashable, DeviceGroup] = {}
         self._busy: dict[Hashable, Shape] = {}
@@ -68,6 +81,9 @@ class Driver:
                         self._remove_worker(worker, reply.reason)
                     else:
                         self._record(worker, reply)
+                if self._started and time.monotonic() > self._started + self._max_seconds:
+                    self.summary.left = len(self._busy) + sum(len(queue.shapes) for queue in self._queues.values())
+                    return
                 self._assign(pool)
                 self._output.save_if_due()
                 if self._is_over(pool):
@@ -138,8 +154,8 @@ class Driver:
         for queue in self._queues.values():
             while queue.idle and queue.shapes:
                 worker = queue.idle.pop()
-                self._busy[worker] = queue.shapes.popleft()
-                pool.send(worker, self._busy[worker])
+                shape = self._busy[worker] = queue.shapes.popleft()
+                pool.send(worker, self._recorded.parcel(shape) if self._recorded else shape)
 
     def _is_over(self, pool: Pool) -> bool:
         if self._busy or (pool.is_starting and not self._queues):
@@ -166,7 +182,8 @@ class Driver:
         self.summary.failures.append(f"{self._title(group, shape)}: {reason}")
 
     def _title(self, group: DeviceGroup, shape: Shape) -> str:
-        return show(self._op, shape) + (f" on {group.name}" if len(self._queues) > 1 else "")
+        title = self._recorded.title(shape) if self._recorded else show(self._op, shape)
+        return title + (f" on {group.name}" if len(self._queues) > 1 else "")
 
 
 def _keep(entry: Entry) -> None:

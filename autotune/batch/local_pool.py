@@ -19,6 +19,7 @@ from autotune.batch.messages import Lost, Outcome, Plan, Reply
 from autotune.batch.op import Shape
 
 _EXIT_SECONDS = 5.0
+_MOST_SIDE_BY_SIDE = 8  # For one device. Each worker has a context there, and its own copy of the arguments.
 
 
 class Worker:
@@ -126,7 +127,9 @@ class LocalPool:
 
 
 def workers_for(plan: Plan) -> list[Worker]:
-    slots = share(_devices(plan), plan.load_factor)
+    devices = _devices(plan)
+    filling = min(max(1, settings.compile_threads() // (len(devices) * plan.usual_configs)), _MOST_SIDE_BY_SIDE)
+    slots = share(devices, plan.load_factor or filling)
     return [Worker(plan, gpu, max(1, settings.compile_threads() // len(slots))) for gpu in slots]
 
 

@@ -4,8 +4,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from autotune.batch.loading import OpSource
-from autotune.batch.op import Shape
 from autotune.core.entry import Entry
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, texts
 
@@ -16,12 +14,13 @@ RowVersion = tuple[str, ...]
 class Plan:
     """Everything about a run except its shapes. `changes` override the options of every kernel."""
 
-    source: OpSource
+    source: Any  # An `OpSource`, or `RecordedKernels`.
     devices: Sequence[str]
     changes: Mapping[str, Any]
     retune: bool = False
     gpus: Sequence[int] | None = None
-    load_factor: float = 1.0
+    load_factor: float | None = 1.0  # None: as many workers as keep the cores busy, given `usual_configs`.
+    usual_configs: int = 1
     wants_trials: bool = False
     wants_entries: bool = False
 
@@ -75,7 +74,7 @@ class Pool(Protocol):
     def is_starting(self) -> bool:
         """Whether some worker has yet to make its first reply."""
 
-    def send(self, worker: Any, shape: Shape) -> None: ...
+    def send(self, worker: Any, shape: Any) -> None: ...
 
     def replies(self, timeout: float) -> list[tuple[Hashable, Reply]]: ...
 

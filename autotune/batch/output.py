@@ -49,6 +49,10 @@ class Output:
     def __len__(self) -> int:
         return len(self._items)
 
+    @property
+    def rows(self) -> list[Row]:
+        return [item.row for item in self._items]
+
     def done_at(self, group: DeviceGroup) -> set[Shape]:
         """The shapes that have rows for this device, none of them stale."""
         current: set[Shape] = set()

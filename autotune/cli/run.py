@@ -9,11 +9,12 @@ import math
 import sys
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.base.errors import BadInput
+from autotune.report.terminal import show
 
 if TYPE_CHECKING:
     from autotune.batch.driver import Summary
@@ -24,31 +25,34 @@ _MOST_LOAD = 64
 
 
 def add_to(commands: Any) -> None:
-    summary = "tune every shape in a file, and keep the winners in a tuned file"
+    summary = "tune a recording, or every shape in a file, and keep the winners in a tuned file"
     parser = commands.add_parser("run", help=summary, description=summary)
     add = parser.add_argument
     bundled = "gemm, scaled_gemm, conv2d, fused_moe, rmsnorm, cpu_gemm"
-    add("op", metavar="OP", help=f"{bundled}, module:Class or file.py:Class")
-    add("-i", "--input", type=Path, required=True, metavar="SHAPES", help="a table of shapes, or a tuned file")
+    add("op", metavar="OP", help=f"the folder of a recording; or {bundled}, module:Class or file.py:Class")
+    add("-i", "--input", type=Path, metavar="SHAPES", help="for an op: a table of shapes, or a tuned file")
     add("-o", "--output", type=Path, metavar="TUNED", help="a .csv, .tsv or .json file; what it has is not tuned again")
     add("--set", type=_setting, action="append", default=[], metavar="COLUMN=VALUE", help="a column that SHAPES lacks")
     add("--profile-file", type=Path, metavar="F", help="append every trial to this .csv or .tsv file")
     add("--retune", action="store_true", help="measure again, whatever the output and the cache have")
     add("--budget", type=_whole(1), metavar="N", help="the most configs to try for each shape")
+    add("--max-seconds", type=_positive(1e9), metavar="S", help="stop after this long; the same command goes on")
     add("--dry-run", action="store_true", help="print the shapes as they were read, and stop")
     add("--timeout", type=_positive(1e9), metavar="S", help="the seconds allowed for each config (default: 60)")
     add("--warmup", type=_whole(0), metavar="N", help="a fixed number of warm-up runs, in place of the race")
     add("--iters", type=_whole(1), metavar="N", help="a fixed number of timed runs, in place of the race")
     add("--gpus", type=_gpus, metavar="0,1", help="which of the visible GPUs to use (default: all)")
-    add("--load-factor", type=_positive(_MOST_LOAD), default=1.0, metavar="X", help="workers for each GPU (default: 1)")
+    add("--load-factor", type=_positive(_MOST_LOAD), metavar="X", help="workers for each GPU (an op: 1)")
     add("--scheduler", metavar="ADDRESS", help="tune on this Dask cluster")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.batch import driver, loading, messages, output, shapes
+    from autotune.batch import loading, shapes
 
     _check_files(arguments)
+    if arguments.input is None:
+        return _run_recording(arguments)
     source = loading.find(arguments.op)
     op = source.load()
     file = shapes.read_file(arguments.input, op, arguments.set)
@@ -58,29 +62,56 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         _print_shapes(op, listed)
         return 0
+    plan = {"source": source, "load_factor": arguments.load_factor or 1.0, "wants_entries": bool(arguments.scheduler)}
+    return _tune(arguments, op, listed, plan, lambda rows: [f"Defaults taken: {defaults}."] * bool(defaults))
+
+
+def _run_recording(arguments: argparse.Namespace) -> int:
+    from autotune.batch import loading
+    from autotune.batch.recorded import RecordedCalls
+    from autotune.recording.folder import Recording
+
+    if not Path(arguments.op).is_dir() and (":" in arguments.op or arguments.op in loading.bundled()):
+        raise BadInput("an op needs a file of shapes: name it with -i")
+    if arguments.set:
+        raise BadInput("--set is for the columns of an op; a recording has none")
+    op = RecordedCalls(Recording(Path(arguments.op)))
+    if arguments.dry_run:
+        show(map(op.title, op.signatures))
+        return 0
+    plan = {"source": op.source, "load_factor": arguments.load_factor, "usual_configs": op.usual_configs}
+    return _tune(arguments, op, list(op.signatures), plan | {"wants_entries": True}, op.gains)
+
+
+def _tune(
+    arguments: argparse.Namespace,
+    op: Op,
+    listed: list[Shape],
+    planned: dict[str, Any],
+    last_lines: Callable[[Any], Iterable[str]],
+) -> int:
+    from autotune.batch import driver, messages, output
 
     tuned = output.Output(arguments.output, op)
     profile = output.ProfileFile(arguments.profile_file) if arguments.profile_file else None
     asked = {"budget": "budget", "timeout": "timeout", "warmup_iters": "warmup", "iters": "iters"}
     plan = messages.Plan(
-        source=source,
         devices=tuple(op.devices),
         changes={option: value for option, flag in asked.items() if (value := getattr(arguments, flag)) is not None},
         retune=arguments.retune,
         gpus=arguments.gpus,
-        load_factor=arguments.load_factor,
         wants_trials=profile is not None,
-        wants_entries=arguments.scheduler is not None,
+        **planned,
     )
-    started, work = time.monotonic(), driver.Driver(op, listed, tuned, profile, retune=arguments.retune)
+    started, limit = time.monotonic(), arguments.max_seconds or math.inf
+    work = driver.Driver(op, listed, tuned, profile, retune=arguments.retune, max_seconds=limit)
     if listed:
         with contextlib.closing(_pool(plan, arguments.scheduler)) as pool:
             work.run(pool)
     else:
         tuned.save()
     _print(work.summary, time.monotonic() - started)
-    if defaults:
-        print(f"Defaults taken: {defaults}.")
+    show(last_lines(tuned.rows))
     hint = f" To use it, set AUTOTUNE_CONFIGS={arguments.output.resolve()}" if len(tuned) else ""
     print(f"{arguments.output} has {len(tuned)} rows.{hint}")
     return int(bool(work.summary.failures or work.summary.faults))
@@ -114,6 +145,8 @@ def _print(summary: Summary, seconds: float) -> None:
             print(f"{title}:", *(textwrap.indent(item, "  ") for item in items), "", sep="\n")
     counts = f"{summary.tuned} tuned, {summary.already_done} done before, {len(summary.failures)} failed"
     print(f"Shapes: {counts}, in {seconds:.1f} s.")
+    if summary.left:
+        print(f"The time was up with {summary.left} left. The same command goes on from here.")
 
 
 def _whole(least: int) -> Callable[[str], int]:

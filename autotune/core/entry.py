@@ -99,6 +99,7 @@ class Entry:
     revision: str | None  # New with every commit.
     recheck_on: tuple[str, ...] = ()  # The arguments whose placeholder values kept the check from failing.
     baseline: str | None = None  # The id of the config that would have run without tuning, if it was measured.
+    calls: int = 0  # How often a recording had this signature, if it was tuned from one.
 
     @property
     def gain(self) -> float | None:
@@ -133,6 +134,7 @@ def dumps(entry: Entry) -> str:
         **_fields_of(entry, _ENTRY_FIELDS),
         **({"recheck_on": entry.recheck_on} if entry.recheck_on else {}),
         **({"baseline": configs[entry.baseline]} if entry.baseline in configs else {}),
+        **({"calls": entry.calls} if entry.calls else {}),
         "best": configs.get(entry.winner),
     }
     lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
@@ -157,6 +159,7 @@ def loads(content: bytes) -> Entry:
         raise DamagedEntry("its best config is not among its successful trials")
     fields = _read(data, _ENTRY_FIELDS)
     fields["recheck_on"] = tuple(map(str, _read({"recheck_on": []} | data, {"recheck_on": list})["recheck_on"]))
+    fields |= _read({"calls": 0} | data, {"calls": int})
     if baseline := _read({"baseline": {}} | data, {"baseline": dict})["baseline"]:
         fields["baseline"] = config_id(baseline)
     return Entry(key=Key(**_read(data, _KEY_FIELDS)), winner=winner, records=records, **fields)

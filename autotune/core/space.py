@@ -98,7 +98,7 @@ class Space:
         return _joined(Product(product.axes, (*product.filters, callback)) for product in self.products)
 
     @staticmethod
-    def _of(products: Iterable[tuple[Mapping[str, Iterable[Any]], Iterable[Callable[..., object]]]]) -> Space:
+    def of_products(products: Iterable[tuple[Mapping[str, Iterable[Any]], Iterable[Callable[..., object]]]]) -> Space:
         """The space of these axes and filters, as a recording stores them."""
         spaces = (functools.reduce(Space.where, filters, Space(**axes)) for axes, filters in products)
         return _joined(product for space in spaces for product in space.products)

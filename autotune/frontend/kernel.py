@@ -82,6 +82,9 @@ class TunedKernel:
     def configs(self, configs: object) -> None:
         self._configure(parse_configs(configs))
 
+    def use_configs(self, configs: Any) -> None:
+        self.configs = configs
+
     def __reduce_for_worker__(self) -> Reduction:
         return _rebuild, (type(self), type(self._backend), self.fn, self.tuner.config_set.declared, self._options)
 

@@ -32,6 +32,7 @@ class Kernel:
     configs: int  # How many it declares.
     patch: str  # "", "autotuners" or "all": what `patch_triton` covered.
     target: list[Json] | None  # Triton's backend, architecture and warp size. None if nothing was compiled by Triton.
+    on_gpu: bool
     device: str
     compiler: str
     python: str
@@ -50,11 +51,6 @@ class Signature:
     us: float | None = None  # A rough time of one launch, as the recording process saw it.
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # Of each integer, and each side of a tensor.
     seen: set[int] = field(default_factory=set)  # A hash of each distinct call.
-
-    @property
-    def number(self) -> int:
-        """Its name in a tuned file. A spreadsheet keeps a number of this size whole."""
-        return int(self.id[:8], 16) * 16 + int(self.id[8], 16) + 1
 
     @property
     def cost(self) -> float:

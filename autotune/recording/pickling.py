@@ -3,6 +3,7 @@
 What is ours becomes a persistent id: a tuple that starts with its kind. `batch/replay.py` reads those.
 """
 
+from types import FunctionType
 import dataclasses
 import sys
 from typing import Any
@@ -27,6 +28,7 @@ class RecordingPickler(WorkerPickler):
     def __init__(self, values: Values) -> None:
         super().__init__(trusts_imports=True)
         self._values = values
+        self.has_code = False  # Bytecode, which only the same release of Python can run.
 
     def persistent_id(self, value: Any) -> Any:
         if is_plain(value):
@@ -44,6 +46,7 @@ class RecordingPickler(WorkerPickler):
         return ("decorated", id(value), *value.__decoration__()) if hasattr(value, "__decoration__") else None
 
     def reducer_override(self, value: Any) -> Any:
+        self.has_code |= isinstance(value, FunctionType) and not self._is_importable(value)
         return NotImplemented if isinstance(value, (torch.Tensor, np.ndarray)) else super().reducer_override(value)
 
 

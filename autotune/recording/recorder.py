@@ -23,12 +23,14 @@ from autotune.core.faults import describe
 from autotune.core.fingerprint import is_installed
 from autotune.recording import layout, samples
 from autotune.recording.folder import KERNELS, SAMPLES, Kernel, id_of, sample_name
+from autotune.recording.pickling import place_of
 from autotune.recording.writer import Writer
 from autotune.runners.checks.inputs import is_placeholder, is_time_to_look
 from autotune.runners.in_process import tunings_under_way
 from autotune.tuning.policy import Policy
 from autotune.tuning.request import KernelSpec
 from profiler.ambient import unobserved
+from profiler.device import Gpu
 from profiler.tensors import arrays_in, has_data, holds_arrays, memory_of
 
 _TIMED_LAUNCHES = 3  # The first may include loading a binary.
@@ -166,6 +168,7 @@ class Recorder:
             kind=backend.kind,
             configs=spec.config_set.extent[0],
             patch=patch,
+            on_gpu=isinstance(backend.device(call), Gpu),
             target=list(dataclasses.astuple(backend.compiler(backend.device(call).index)[0])) if compiles else None,
             python=".".join(platform.python_version_tuple()[:2]),
             paths=list(dict.fromkeys(map(os.path.abspath, [*sys.path[:1], "", *_root_of(backend.original)]))),
@@ -173,7 +176,9 @@ class Recorder:
         )
         try:
             if not self.writer.has(path := f"{KERNELS}/{id}.json"):
-                self.writer.store(path, *samples.packed(kernel.__recipe__(), source=source_digest(backend.original)))
+                recipe, source = kernel.__recipe__(), source_digest(backend.original)
+                more = {"source": source, "extent": spec.config_set.extent, "is_imported": bool(place_of(recipe[1]))}
+                self.writer.store(path, *samples.packed(recipe, **more))
         except Exception as error:
             described = dataclasses.replace(described, problem=first_line(describe(error)))
         self.writer.add({"kernel": vars(described)})

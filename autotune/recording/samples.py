@@ -27,7 +27,8 @@ def sample_of(call: Call, spec: KernelSpec) -> tuple[dict[str, Json], dict[str, 
 def packed(value: Any, **more: Json) -> tuple[dict[str, Json], dict[str, bytes]]:
     """A pickle of a value, as JSON that names files."""
     values = Values()
-    name = values.keep(RecordingPickler(values).pack(value)[0])
+    name = values.keep((pickler := RecordingPickler(values)).pack(value)[0])
+    more["has_code"] = pickler.has_code
     parts = {"pickle": name, "tensors": values.tensors, "storages": values.storages, "values": list(values.files)}
     return parts | more, values.files
 

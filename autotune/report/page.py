@@ -31,6 +31,7 @@ def page(found: Sequence[Stored]) -> str:
         title=text.clipped(min(kernels), 80) if len(kernels) == 1 else text.count(len(kernels), "kernel"),
         style=Markup(importlib.resources.files("autotune.report").joinpath("style.css").read_text(encoding="utf-8")),
         kernels=list(map(_kernel, groups)),
+        bought=_bought(found),
         shades=[*(f"≤{limit - 1:.0%}" for limit in SHADES), "more"],
         assignments=text.assignments,
         best_of=text.best_of,
@@ -72,6 +73,17 @@ def _totals(group: Sequence[Stored]) -> Iterator[tuple[str, str]]:
     yield text.duration(sum(text.bounded(each.entry.seconds) for each in group) * 1e6), "of tuning"
     if gains := [gain for each in group if (gain := each.entry.gain)]:
         yield text.factor(statistics.geometric_mean(gains)), "vs baseline"
+    yield from _bought(group)
+
+
+def _bought(entries: Sequence[Stored]) -> list[tuple[str, str]]:
+    """The time of a recording's calls with the baselines, and with the winners."""
+    weighted = [(each.entry.calls * text.bounded(each.us), each.entry.gain) for each in entries if not each.stale]
+    before, after = sum(us * gain for us, gain in weighted if gain), sum(us for us, gain in weighted if gain)
+    if not after:
+        return []
+    times = f"{text.duration(before)} → {text.duration(after)}"
+    return [(times, "recorded calls, baseline → tuned"), (text.factor(before / after), "weighted by calls")]
 
 
 def _by_reason(failures: Iterable[Record]) -> list[list[Record]]:

@@ -241,6 +241,7 @@ class ResumePlan:
             revision=cached.revision,
             recheck_on=result.recheck_on,
             baseline=first if first in records else None,
+            calls=cached.entry.calls if cached.entry else 0,
         )
 
     def _repeats(self, config: Config) -> bool:

@@ -8,7 +8,7 @@ from autotune.base.errors import BadInput
 from autotune.batch import loading
 from autotune.batch.messages import Plan
 from autotune.batch.shapes import read_shapes
-from autotune.batch.worker import ShapeTuner
+from autotune.batch.tuner import ShapeTuner
 from autotune.cli import main
 from autotune.core.entry import Entry, Key, Record
 from autotune.store.cache import FileStore

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 
-from autotune.base import log
+from autotune.base import log, settings
 from autotune.core.call import Call, is_descriptor
 from autotune.core.hollow import Hollow
 from autotune.tuning.policy import default_policy
@@ -19,6 +19,8 @@ _USUAL = {"num_ctas": 1}  # And None for any other option.
 
 def winner_to_inline(kernel: Any, traced: Call, sample: Call) -> Any:
     """The winner as a `triton.Config`, if it holds for every call of this graph and torch would launch it as we do."""
+    if settings.recording():  # A launch that torch makes itself could not be counted.
+        return None
     if "run" in vars(kernel) or not all(_is_static(kernel, name, value) for name, value in traced.named.items()):
         return None
     try:

@@ -23,6 +23,10 @@ class AdoptedKernel(hooks.Adopted, SteeredKernel):
     def __recipe__(self) -> tuple[Any, ...]:
         return "adopted", self._host, self.tuner.config_set.declared
 
+    def use_configs(self, configs: Any) -> None:
+        self._host.configs = configs
+        self._refresh()
+
     def _changed_configs(self) -> Any:
         is_changed = self._host.configs != self._as_shown or self.tuner.config_set.is_outdated
         return list(self._host.configs) if is_changed else None

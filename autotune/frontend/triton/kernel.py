@@ -62,6 +62,10 @@ class TritonKernel(TunedKernel):
     def launch(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._dispatcher.entry(grid, args, kwargs)
 
+    def resolve(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
+        """Find a call's winner as a launch would, tuning if need be, and do not launch it."""
+        return self._resolve(self._call(grid, args, kwargs), default_policy())[0].report
+
     def _use(self, backend: TritonBackend) -> None:
         self._backend, self._is_direct = backend, fast_launch.supports(backend.target)
         self._sees_whole_call, self._unspecialised = backend.target is backend.jit, backend.unspecialised

@@ -14,7 +14,7 @@ from autotune.batch.loading import OpSource
 from autotune.batch.messages import Lost, Plan
 from autotune.batch.output import Output, ProfileFile
 from autotune.batch.shapes import read_shapes
-from autotune.batch.worker import ShapeTuner
+from autotune.batch.tuner import ShapeTuner
 from autotune.cli import main
 from autotune.store import query
 from autotune.tuning.policy import supervising
