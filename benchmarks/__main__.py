@@ -23,6 +23,7 @@ _ON_HOST = {
     "isolation": "isolation.run",
     "lookup": "lookup.run",
     "misses": "misses.run",
+    "recording": "recording.run",
     "source": "source.run",
     "batch": "batch.run",
     "trust": "trust.run.run",
