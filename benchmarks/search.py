@@ -22,7 +22,9 @@ from benchmarks.recorded import Recorded
 from tests.support import peak_mib
 
 SEEDS = range(20)
-_TARGETS = {25: (0.80, 0.88), 50: (0.88, 0.95), 100: (0.96, 0.99)}
+_TARGETS = {25: (0.85, 0.88), 50: (0.93, 0.95), 100: (0.975, 0.99)}
+_MATMUL, _MATMUL_TARGETS = "triton_matmul_A100", {25: (0.85, 0.92), 50: (0.96, 0.99), 100: (0.99, 1.0)}
+_COMPILE_SECONDS = (30, 60, 120)
 _SHAPES, _SHAPES_SCORED = "triton_moe_H100", ("m512", "m4096")
 
 
@@ -32,7 +34,7 @@ def run(folder: Path) -> Iterator[Result]:
     if not paths:
         raise SystemExit(f"{folder} holds no *.csv.gz")
     spaces = {_name(path): Recorded(path) for path in paths}
-    cold = yield from cold_start(spaces, folder / "peers.csv")
+    cold = yield from cold_start("search", spaces, _TARGETS, folder / "peers.csv")
     wide = mean(s.score(s.run(BayesianSearch(s.domain, seed), 100, width=8)) for s in spaces.values() for seed in SEEDS)
     yield Result("search, lost to batches of 8", cold - wide, f"{wide:.3f} at 100 trials", 0.02)
     misled = mean(
@@ -41,23 +43,50 @@ def run(folder: Path) -> Iterator[Result]:
         for seed in SEEDS
     )
     yield Result("search, lost to a misleading neighbour", cold - misled, f"{misled:.3f} at 100 trials", 0.01)
+    if matmuls := {_name(path): Recorded(path) for path in sorted((folder / _MATMUL).glob("*.csv.gz"))}:
+        yield from cold_start("search, matmul", matmuls, _MATMUL_TARGETS, folder / "peers.csv")
+        yield from in_batches(list(matmuls.values()))
+        yield from at_equal_compile_time(list(matmuls.values()))
     if shapes:
         yield warm_start([Recorded(path) for path in shapes])
     yield from cost()
 
 
-def cold_start(spaces: dict[str, Recorded], peers: Path) -> Generator[Result, None, float]:
+def cold_start(
+    title: str, spaces: dict[str, Recorded], targets: dict[int, tuple[float, float]], peers: Path
+) -> Generator[Result, None, float]:
     runs = {name: [s.run(BayesianSearch(s.domain, seed), 100) for seed in SEEDS] for name, s in spaces.items()}
-    shuffled = lambda space, seed: Exhaustive(in_random_order(space.domain, seed), lambda config: True, eager=False)
-    chance = [(s, s.run(shuffled(s, seed), 100)) for s in spaces.values() for seed in SEEDS]
-    for count, targets in _TARGETS.items():
+    chance = [(s, s.run(_shuffled(s, seed), 100)) for s in spaces.values() for seed in SEEDS]
+    for count, (must, goal) in targets.items():
         each = {name: mean(s.score(trials[:count]) for trials in runs[name]) for name, s in spaces.items()}
         detail = (
             f"random {mean(s.score(trials[:count]) for s, trials in chance):.3f}{_best_peer(peers, spaces, count)}; "
         )
-        detail += ", ".join(f"{name} {score:.2f}" for name, score in each.items())
-        yield Result(f"search, score at {count} trials", mean(each.values()), detail, *targets, higher_is_better=True)
+        detail += ", ".join(f"{name} {score:.3f}" for name, score in each.items())
+        yield Result(f"{title}, score at {count} trials", mean(each.values()), detail, must, goal, True)
     return mean(each.values())
+
+
+def in_batches(matmuls: Sequence[Recorded]) -> Iterator[Result]:
+    for width in 2, 8:
+        runs = [(s, s.run(BayesianSearch(s.domain, seed), 100, width)) for s in matmuls for seed in SEEDS]
+        early, middle, last = (mean(s.score(trials[:count]) for s, trials in runs) for count in _MATMUL_TARGETS)
+        yield Result(
+            f"search, matmul, 100 trials in batches of {width}", last, f"{early:.3f} at 25, {middle:.3f} at 50"
+        )
+
+
+def at_equal_compile_time(matmuls: Sequence[Recorded]) -> Iterator[Result]:
+    pairs = [(s, seed) for s in matmuls for seed in SEEDS]
+    runs = [
+        [(s, s.run(BayesianSearch(s.domain, seed), 120, reports_compile_s=True)) for s, seed in pairs],
+        [(s, s.run(BayesianSearch(s.domain, seed), 120)) for s, seed in pairs],
+        [(s, s.run(_shuffled(s, seed), 120)) for s, seed in pairs],
+    ]
+    for seconds in _COMPILE_SECONDS:
+        told, untold, chance = (mean(s.score(s.within(trials, seconds)) for s, trials in each) for each in runs)
+        detail = f"not told compile times {untold:.3f}, random {chance:.3f}"
+        yield Result(f"search, matmul, score at {seconds} s of compiling", told, detail)
 
 
 def warm_start(shapes: Sequence[Recorded]) -> Result:
@@ -99,6 +128,10 @@ def choose_among(sizes: Sequence[int]) -> tuple[float, float, float]:
         max(seconds) * 1e3,
         peak_mib() - before,
     )
+
+
+def _shuffled(space: Recorded, seed: int) -> Exhaustive:
+    return Exhaustive(in_random_order(space.domain, seed), lambda config: True, eager=False)
 
 
 def _inverted(space: Recorded, seed: int) -> History:

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from autotune.core.config import Config
 from autotune.core.results import Trial
 from autotune.search.domain import Domain, Encoded, Point, Points
-from autotune.search.gp import Features, Floats, Surrogate
+from autotune.search.features import Described, Features, Floats
+from autotune.search.gp import Surrogate
+from autotune.search.trial_cost import TrialCost
 
 History = Sequence[tuple[Encoded, float | None]]  # Configs and their times, or other costs. None is a failure.
 
@@ -16,6 +19,13 @@ _OPENING, _HINTED_OPENING = 8, 3  # Configs in the first batch, before there is 
 # Aim this many standard deviations above the best: small gains nearby are not worth a trial. A search with hints
 # is likely to be short, and to start close.
 _EI_XI, _HINTED_EI_XI = 0.6, 0.3
+_REFINE_EVERY = 4  # One trial in this many aims at any gain, which finds the last few percent.
+_SCORE_EXPONENT = 1.5  # The model fits this power of the score, so that it attends to the fast configs.
+# Log weights against values near the ends of a range, since people write a range around what they expect to work, and
+# against sizes that are not powers of two. Random choices lean more on them, and also avoid large configs.
+_OFF_CENTRE, _UNALIGNED = 0.3, 0.7
+_RANDOM_OFF_CENTRE, _RANDOM_UNALIGNED, _RANDOM_LARGE = 1.5, 2.0, 0.25
+_COMPILE_EXPONENT = 0.5  # Expected improvement is divided by this power of the seconds that a trial takes.
 _SUCCESS_EXPONENT = 2  # Expected improvement is weighted by this power of the chance that a config works.
 # The prior distance to any neighbour, and its growth with the square of the neighbour's rank.
 _NEIGHBOUR_WEIGHT, _DRIFT_WEIGHT = 0.05, 0.02
@@ -37,13 +47,14 @@ class BayesianSearch:
         self._features = [Features(values) for values in domain.values]
         self._sizes = [each.count for each in self._features]
         self._times = self._placed(known)
+        self._trials: dict[Point, Trial] = {}  # Those of this search, which may know their resources.
         self._proposed = set(self._times)
         self._in_random_order = domain.shuffled(self._rng)
         self._hints = [scores for history in hints if _ranked(scores := _scores(self._placed(history)))]
         origin = Features(range(max(3, 1 + len(self._hints))))
         origin.weights = [_DRIFT_WEIGHT * (origin.count - 1) ** 2, _NEIGHBOUR_WEIGHT]
-        # Two models, since the parameters that decide speed are not those that decide failure.
-        self._speed, self._success = (Surrogate([*self._features, origin]) for _ in range(2))
+        # The parameters that decide speed are not those that decide failure, so `TrialCost` has unfitted weights.
+        self._speed, self._unfitted = (Surrogate([*self._features, origin]) for _ in range(2))
 
     def ask(self, count: int) -> list[Config]:
         scores = _scores(self._times)
@@ -57,10 +68,13 @@ class BayesianSearch:
             count = max(count, _OPENING - len(self._proposed))
         elif len(_ranked(scores)) >= (1 if self._hints else 2):
             batch = self._choose(scores, count)
+        if len(batch) < count:
+            batch += self._take(self._likely_at_random(scores), count - len(batch))
         return batch + self._take(self._in_random_order, count - len(batch))
 
     def tell(self, trial: Trial) -> None:
-        self._times |= self._placed([(trial.config.encoded, trial.cost if trial.status == "ok" else None)])
+        if (point := self._domain.point(trial.config.encoded)) is not None:
+            self._times[point], self._trials[point] = trial.cost if trial.status == "ok" else None, trial
 
     def _favourites(self) -> list[Point]:
         """The nearest neighbour's two best points, each other neighbour's best, and then the nearest's remaining."""
@@ -71,26 +85,48 @@ class BayesianSearch:
         hints = self._hints
         tried, results = _observations(scores, hints)
         works = ~np.isnan(results)
-        self._speed.fit(tried[works], results[works])
+        self._speed.fit(tried[works], results[works] ** _SCORE_EXPONENT)
         hinted = [point for neighbour in hints for point in _ranked(neighbour)[:_LEADERS]]
         candidates = self._candidates(_ranked(scores)[:_LEADERS], hinted)
         if not candidates:
             return []
         points = np.pad(candidates, [(0, 0), (0, 1)])
         forecast = self._speed.forecast(points, failed=tried[~works & (tried[:, -1] == 0)])
-        weight = np.ones(len(points))
-        if not works.all():
-            self._success.fit(tried, works.astype(float))
-            weight *= np.clip(self._success.mean(points), 1e-3, 1) ** _SUCCESS_EXPONENT
-        target = 1 + (_HINTED_EI_XI if hints else _EI_XI) * self._speed.spread
+        described = Described(self._features, points)
+        weight = self._worth(described, tried, works)
+        if not hints:
+            weight *= np.exp(-_OFF_CENTRE * described.off_centre.sum(axis=1) - _UNALIGNED * described.unaligned)
         batch: list[Config] = []
         while len(batch) < count:
+            xi = _HINTED_EI_XI if hints else _EI_XI if len(self._proposed) % _REFINE_EVERY else 0
+            target = 1 + xi * self._speed.spread
             order = np.argsort(-forecast.expected_improvement(target) * weight, kind="stable").tolist()
             if (index := next((index for index in order if self._is_new(candidates[index])), None)) is None:
                 break
             batch += self._take([candidates[index]], 1)
             forecast.assume_tried(index)
         return batch
+
+    def _likely_at_random(self, scores: Mapping[Point, float]) -> Iterable[Point]:
+        """A sample of points in random order, with those that are likely to be good tending to come first."""
+        points = self._at_random()
+        if not points.size:
+            return []
+        described = Described(self._features, np.pad(points, [(0, 0), (0, 1)]))
+        odds = -_RANDOM_OFF_CENTRE * described.off_centre.sum(axis=1) - _RANDOM_UNALIGNED * described.unaligned
+        odds -= _RANDOM_LARGE * described.size
+        if scores:
+            tried, results = _observations(scores, self._hints)
+            odds += np.log(self._worth(described, tried, ~np.isnan(results)))
+        # Sorting by log weight plus Gumbel noise samples in proportion to the weights, without replacement.
+        return map(tuple, points[np.argsort(-odds - self._rng.gumbel(size=len(odds)))].tolist())
+
+    def _worth(self, candidates: Described, tried: Points, works: NDArray[np.bool_]) -> Floats:
+        """A weight for each candidate, which is lower if it is likely to fail or to compile slowly."""
+        trials = [None if origin else self._trials.get(tuple(point)) for *point, origin in tried.tolist()]
+        cost = TrialCost(candidates, Described(self._features, tried), works, trials, self._unfitted.similarity)
+        worth: Floats = cost.chance_of_working() ** _SUCCESS_EXPONENT / cost.seconds() ** _COMPILE_EXPONENT
+        return worth
 
     def _candidates(self, leaders: Sequence[Point], others: Sequence[Point]) -> list[Point]:
         """Points one or two changes from the leaders, where narrow peaks are, and a sample of all the rest."""

@@ -5,60 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from autotune.core.fingerprint import Json
 from autotune.search.domain import Points
+from autotune.search.features import Described, Features, Floats, Singles
 
-Floats = NDArray[np.float64]
-Singles = NDArray[np.float32]
-
-# Before any trial, how much each kind of difference is expected to matter. Trials then adjust each.
-_ORDER_WEIGHT, _POWER_WEIGHT, _EQUALITY_WEIGHT, _CHOICE_WEIGHT = 0.35, 0.1, 0.05, 0.2
-
-
-class Features:
-    """One parameter's distance terms: equality, and for numbers also their order and being a power of two."""
-
-    def __init__(self, values: Sequence[Json]) -> None:
-        self.count = len(values)
-        self._coordinates: list[Floats] = []
-        weights = []
-        for numbers in _numeric_columns(values) if len(values) > 2 else ():
-            distinct, order = np.unique(numbers, return_inverse=True)
-            if len(distinct) > 1:
-                self._coordinates.append(order / (len(distinct) - 1))
-                weights.append(_ORDER_WEIGHT)
-            if distinct[0] > 0 and 0 < (odd := np.log2(numbers) % 1 != 0).sum() < len(values):
-                self._coordinates.append(odd.astype(float))
-                weights.append(_POWER_WEIGHT)
-        self.weights = [*weights, _EQUALITY_WEIGHT if weights else _CHOICE_WEIGHT]
-
-    def distances(self, first: NDArray[np.int64], second: NDArray[np.int64]) -> Floats:
-        """For each term, the squared distance from each of `first` to each of `second`."""
-        terms = [np.subtract.outer(axis[first], axis[second]) ** 2 for axis in self._coordinates]
-        return np.stack([*terms, np.not_equal.outer(first, second).astype(float)])
-
-
-def _numeric_columns(values: Sequence[Json]) -> list[Floats]:
-    """The values as columns of numbers. Any other value, such as None for "no limit", is placed after the numbers."""
-    rows = [value if isinstance(value, list) else [value] for value in values]
-    columns = []
-    for place in range(max(map(len, rows))):
-        cells = (row[place] if place < len(row) else None for row in rows)
-        column = np.array([cell if type(cell) in (int, float) else np.nan for cell in cells], float)
-        if not np.isnan(column).all():
-            columns.append(np.nan_to_num(column, nan=2 * np.nanmax(np.abs(column)) + 1))
-    return columns
-
-
-_NOISE = 0.02
+_NOISE, _BATCH_NOISE = 0.01, 0.02
+_TREND_VARIANCE = 0.1
+_UNALIGNED_LOSS = 0.7  # Standard deviations that a size is expected to lose by not being a power of two.
 _STEPS, _STEP_SIZE = 3, 0.15
 
 
 class Surrogate:
     """A Gaussian process whose covariance is `exp(-sum(weight * distance))`, over every parameter's terms.
 
+    It has a trend too, which carries what is learnt in one part of the space to the rest: see `_trend`.
     Each fit takes a few gradient steps on the weights' posterior, which costs far less than a compile.
     """
 
@@ -71,8 +31,10 @@ class Surrogate:
 
     def fit(self, points: Points, scores: Floats) -> None:
         self._points = points
+        expected, trends = self._trend(points)
+        self._trend_covariance = trends.astype(float) @ trends.T
         self._centre, self.spread = scores.mean(), scores.std() + 1e-9
-        standard = (scores - self._centre) / self.spread
+        standard = (scores - self._centre) / self.spread - expected
         columns = points.T
         distances = np.concatenate([each.distances(at, at) for each, at in zip(self._features, columns, strict=True)])
         distances = distances.reshape(len(distances), -1).astype(np.float32)
@@ -88,16 +50,17 @@ class Surrogate:
     def forecast(self, candidates: Points, failed: Points) -> Forecast:
         """Predict the candidates' scores. A `failed` point has no score, but still lowers the uncertainty near it."""
         tried = np.concatenate([self._points, failed])
-        to_tried, inverse = self.covariance(candidates, tried), self._inverse
+        (expected, trends), (_, tried_trends) = self._trend(candidates), self._trend(tried)
+        to_tried, inverse = self.similarity(candidates, tried) + trends @ tried_trends.T, self._inverse
         if len(failed):
-            inverse = np.linalg.inv(self.covariance(tried, tried) + self._noise * np.eye(len(tried)))
-        mean = self._mean(to_tried[:, : len(self._points)])
-        return Forecast(self, candidates, mean, to_tried, to_tried @ inverse.astype(np.float32))
+            covariance = self.similarity(tried, tried) + tried_trends @ tried_trends.T
+            inverse = np.linalg.inv(covariance + self._noise * np.eye(len(tried)))
+        mean = expected + self._level + to_tried[:, : len(self._points)] @ self._alpha.astype(np.float32)
+        blend = to_tried @ inverse.astype(np.float32)
+        return Forecast(self, candidates, trends, self._centre + self.spread * mean, to_tried, blend)
 
-    def mean(self, candidates: Points) -> Floats:
-        return self._mean(self.covariance(candidates, self._points))
-
-    def covariance(self, first: Points, second: Points) -> Singles:
+    def similarity(self, first: Points, second: Points) -> Singles:
+        """The covariance without the trend."""
         total = np.zeros((len(first), len(second)), dtype=np.float32)
         weights = iter(np.exp(self._logs))
         for each, ours, theirs in zip(self._features, first.T, second.T, strict=True):
@@ -116,14 +79,17 @@ class Surrogate:
     def _noise(self) -> float:
         return float(np.exp(self._logs[-1])) + 1e-3
 
-    def _mean(self, to_tried: Singles) -> Floats:
-        mean: Floats = self._centre + self.spread * (self._level + to_tried @ self._alpha.astype(np.float32))
-        return mean
+    def _trend(self, points: Points) -> tuple[Floats, Singles]:
+        """Each point's prior mean, and terms with learnt slopes: for a peak inside each range, and in total size."""
+        described = Described(self._features[:-1], points)  # The last parameter is where the point was tried.
+        off_centre, size = described.off_centre - 0.4, described.size / 4
+        terms = np.column_stack([off_centre, off_centre.sum(axis=1), size, size**2 - 0.5])
+        return -_UNALIGNED_LOSS * described.unaligned, (np.sqrt(_TREND_VARIANCE) * terms).astype(np.float32)
 
     def _solve(self, distances: Singles, scores: Floats) -> Floats:
         count, weights = len(scores), np.exp(self._logs[:-1]).astype(np.float32)
         covariance: Floats = np.exp(-weights @ distances).reshape(count, count).astype(float)
-        self._inverse = np.linalg.inv(covariance + self._noise * np.eye(count))
+        self._inverse = np.linalg.inv(covariance + self._trend_covariance + self._noise * np.eye(count))
         # The level and variance that fit best. Trials crowd around the best, so their plain mean is too high.
         shares = self._inverse.sum(axis=1)
         self._level = shares @ scores / shares.sum()
@@ -135,10 +101,12 @@ class Surrogate:
 class Forecast:
     """The surrogate's predictions for some candidates, from which a batch is picked one at a time."""
 
-    def __init__(self, model: Surrogate, candidates: Points, mean: Floats, to_tried: Singles, blend: Singles) -> None:
-        self._surrogate, self._candidates, self._mean = model, candidates, mean
+    def __init__(
+        self, model: Surrogate, candidates: Points, trends: Singles, mean: Floats, to_tried: Singles, blend: Singles
+    ) -> None:
+        self._surrogate, self._candidates, self._trends, self._mean = model, candidates, trends, mean
         self._to_tried, self._blend = to_tried, blend
-        self._unexplained = 1 - np.einsum("ij,ij->i", blend, to_tried)
+        self._unexplained = 1 + (trends**2).sum(axis=1) - np.einsum("ij,ij->i", blend, to_tried)
         self._pending: list[Floats] = []
 
     def expected_improvement(self, over: float) -> Floats:
@@ -150,7 +118,8 @@ class Forecast:
 
     def assume_tried(self, index: int) -> None:
         """Lower the uncertainty near a picked candidate, so that the rest of the batch goes elsewhere."""
-        shared = self._surrogate.covariance(self._candidates, self._candidates[index : index + 1])[:, 0]
+        shared = self._surrogate.similarity(self._candidates, self._candidates[index : index + 1])[:, 0]
+        shared = shared + self._trends @ self._trends[index]
         shared = shared - self._blend @ self._to_tried[index] - sum(each * each[index] for each in self._pending)
-        self._pending.append(shared / np.sqrt(max(self._unexplained[index], 0) + _NOISE))
+        self._pending.append(shared / np.sqrt(max(self._unexplained[index], 0) + _BATCH_NOISE))
         self._unexplained = self._unexplained - self._pending[-1] ** 2
