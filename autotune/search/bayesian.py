@@ -19,8 +19,9 @@ _OPENING, _HINTED_OPENING = 8, 3  # Configs in the first batch, before there is 
 # Aim this many standard deviations above the best: small gains nearby are not worth a trial. A search with hints
 # is likely to be short, and to start close.
 _EI_XI, _HINTED_EI_XI = 0.6, 0.3
-_REFINE_EVERY = 4  # One trial in this many aims at any gain, which finds the last few percent.
-_SCORE_EXPONENT = 1.5  # The model fits this power of the score, so that it attends to the fast configs.
+# The model fits a power of the score, which rises between these numbers of trials. A low power finds the fast region.
+# A high one tells its best configs apart, and keeps late trials from going to configs of middling speed.
+_EXPONENT_TRIALS, _EXPONENTS = (40, 75), (1.5, 5.0)
 # Log weights against values near the ends of a range, since people write a range around what they expect to work, and
 # against sizes that are not powers of two. Random choices lean more on them, and also avoid large configs.
 _OFF_CENTRE, _UNALIGNED = 0.3, 0.7
@@ -85,7 +86,7 @@ class BayesianSearch:
         hints = self._hints
         tried, results = _observations(scores, hints)
         works = ~np.isnan(results)
-        self._speed.fit(tried[works], results[works] ** _SCORE_EXPONENT)
+        self._speed.fit(tried[works], results[works] ** np.interp(len(scores), _EXPONENT_TRIALS, _EXPONENTS))
         hinted = [point for neighbour in hints for point in _ranked(neighbour)[:_LEADERS]]
         candidates = self._candidates(_ranked(scores)[:_LEADERS], hinted)
         if not candidates:
@@ -96,10 +97,9 @@ class BayesianSearch:
         weight = self._worth(described, tried, works)
         if not hints:
             weight *= np.exp(-_OFF_CENTRE * described.off_centre.sum(axis=1) - _UNALIGNED * described.unaligned)
+        target = 1 + (_HINTED_EI_XI if hints else _EI_XI) * self._speed.spread
         batch: list[Config] = []
         while len(batch) < count:
-            xi = _HINTED_EI_XI if hints else _EI_XI if len(self._proposed) % _REFINE_EVERY else 0
-            target = 1 + xi * self._speed.spread
             order = np.argsort(-forecast.expected_improvement(target) * weight, kind="stable").tolist()
             if (index := next((index for index in order if self._is_new(candidates[index])), None)) is None:
                 break

@@ -43,12 +43,10 @@ class TrialCost:
         """Logistic regression, solved by Newton's method."""
         if self._works.all():
             return np.ones(len(self._points))[self._candidates]
-        size = self._logs.sum(axis=1)
-        prior = -_SLOPE * size
+        size, excess = self._logs.sum(axis=1), self._shared_excess()
+        prior = -_SLOPE * size if excess is None else -_SHARED_SLOPE * excess
         covariance = self._covariance(_SLOPE_VARIANCE, _LOCAL_VARIANCE)
         covariance += _COMMON_VARIANCE * np.outer(size, size[self._tried])
-        if (excess := self._shared_excess()) is not None:
-            prior = -_SHARED_SLOPE * excess
         among, start = covariance[self._tried], prior[self._tried]
         odds = np.zeros(len(start))
         for _ in range(_NEWTON_STEPS):

@@ -41,12 +41,12 @@ def make(strategy, configs, seed=0, **options):
     )
 
 
-def run(search, us_of, budget=math.inf, width=1):
+def run(search, us_of, budget=math.inf, width=1, resources=lambda config: {}):
     search, trials = Limited(search, budget, lambda: False), []
     while configs := search.ask(width):
         for config in configs:
             us = us_of(config)
-            trials.append(Trial(config=config, status="error" if us is None else "ok", us=us))
+            trials.append(Trial(config=config, status="error" if us is None else "ok", us=us, **resources(config)))
             search.tell(trials[-1])
     return trials
 
@@ -101,6 +101,77 @@ def test_the_model_finds_the_best_of_1296_in_40_trials_and_learns_where_configs_
     assert mean(fastest(trials).us for trials in chance) > 12
     failures = [sum(trial.us is None for trials in runs for trial in trials[8:]) for runs in (model, chance)]
     assert failures[0] < failures[1]  # Though what fails is otherwise unexplored, and so promising.
+
+
+MATMULS = Space(m=POWERS, n=POWERS, k=POWERS, stages=range(1, 9), warps=[2, 4, 8, 16, 32])
+
+
+def matmul(config):
+    """Larger tiles are faster until they spill, and half of all configs need too much memory."""
+    m, n, k, stages, warps = (config[name] for name in ("m", "n", "k", "stages", "warps"))
+    if (m + n) * k * stages > 80_000:
+        return None
+    return (1 + 64 / m + 64 / n + 8 / k + 1 / stages + warps / 8) * (10 if m * n / warps > 4096 else 1)
+
+
+def share_failed(runs):
+    return mean(trial.us is None for trials in runs for trial in trials)
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_the_model_stays_under_a_limit_on_size_and_finds_the_best_beside_it(width):
+    best = min(filter(None, map(matmul, MATMULS)))
+    model, chance = (
+        [run(make(name, MATMULS, seed), matmul, 40, width) for seed in range(5)] for name in ("model", "random")
+    )
+    assert share_failed(model) < 0.3 < 0.4 < share_failed(chance)
+    assert mean(best / fastest(trials).us for trials in model) > 0.97
+
+
+def test_the_model_finds_a_best_that_is_large_at_the_ends_of_the_ranges_and_no_power_of_two():
+    space = Space(a=range(16, 241, 16), b=range(16, 241, 16), c=range(1, 7))
+    us_of = lambda config: None if config["a"] * config["b"] < 20_000 else 1e6 / math.prod(config.values())
+    for seed in range(3):
+        assert fastest(run(make("model", space, seed), us_of, 40)).config == {"a": 240, "b": 240, "c": 6}
+
+
+def test_the_model_gives_no_meaning_to_names():
+    renamed = Space(BLOCK_M=POWERS, num_warps=POWERS, num_stages=range(1, 9))
+    plain = Space(a=POWERS, b=POWERS, c=range(1, 9))
+    us_of = lambda config: None if math.prod(config.values()) > 50_000 else 1 + 1 / sum(config.values())
+    first, second = ([[*t.config.values()] for t in run(make("model", space), us_of, 20)] for space in (renamed, plain))
+    assert first == second
+
+
+def test_shared_bytes_spare_the_model_configs_that_cannot_fit():
+    space = Space(a=POWERS, b=POWERS, c=POWERS, split=POWERS, other=POWERS)
+    shared = lambda config: config["a"] * config["b"] * config["c"] // config["split"]
+    us_of = lambda config: None if shared(config) > 8192 else 1 + 64 / config["a"] + 64 / config["b"] + 64 / config["c"]
+    told, untold = (
+        [run(make("model", space, seed), us_of, 30, 2, resources)[8:] for seed in range(6)]
+        for resources in (lambda config: {"shared_bytes": shared(config)}, lambda config: {})
+    )
+    assert share_failed(told) < share_failed(untold) / 2
+
+
+def test_of_equally_fast_configs_the_model_prefers_those_that_compile_quickly():
+    space = Space(rows=POWERS, columns=POWERS, unroll=[1, 2, 4, 8, 16])
+    us_of = lambda config: 9 + abs(math.log2(config["rows"] / 64)) + abs(math.log2(config["columns"] / 128))
+    told, untold = (
+        [trial for seed in range(4) for trial in run(make("model", space, seed), us_of, 24, 2, resources)[8:]]
+        for resources in (lambda config: {"compile_s": config["unroll"]}, lambda config: {})
+    )
+    assert mean(trial.config["unroll"] for trial in told) < 0.75 * mean(trial.config["unroll"] for trial in untold)
+    assert fastest(told).us == 9
+
+
+@settings(max_examples=25)
+@given(st.randoms(use_true_random=False), st.booleans())
+@pytest.mark.filterwarnings("error")
+def test_the_model_accepts_resources_that_are_zero_or_known_for_only_some_trials(rng, any_works):
+    resources = lambda config: {"shared_bytes": rng.choice([None, 0, 9, 10**6]), "compile_s": rng.choice([None, 0, 60])}
+    trials = run(make("model", TILES), bowl if any_works else lambda config: None, 16, 2, resources)
+    assert len({trial.config.id for trial in trials}) == 16
 
 
 def test_the_model_follows_the_numbers_inside_tuples():
