@@ -26,7 +26,6 @@ _EXPONENT_TRIALS, _EXPONENTS = (40, 75), (1.5, 5.0)
 # against sizes that are not powers of two. Random choices lean more on them, and also avoid large configs.
 _OFF_CENTRE, _UNALIGNED = 0.3, 0.7
 _RANDOM_OFF_CENTRE, _RANDOM_UNALIGNED, _RANDOM_LARGE = 1.5, 2.0, 0.25
-_COMPILE_EXPONENT = 0.5  # Expected improvement is divided by this power of the seconds that a trial takes.
 _SUCCESS_EXPONENT = 2  # Expected improvement is weighted by this power of the chance that a config works.
 # The prior distance to any neighbour, and its growth with the square of the neighbour's rank.
 _NEIGHBOUR_WEIGHT, _DRIFT_WEIGHT = 0.05, 0.02
@@ -125,7 +124,7 @@ class BayesianSearch:
         """A weight for each candidate, which is lower if it is likely to fail or to compile slowly."""
         trials = [None if origin else self._trials.get(tuple(point)) for *point, origin in tried.tolist()]
         cost = TrialCost(candidates, Described(self._features, tried), works, trials, self._unfitted.similarity)
-        worth: Floats = cost.chance_of_working() ** _SUCCESS_EXPONENT / cost.seconds() ** _COMPILE_EXPONENT
+        worth: Floats = cost.chance_of_working() ** _SUCCESS_EXPONENT / cost.seconds()
         return worth
 
     def _candidates(self, leaders: Sequence[Point], others: Sequence[Point]) -> list[Point]:

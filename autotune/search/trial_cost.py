@@ -64,7 +64,8 @@ class TrialCost:
         # A failure that was stopped early is no reason to try configs like it.
         seconds = np.where(self._works, seconds, np.maximum(seconds, np.nanmedian(seconds[self._works])))
         logs = np.log2(seconds + _TIMING_S)
-        return np.exp2(np.clip(self._regress(logs, _COMPILE_NOISE), np.nanmin(logs), np.nanmax(logs)))[self._candidates]
+        predicted: Floats = np.clip(self._regress(logs, _COMPILE_NOISE), np.nanmin(logs), np.nanmax(logs))
+        return np.exp2(predicted[self._candidates])
 
     def _shared_excess(self) -> Floats | None:
         """Each point's predicted doublings of shared memory beyond the limit, or None if no trial suggests a limit."""
@@ -97,4 +98,5 @@ class TrialCost:
 
 
 def _logistic(odds: Floats) -> Floats:
-    return 1 / (1 + np.exp(-np.clip(odds, -30, 30)))
+    chance: Floats = 1 / (1 + np.exp(-np.clip(odds, -30, 30)))
+    return chance
