@@ -20,6 +20,7 @@ _ON_HOST = {
     "large-spaces": "cold.large_spaces",
     "second-process": "cold.second_process",
     "cpu-gemm": "cpu_gemm.run",
+    "background": "background.run",
     "isolation": "isolation.run",
     "lookup": "lookup.run",
     "misses": "misses.run",
@@ -29,7 +30,7 @@ _ON_HOST = {
     "trust": "trust.run.run",
 }
 _REPLAYED = {"race": "race.run", "search": "search.run", "spills": "spills.run", "predict-moe": "predict.moe"}
-_ALL = {**_ON_HOST, **_REPLAYED, "predict": "predict.run", "gpu": "gpu.run"}
+_ALL = {**_ON_HOST, **_REPLAYED, "predict": "predict.run", "gpu": "gpu.run", "first-step": "first_step.run"}
 
 
 def main() -> int:
@@ -70,7 +71,7 @@ def _run(name: str, folder: Path) -> Iterator[Result]:
 
     from tests import standin
 
-    if name == "gpu" and not torch.cuda.is_available():
+    if name in ("gpu", "first-step") and not torch.cuda.is_available():
         print("No GPU here, so the GPU benchmarks were not run.")
         return iter(())
     if name == "launch":

@@ -8,11 +8,14 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 from typing import Any
 
 _BOOT = """import importlib, json, sys
 sys.path[:], module, arguments = json.loads(sys.argv[1])
 importlib.import_module(module).main(*arguments)"""
+
+exiting = threading.Event()  # Set as the program ends, for background threads to stop at.
 
 
 def spawn(command: Any, **options: Any) -> subprocess.Popen[bytes]:

@@ -66,6 +66,12 @@ def compile_threads() -> int:
     return max(1, min(allowed, machine // max(ranks, 1)))
 
 
+def share_before_this_rank() -> float:
+    """The fraction of this machine's ranks that come before this one."""
+    rank, ranks = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    return int(rank) / max(int(ranks), 1) if rank.isdecimal() and ranks.isdecimal() else 0.0
+
+
 def _container_cores() -> float:
     with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

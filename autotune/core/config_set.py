@@ -169,6 +169,10 @@ class ConfigView:
         """Cartesian products of encoded values that together contain every allowed config."""
         raise NotImplementedError
 
+    def for_call(self, call: Call) -> ConfigView:
+        """The same configs, for a call that filters cannot tell from this view's own."""
+        return self
+
     def axes(self) -> list[Mapping[str, Sequence[Any]]]:
         """As `parts`, with the values themselves."""
         return [{name: [value] for name, value in config.items()} for config in self]
@@ -203,7 +207,7 @@ class _Part:
 
     def __init__(self, product: Product, call: Call, fixed: tuple[Callback, ...], verdicts: bytearray | None) -> None:
         self.product, self.verdicts = product, verdicts
-        self._call, self._fixed = call, fixed
+        self._call, self.fixed = call, fixed
         self._rest = Product(product.axes, tuple(f for f in product.filters if f not in fixed))
 
     def configs(self) -> Iterator[Config]:
@@ -225,7 +229,7 @@ class _Part:
 
     def _ask(self, point: Mapping[str, Any]) -> int:
         try:
-            for where in self._fixed:
+            for where in self.fixed:
                 if not where(None, point):
                     return REJECTED
         except Exception:  # It may rely on an earlier filter to keep this point from it. So all are asked, in order.
@@ -256,6 +260,9 @@ class _Filtered(ConfigView):
 
     def axes(self) -> list[Mapping[str, Sequence[Any]]]:
         return [product.axes for product in self._products]
+
+    def for_call(self, call: Call) -> ConfigView:
+        return _Filtered([_Part(part.product, call, part.fixed, part.verdicts) for part in self._parts], call)
 
     def parts(self) -> list[dict[str, list[Json]]]:
         return [product.encoded for product in self._products]

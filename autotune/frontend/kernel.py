@@ -141,6 +141,7 @@ class TunedKernel:
         def wrapped(guards: Collection[str]) -> Handler:
             handler = handler_for(guards)
             handler = noted.counting(handler, make_call, table.miss) if noted else handler
+            handler = _unless(selection.wants_call, table.miss, handler) if selection.wants_call else handler
             return self._watching(handler, table, selection.recheck_on) if selection.recheck_on else handler
 
         factory, arguments = call.factory, (call.grid, call.args, dict(call.kwargs))
@@ -239,6 +240,10 @@ class TunedKernel:
         paths = sorted(signature, key=lambda path: (path.endswith(".dtype"), order.get(path.partition(".")[0], 0)))
         values = [f"torch.{signature[path]}" if path.endswith(".dtype") else signature[path] for path in paths]
         return tuple(tuple(value) if _is_flat(value) else hashable(value) for value in values)
+
+
+def _unless(is_wanted: Callable[[], bool], miss: Handler, handler: Handler) -> Handler:
+    return lambda grid, args, kwargs: (miss if is_wanted() else handler)(grid, args, kwargs)
 
 
 def _rebuild(kernel_class: Any, backend_class: Any, fn: Any, configs: object, options: Options) -> Any:

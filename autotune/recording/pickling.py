@@ -3,9 +3,9 @@
 What is ours becomes a persistent id: a tuple that starts with its kind. `batch/replay.py` reads those.
 """
 
-from types import FunctionType
 import dataclasses
 import sys
+from types import FunctionType
 from typing import Any
 
 import numpy as np

@@ -25,15 +25,27 @@ _Result = TypeVar("_Result")
 _MOST_RETRIES = 20
 
 
-class CompilePool:
-    """A thread pool pinned to its creator's device, stream, modes and context variables, such as Triton's allocator."""
+class ThreadState:
+    """Its creator's device, stream and modes, for other threads to build with."""
 
-    def __init__(self, device: Device, width: int | None) -> None:
-        self.width = width or settings.compile_threads()
+    def __init__(self, device: Device) -> None:
         gpu = device.index if isinstance(device, Gpu) else None
         compilers = [toolchain.capture_thread_state(gpu) for toolchain in toolchains.loaded()]
         self._pins = [*filter(None, compilers), device.pin(), _pin_torch_modes()]
         self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def run(self, build: Callable[..., _Result], *args: object) -> _Result:
+        with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad), _thread_safe_parsing:
+            for pin in self._pins:  # For every build, since the last one may have moved the thread.
+                pin()
+            return build(*args)
+
+
+class CompilePool:
+    """A thread pool that has its creator's `ThreadState`, and its context variables, such as Triton's allocator."""
+
+    def __init__(self, device: Device, width: int | None) -> None:
+        self.width, self._state = width or settings.compile_threads(), ThreadState(device)
         self._executor = ThreadPoolExecutor(self.width, thread_name_prefix="autotune-compile")
 
     def __enter__(self) -> CompilePool:
@@ -50,10 +62,8 @@ class CompilePool:
         return self._executor.submit(contextvars.copy_context().run, self._run, build, args)
 
     def _run(self, build: Callable[..., _Result], args: tuple[object, ...]) -> _Result:
-        with locks.compiling(), torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad):
-            for pin in self._pins:  # For every build, since the last one may have moved the thread.
-                pin()
-            return build(*args)
+        with locks.compiling():
+            return self._state.run(build, *args)
 
 
 def build_all(backend: Backend, configs: Iterable[Config], call: Call, width: int | None) -> list[Any]:

@@ -21,7 +21,7 @@ from autotune.core.faults import ConfigFailed, Skipped, release_frames
 from autotune.core.protocols import HEARTBEAT_SECONDS, Compiled, Observer, RunResult, step
 from autotune.core.results import Status, Trial, fastest, ran_out_of_memory, resources_of
 from autotune.runners import locks
-from autotune.runners.checks.base import Inexact
+from autotune.runners.checks.base import Inexact, most_rechecks
 from autotune.runners.compile_pool import CompilePool
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from autotune.runners.locks import device_lock
@@ -33,6 +33,7 @@ from autotune.runners.timers import Job, Time, Timer, timer_for
 _CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS_WHILE_COMPILING = 1.0, 30.0
 _SLOWEST_HEALTHY_BUILD_SECONDS = 120.0
 _MOST_EARLIER_FINALISTS = 8
+_LAST_SLICE_RECHECKS = 4
 _LEAST_GAIN = 1.03  # How much faster than a call site's own config another must be, so that noise does not replace it.
 
 # By key id. A context variable, so that compile threads share it and the program's other threads do not.
@@ -66,6 +67,8 @@ class InProcessRunner:
             stack.callback(tunings_under_way.reset, tunings_under_way.set(under_way))
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())
+            if part := self._request.slice:  # A config that stays the best is checked again in every slice.
+                stack.callback(most_rechecks.reset, most_rechecks.set(_LAST_SLICE_RECHECKS if part.is_last else 1))
             self._check = self._request.check(self._launcher)
             stack.callback(vars(self._check).clear)
             self._stack = stack.pop_all()
@@ -139,7 +142,7 @@ class InProcessRunner:
 
     def _load_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
         """Load and check each config. Yields the config, and whether other configs are still compiling."""
-        builds = deque(self._pool.submit(self._build, config) for config in configs)
+        builds = deque(map(self._start_building, configs))
         for config in configs:
             self._wait_for(builds[0])
             with device_lock(self._options.device_lock_file, alone=False), self._recording_failure():
@@ -148,10 +151,24 @@ class InProcessRunner:
                 self._release(config)
             yield config, not all(build.done() for build in reversed(builds))
 
+    def _start_building(self, config: Config) -> concurrent.futures.Future[Compiled]:
+        built = self._request.slice.built.get(config.id) if self._request.slice else None
+        if built is None or (isinstance(built.result, Skipped) and not self._may_skip):
+            return self._pool.submit(self._build, config)
+        if self._compiles:
+            self._resources[config.id]["compile_s"] = round(built.seconds, 4)
+        build: concurrent.futures.Future[Compiled] = concurrent.futures.Future()
+        (build.set_exception if isinstance(built.result, Exception) else build.set_result)(built.result)  # type: ignore[arg-type]
+        return build
+
+    @property
+    def _compiles(self) -> bool:
+        return self._backend.kind != "function" and not getattr(self._backend, "interpreted", False)
+
     def _build(self, config: Config) -> Compiled:
         is_new = config.id not in self._trials
         may_skip = self._may_skip and is_new and not self._is_baseline(config)
-        is_compiled = is_new and self._backend.kind != "function" and not getattr(self._backend, "interpreted", False)
+        is_compiled = is_new and self._compiles
         started, resources = time.perf_counter(), self._resources  # After Ctrl-C, this may outlive the runner.
         try:
             with step(self._observer, config, "compiling"):
@@ -248,7 +265,7 @@ class InProcessRunner:
 
     @functools.cached_property
     def _timer(self) -> Timer:
-        return timer_for(self._options, self._device)
+        return timer_for(self._options, self._device, is_brief=self._request.slice is not None)
 
     def _attempt(self, config: Config, work: Callable[[], Any]) -> Any:
         with self._recording_failure():

@@ -46,6 +46,11 @@ def timing() -> contextlib.AbstractContextManager[None]:
     return _as(_TIMING)
 
 
+def is_idle() -> bool:
+    """Whether no thread is compiling or timing, so that `timing` would not wait."""
+    return not _roles
+
+
 def timing_lock_released() -> contextlib.AbstractContextManager[None]:
     """Release this thread's hold on the compile and timing lock, so that a nested kernel can be tuned."""
     return _as(None)

@@ -6,12 +6,33 @@ from dataclasses import dataclass, field
 from autotune.core.call import Call
 from autotune.core.config import Config
 from autotune.core.options import Options
-from autotune.core.protocols import Backend
+from autotune.core.protocols import Backend, Compiled
 from autotune.runners.checks.base import Check
 from autotune.runners.checks.baseline import BaselineCheck, ExactCheck
 from autotune.runners.checks.consensus import ConsensusCheck
 from autotune.runners.checks.reference import ExplicitCheck
 from autotune.runners.launcher import TrialLauncher
+
+
+@dataclass(frozen=True)
+class Built:
+    """The outcome of a build that was made earlier."""
+
+    result: Compiled | Exception
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A small part of a tuning: these configs against the best so far, checked and timed in few runs."""
+
+    configs: Sequence[Config]
+    built: Mapping[str, Built]  # By config id.
+    is_last: bool
+    needs_real_data: bool = False  # Its trials are dropped if the check could not have failed.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Slice, (self.configs, {}, self.is_last)  # A worker builds its own.
 
 
 @dataclass(frozen=True)
@@ -28,6 +49,7 @@ class RunRequest:
     screens: bool = False  # Each batch is checked in full before its trials go out, for a search that learns.
     baseline: Config | None = None  # The config that others are held to.
     has_call_site: bool = False  # The baseline is the caller's own choice, and not merely the first config.
+    slice: Slice | None = None
 
     def check(self, launcher: TrialLauncher) -> Check:
         options, baseline = self.options, self.baseline

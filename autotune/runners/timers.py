@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +15,8 @@ from profiler import race
 from profiler.clocks import EventClock, Task, clock_for
 from profiler.device import Device
 from profiler.timing import Schedule, measure
+
+_BRIEF_SECONDS, _MOST_BRIEF_ROUNDS = 0.008, 12
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,10 @@ class Timer(Protocol):
         """From now on use no flush buffer, graph or `do_bench`, which need memory. The finalists are timed again."""
 
 
-def timer_for(options: Options, device: Device) -> Timer:
-    return _FixedTimer(options, device) if options.do_bench or schedule_of(options) else _RaceTimer(device)
+def timer_for(options: Options, device: Device, *, is_brief: bool = False) -> Timer:
+    if options.do_bench or schedule_of(options):
+        return _FixedTimer(options, device)
+    return _BriefTimer(device) if is_brief else _RaceTimer(device)
 
 
 def timer_id(options: Options, beside: Sequence[object]) -> str:
@@ -72,8 +77,8 @@ class _FixedTimer:
 
     def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
         for job in jobs:
-            if (time := job.attempt(functools.partial(self._time, job.task))) is not None:
-                yield job, time
+            if (taken := job.attempt(functools.partial(self._time, job.task))) is not None:
+                yield job, taken
 
     def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
         return self.time(jobs if self.is_simplified else (), math.inf)
@@ -124,6 +129,24 @@ class _RaceTimer:
 
     def _times(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
         return ((job, Time(lane.us, lane.spread_us)) for job in jobs if not (lane := self._lanes[job]).failed)
+
+
+class _BriefTimer(_RaceTimer):
+    """For a few configs that their checks have warmed up: rounds in turn for a few milliseconds, and no final."""
+
+    def finalize(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:
+        return iter(()) if self._lanes.keys() >= set(jobs) else self.time(jobs, math.inf)
+
+    def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
+        self._lanes = {job: self._lane(job) for job in jobs}
+        lanes, deadline = list(self._lanes.values()), time.monotonic() + _BRIEF_SECONDS
+        for _ in range(_MOST_BRIEF_ROUNDS):
+            for lane in lanes:
+                lane.take_turn()
+            if time.monotonic() > deadline or any(lane.failed for lane in lanes):
+                break
+        # A burst of other work only ever adds time.
+        return ((job, Time(min(lane.turns), None)) for job, lane in self._lanes.items() if not lane.failed)
 
 
 def _from_do_bench(milliseconds: Any) -> Time:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +27,7 @@ class Store(Protocol):
     def entries_for_kernel(self, key: Key) -> Iterator[Entry]:
         """The entries of every kernel of this name, whatever its code."""
 
-    def lease(self, key: Key) -> AbstractContextManager[bool]:
+    def lease(self, key: Key, *, wait: bool = True) -> AbstractContextManager[bool]:
         """Wait for the sole right to tune this key, or until the holder stalls. Yields whether the right was won."""
 
     def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
@@ -76,11 +77,12 @@ class FileStore:
         entries = self._matching(f"{self.path(key).parent.name.removesuffix(key.code)}*/*.json")
         return (entry for entry in entries if entry.key.kernel == key.kernel)
 
-    def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:
+    def lease(self, key: Key, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
         path = self.path(key)
         with contextlib.suppress(OSError):  # `commit` is where an unwritable folder is reported.
             path.parent.mkdir(parents=True, exist_ok=True)
-        return _lease(path.with_suffix(".lock"), lambda: _size(path.with_suffix(".journal")), self._timeout)
+        progress = functools.partial(_size, path.with_suffix(".journal"))
+        return _lease(path.with_suffix(".lock"), progress if wait else lambda: None, self._timeout if wait else 0.001)
 
     def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:
         return Journal(self.path(key).with_suffix(".journal"), terms, is_ours=is_ours)
@@ -159,7 +161,7 @@ class MemoryStore:
     def discard(self, key_id: str) -> None:
         self._entries.pop(key_id, None)
 
-    def lease(self, key: Key) -> contextlib.AbstractContextManager[bool]:
+    def lease(self, key: Key, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
         return contextlib.nullcontext(True)
 
     def journal(self, key: Key, terms: str, *, is_ours: bool = True) -> Journal:

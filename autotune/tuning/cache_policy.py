@@ -42,7 +42,7 @@ class CacheLookup:
         own: bool,
         can_recheck: bool = False,
     ) -> None:
-        self._can_recheck = can_recheck  # This call has real data where the tuning had placeholders.
+        self.can_recheck = can_recheck  # This call has real data where the tuning had placeholders.
         self.entry, self.allowed, self.settings, self.own = entry, allowed, settings, own
         # Times from another timer cannot be compared with ours, but a crash counts under any timer.
         same_timer = entry is not None and entry.timer == settings.timer
@@ -99,6 +99,9 @@ class CacheLookup:
     def seconds_spent(self) -> float:
         return self.entry.seconds if self.entry and self.counted else 0.0
 
+    def among(self, allowed: ConfigView) -> "CacheLookup":
+        return CacheLookup(self.entry, allowed, self.settings, own=self.own, can_recheck=self.can_recheck)
+
     def tried(self) -> list[Config]:
         """The allowed configs that have a trial."""
         return list(self._allowed_among(self.records.values()))
@@ -145,7 +148,7 @@ class CacheLookup:
         return record.status == "error" and not self.own and ran_out_of_memory(record.message)
 
     def _is_verified(self, record: Record) -> bool:
-        if self._can_recheck and record.checked == "none":
+        if self.can_recheck and record.checked == "none":
             return False
         if is_verified(record, self.settings.check):
             return True

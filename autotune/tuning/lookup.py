@@ -33,7 +33,7 @@ def single_config(request: Request) -> Selection | None:
 
 
 def mode_off(request: Request) -> Selection | None:
-    return _first_that_compiles(request, request.defaults) if request.policy.mode == "off" else None
+    return first_that_compiles(request, request.defaults) if request.policy.mode == "off" else None
 
 
 def tuned_files(request: Request) -> Selection | None:
@@ -91,7 +91,7 @@ def left_alone(request: Request) -> Selection | None:
     if (call_site := request.spec.call_site) is None:
         return None
     try:
-        selection = _first_that_compiles(request, request.defaults)
+        selection = first_that_compiles(request, request.defaults)
     except TuningError:
         if request.spec.options.reference or not request.spec.options.check:  # Other configs can do without it.
             return None
@@ -118,7 +118,7 @@ def predicted(request: Request) -> Selection | None:
     needs_check = prediction_check.wants_check(request)
     can_check = needs_check and request.may_measure and not spec.cannot_measure_reason(request.call)
     selection = prediction_check.first_that_passes(request, ranked_configs(request)) if can_check else None
-    selection = selection or _first_that_compiles(request, ranked_configs(request))
+    selection = selection or first_that_compiles(request, ranked_configs(request))
     tally.miss(spec.backend.original, key.id)
     missed = f"{key.kernel}: nothing is stored for {key.shown_signature}, so it runs with {selection.config}"
     log.info(missed)
@@ -132,7 +132,9 @@ def temporary_fallback(request: Request) -> Selection | None:
     spec = request.spec
     if request.may_measure and not (reason := spec.cannot_measure_reason(request.call)):
         return None
-    selection = _first_that_compiles(request, ranked_configs(request))
+    if request.may_measure and request.policy.mode == "background" and spec.backend.device(request.call).capturing():
+        return None  # That mode has a fallback of its own, and needs no warning.
+    selection = first_that_compiles(request, ranked_configs(request))
     if request.may_measure:
         log.warn(
             f"{spec.name} cannot be tuned {reason}, and runs with {selection.config}. Call it once beforehand.",
@@ -183,7 +185,7 @@ def _for_key(request: Request, selection: Selection | None) -> Selection | None:
     return selection and dataclasses.replace(selection, key_id=request.key.id)
 
 
-def _first_that_compiles(request: Request, configs: Iterable[Config]) -> Selection:
+def first_that_compiles(request: Request, configs: Iterable[Config]) -> Selection:
     trials = []
     for config in configs:
         try:

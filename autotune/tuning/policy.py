@@ -13,7 +13,7 @@ from autotune.base.errors import require_known
 from autotune.core.entry import Entry, Key
 from autotune.core.results import Report
 
-MODES = ("tune", "retune", "cached", "strict", "off")
+MODES = ("tune", "retune", "background", "cached", "strict", "off")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Policy:
 
     @property
     def measures(self) -> bool:
-        return self.mode in ("tune", "retune")
+        return self.mode in ("tune", "retune", "background")
 
     @property
     def is_supervised(self) -> bool:
@@ -48,7 +48,7 @@ class Policy:
     @property
     def worker_variables(self) -> dict[str, str]:
         """The environment for the kernels that a kernel calls in a worker. Each new worker need not retune them."""
-        variables = {settings.MODE: self.mode.replace("retune", "tune")}
+        variables = {settings.MODE: "tune" if self.measures else self.mode}
         return variables | {settings.ISOLATE: "1"} if self.is_supervised else variables
 
 
@@ -65,6 +65,7 @@ _lock = forks.lock()
 def mode(name: str) -> Iterator[None]:
     """Use a mode in place of `AUTOTUNE_MODE`, in every thread, until the block ends.
 
+    "background" launches a prediction on a miss, and tunes in small slices of later calls.
     "tune" tunes on a miss. "retune" ignores stored winners, once for each signature. "cached" never measures, and
     takes the nearest winner on a miss. "strict" raises on a miss. "off" takes the first legal config.
     """

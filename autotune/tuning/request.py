@@ -20,6 +20,7 @@ from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, Trial, TuningError
 from autotune.runners import locks
 from autotune.runners.checks.inputs import is_placeholder
+from autotune.runners.request import Slice
 from autotune.runners.timers import timer_id
 from autotune.store.cache import FileStore, Store
 from autotune.store.tuned_files.rows import canonical
@@ -137,6 +138,7 @@ class Request:
     may_measure: bool = True  # False when the call only compiles, as under `warmup=True`.
     afresh: bool = False  # True for `tune()`, which ignores all that is stored.
     broken: Config | None = None  # A config that was chosen before, and does not compile for this call.
+    slice: Slice | None = None  # The part of a background tuning that this call makes.
 
     @functools.cached_property
     def key(self) -> Key:

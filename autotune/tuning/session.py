@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.base import log
@@ -15,7 +15,7 @@ from autotune.core.config import Config
 from autotune.core.entry import Entry
 from autotune.core.protocols import Observer, Runner, RunResult, Stage, progress_listeners
 from autotune.core.results import Trial
-from autotune.search.basic import Exhaustive
+from autotune.search.basic import Exhaustive, Limited
 from autotune.store.journal import Journal
 from autotune.tuning import recovery
 from autotune.tuning.cache_policy import ResumePlan
@@ -36,8 +36,9 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
     """Run the trials that neither the entry nor the journal has."""
     spec, allowed, key, options = request.spec, request.allowed, request.key, request.spec.options
     started, strategy = time.perf_counter(), strategy_for(options, allowed, spec.settings.budget)
-    extras = {"key_id": key.id, "vote_weights": plan.vote_weights, "screens": strategy == "model"}
-    run = recovery.run_request(spec, request.call, request.policy, **extras)
+    part = request.slice
+    extras = {"key_id": key.id, "vote_weights": plan.vote_weights, "screens": strategy == "model" and not part}
+    run = recovery.run_request(spec, request.call, request.policy, slice=part, **extras)
     recorder = _JournalObserver(request, plan, journal, bar := ProgressBar(delay=1.0))
     with (
         bar,
@@ -60,9 +61,7 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
             runner = _start_with_baseline(request, plan, runner_for, recorder.ended, earlier)
         else:
             runner = runner_for(None)
-        search = search_for(
-            strategy, options, allowed, plan, lambda: hints_for(key, request.store.neighbours(key)), opening(request)
-        )
+        search = _search(request, plan, strategy, earlier)
         result = tune(search, runner, recorder.ended, earlier)
         statuses = {trial.config.id: trial.status for trial in result.trials}
         if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):
@@ -70,8 +69,32 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
             rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
             result = tune(rest, runner, recorder.ended, result.trials)
     seconds = time.perf_counter() - started
-    entry = plan.new_entry(key, result, seconds=seconds, is_complete=search.is_exhausted)
+    result = _on_stored_scale(result, plan) if part else result
+    entry = plan.new_entry(key, result, seconds=seconds, is_complete=search.is_exhausted and not part)
     return Outcome(result, entry, seconds)
+
+
+def search_of(request: Request, plan: ResumePlan, strategy: str) -> Limited:
+    hints = lambda: hints_for(request.key, request.store.neighbours(request.key))
+    return search_for(strategy, request.spec.options, request.allowed, plan, hints, opening(request))
+
+
+def _search(request: Request, plan: ResumePlan, strategy: str, earlier: Sequence[Trial]) -> Limited:
+    if request.slice is None:
+        return search_of(request, plan, strategy)
+    configs = {config.id: config for config in [*filter(None, [plan.cached.best]), *request.slice.configs]}
+    done = {trial.config.id for trial in earlier}
+    return Limited(Exhaustive(configs.values(), lambda config: config.id not in done), math.inf, lambda: False)
+
+
+def _on_stored_scale(result: RunResult, plan: ResumePlan) -> RunResult:
+    """Slices run on different calls. The best config is in each, so its stored time sets the scale for the rest."""
+    best = plan.cached.best
+    now = next((trial.us for trial in result.trials if best is not None and trial.config.id == best.id), None)
+    if best is None or not now or not (stored := plan.cached.records[best.id].us):
+        return result
+    scaled = [dataclasses.replace(trial, us=trial.us and trial.us * stored / now) for trial in result.trials]
+    return dataclasses.replace(result, trials=scaled)
 
 
 def _start_with_baseline(

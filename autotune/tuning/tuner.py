@@ -16,6 +16,7 @@ from autotune.runners import locks
 from autotune.runners.locks import storage_lock
 from autotune.store.journal import Journal
 from autotune.tuning import lookup
+from autotune.tuning.background import Background
 from autotune.tuning.cache_policy import CacheLookup, ResumePlan
 from autotune.tuning.policy import Policy, Resolution
 from autotune.tuning.recovery import name_reader
@@ -39,6 +40,7 @@ class Tuner:
         self.report: Report | None = None  # Of the latest selection.
         self.seconds: float | None = None  # How long the latest tuning took.
         self._tuned: list[Mapping[str, Json]] = []
+        self._background = Background(lambda request: self._slice(request) if request.slice else self._tune(request))
 
     @unobserved()
     def resolve(self, call: Call, policy: Policy, *, may_measure: bool = True) -> tuple[Selection, Compiled]:
@@ -55,7 +57,7 @@ class Tuner:
                 if compiled is None:
                     selection = self._select(request(broken=selection.config))
             compiled = compiled or selection.compiled or self.spec.build(selection.config, call)
-        if not selection.recheck_on:  # That one depends on the call's values.
+        if not selection.recheck_on and not selection.wants_call:  # Those depend on the call's values, or its time.
             self.winners.set_selection(dispatch_key, selection)
         self.report = selection.report
         return selection, compiled
@@ -97,7 +99,8 @@ class Tuner:
 
     def _select(self, request: Request) -> Selection:
         try:
-            selection = (None if request.afresh else lookup.lookup(request)) or self._tune(request)
+            tune = self._background.select if request.policy.mode == "background" and not request.afresh else self._tune
+            selection = (None if request.afresh else lookup.lookup(request)) or tune(request)
         except TuningError as error:
             _report_outcome(request, error.report)
             raise
@@ -123,12 +126,28 @@ class Tuner:
             self.winners.retuned_under[key.id] = policy
             return selection
 
+    def _slice(self, request: Request) -> Selection | None:
+        """As `_tune`, but it waits for no other process. None if nothing was stored."""
+        assert request.slice is not None
+        key, store, settings, cached = request.key, request.store, request.spec.settings, request.look_up(reload=True)
+        with self.winners.tuning_lock(key), store.lease(key, wait=False) as has_lease:
+            if not has_lease or request.look_up(reload=True).revision != cached.revision:
+                return None
+            plan = ResumePlan(cached, from_scratch=False)
+            with store.journal(key, f"{settings.timer} {settings.check}") as journal:
+                outcome = measure(request, plan, journal)
+            if outcome.result.recheck_on and request.slice.needs_real_data:
+                journal.discard()
+                return None
+            self.seconds = outcome.entry.seconds
+            return self._commit(request, plan, outcome, journal)
+
     def _commit(self, request: Request, plan: ResumePlan, outcome: Outcome, journal: Journal) -> Selection:
         """Store a tuning's entry and select its winner. Raises if no config worked."""
         key, store, trials, entry = request.key, request.store, outcome.result.trials, outcome.entry
         if (winner := outcome.result.winner) is None:
             has_faults = any(record.is_dangerous for record in entry.records)
-            if has_faults or plan.cached.is_refuted_by(trials):
+            if has_faults or request.slice or plan.cached.is_refuted_by(trials):
                 self.winners.replace_entry(key, store.commit(key, entry), own=True)
             journal.discard()
             failures = request.judge(entry, own=True).failures()

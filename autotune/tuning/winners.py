@@ -33,6 +33,7 @@ class Selection:
     key_id: str | None = None  # The key whose new winner makes it out of date. None if no winner can.
     entry: Entry | None = None  # The entry whose winner it is, if any.
     recheck_on: tuple[str, ...] = ()  # Constant arguments that kept the check from failing, to watch for real data.
+    wants_call: Callable[[], bool] | None = None  # While it is tuned in the background: is this call to take a slice?
 
     @classmethod
     def unmeasured(cls, config: Config, compiled: Compiled | None = None) -> Selection:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import re
 from ctypes import POINTER, c_int, c_uint, c_uint64, c_void_p
 
@@ -36,6 +37,8 @@ def _launch(binary, device, stream, grid, count, sizes, addresses):
     grid, block = tuple(grid.contents[:3]), tuple(grid.contents[3:])
     if binary in host_kernels:
         return driver.enqueue(stream, lambda: host_kernels[binary](grid, block, parameters))
+    if os.environ.get("EMULATED_CUDA_COMPUTE") == "0":
+        return None
     if (source := _sources.get(binary)) is None:
         raise LookupError("this process has not seen the Triton source of the binary")
 

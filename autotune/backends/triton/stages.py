@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ from autotune.backends.triton.fast_launch import VERSION
 from autotune.backends.triton.needs import Needs, needs_of, needs_of_binary
 from autotune.base import log
 from autotune.base.patches import SharedPatch
+from autotune.base.processes import exiting
 from autotune.core.faults import Skipped
 from autotune.core.fingerprint import digest
 
@@ -104,6 +106,8 @@ class StagedCompile:
             self._twin = twin
 
     def _unless_twinned(self, name: str, stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
+        if exiting.is_set() and threading.current_thread().daemon:
+            raise SystemExit
         return stage(module, metadata) if self._twin is None else self._twin.asm[name]
 
     def _judge(self, needs: Needs) -> None:

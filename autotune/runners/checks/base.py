@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from autotune.core.results import Checked
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 
 _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
+most_rechecks: ContextVar[int | None] = ContextVar("most_rechecks", default=None)  # In a slice of a tuning.
 
 
 class Inexact(str):
@@ -53,7 +55,7 @@ class Check:
 def rechecks() -> Iterator[int]:
     """The numbers of the winner's repeat runs, more if they are cheap. A data race shows only on some runs."""
     deadline = time.monotonic() + _RECHECK_SECONDS
-    for run in range(1, _MOST_RECHECKS + 1):
+    for run in range(1, (most_rechecks.get() or _MOST_RECHECKS) + 1):
         if run > _LEAST_RECHECKS and time.monotonic() > deadline:
             return
         yield run
