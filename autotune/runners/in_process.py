@@ -67,8 +67,8 @@ class InProcessRunner:
             stack.callback(tunings_under_way.reset, tunings_under_way.set(under_way))
             # A trial must not add to the autograd history of the caller's tensors.
             stack.enter_context(torch.no_grad())
-            if part := self._request.slice:  # A config that stays the best is checked again in every slice.
-                stack.callback(most_rechecks.reset, most_rechecks.set(_LAST_SLICE_RECHECKS if part.is_last else 1))
+            if part := self._request.slice:
+                stack.callback(most_rechecks.reset, most_rechecks.set(_LAST_SLICE_RECHECKS * part.is_last))
             self._check = self._request.check(self._launcher)
             stack.callback(vars(self._check).clear)
             self._stack = stack.pop_all()

@@ -16,7 +16,7 @@ from profiler.clocks import EventClock, Task, clock_for
 from profiler.device import Device
 from profiler.timing import Schedule, measure
 
-_BRIEF_SECONDS, _MOST_BRIEF_ROUNDS = 0.008, 12
+_BRIEF_SECONDS, _MOST_BRIEF_ROUNDS = 0.004, 12
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Limited:
     ) -> None:
         self._search, self._left, self._is_time_up = search, budget, is_time_up
         self._first = list(first)
+        self._first_ids = {config.id for config in self._first}
         self._one_works = False
         self.is_exhausted = False  # The search ended by itself, with every allowed config tried.
 
@@ -42,7 +43,9 @@ class Limited:
         # The deadline does not end a search that has no working config yet.
         if self._left <= 0 or (self._one_works and self._is_time_up()):
             return first
-        configs = self._search.ask(int(min(count, self._left)))
+        configs: list[Config] = []
+        while not configs and (proposed := self._search.ask(int(min(count, self._left)))):
+            configs = [config for config in proposed if config.id not in self._first_ids]
         self.is_exhausted = not configs
         configs = configs if math.isinf(self._left) else configs[: int(self._left)]
         self._left -= len(configs)

@@ -48,7 +48,11 @@ def search_for(
     else:
         configs = allowed if strategy == "exhaustive" else in_random_order(domain_of(allowed), options.seed)
         search = Exhaustive(configs, resume.is_untried, eager=options.max_seconds is None)
-    return Limited(search, resume.budget_left, lambda: time.perf_counter() >= deadline, first=resume.to_repeat())
+    # Reports measure the gain by the baseline, which a search may pass over. A budget of the user's is not spent on it.
+    wants_baseline = strategy != "exhaustive" and options.budget is None and resume.budget_left > 0
+    baseline = list(filter(resume.is_untried, itertools.islice(allowed, int(wants_baseline))))
+    is_time_up = lambda: time.perf_counter() >= deadline
+    return Limited(search, resume.budget_left - len(baseline), is_time_up, first=baseline + resume.to_repeat())
 
 
 def hints_for(key: Key, neighbours: Iterable[Entry]) -> list[History]:

@@ -54,7 +54,7 @@ FLA = """
         for kernel in vars(module).values():
             kernel = kernel.fn if isinstance(kernel, triton.runtime.Heuristics) else kernel
             if isinstance(kernel, triton.runtime.Autotuner):
-                kernel.configs = kernel.configs[:2]
+                kernel.configs = kernel.configs[:: len(kernel.configs) - 1 or 1]  # The first and the last.
     torch.manual_seed(0)
     inputs = [*(torch.randn(3, 1, 70, 1, 16) / 2).half(), F.logsigmoid(torch.randn(1, 70, 1) + 2)]
     inputs = [tensor.cuda().requires_grad_() for tensor in inputs]

@@ -9,7 +9,8 @@ from autotune.core.results import Checked
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 
 _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
-most_rechecks: ContextVar[int | None] = ContextVar("most_rechecks", default=None)  # In a slice of a tuning.
+# In a slice of a tuning: how often its winner is run again. All but the last slice leave that out.
+most_rechecks: ContextVar[int | None] = ContextVar("most_rechecks", default=None)
 
 
 class Inexact(str):
@@ -52,10 +53,11 @@ class Check:
         return None
 
 
-def rechecks() -> Iterator[int]:
+def rechecks(least: int = 0) -> Iterator[int]:
     """The numbers of the winner's repeat runs, more if they are cheap. A data race shows only on some runs."""
     deadline = time.monotonic() + _RECHECK_SECONDS
-    for run in range(1, (most_rechecks.get() or _MOST_RECHECKS) + 1):
+    most = most_rechecks.get()
+    for run in range(1, (_MOST_RECHECKS if most is None else max(most, least)) + 1):
         if run > _LEAST_RECHECKS and time.monotonic() > deadline:
             return
         yield run

@@ -76,7 +76,9 @@ class BaselineCheck(Check):
         return "manual" if self._options.manual_check else "baseline"
 
     def _test_steadiness(self, baseline: LoadedConfig) -> None:
-        if self._is_steady and (problem := next(filter(None, (self._problem(baseline) for _ in rechecks())), None)):
+        if self._is_steady and (
+            problem := next(filter(None, (self._problem(baseline) for _ in rechecks(least=1))), None)
+        ):
             self._is_steady = False
             self._launcher.warn(
                 f"the baseline, {self._config}, differs from itself between runs, and so it stays: "

@@ -14,7 +14,7 @@ from autotune.base.errors import first_line, require_known
 from autotune.core.faults import describe, release_frames
 from autotune.core.options import Options
 from autotune.core.results import Checked, ran_out_of_memory
-from autotune.runners.checks.base import Check, rechecks, warn_unchecked
+from autotune.runners.checks.base import Check, most_rechecks, rechecks, warn_unchecked
 from autotune.runners.checks.inputs import Inputs
 from autotune.runners.checks.outputs import Outputs, holds_numbers
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
@@ -81,7 +81,7 @@ class ExplicitCheck(Check):
                 return f"on repeat {run}, after passing before: {problem}"
         if self._is_given_up:
             return None
-        if not self._options.manual_check:
+        if not self._options.manual_check and most_rechecks.get() != 0:
             pair = self._comparable(self._select(winner, self._launcher.run(winner))[0])
             self._deviations[winner] = self._where_it_fits(lambda move: deviation(*move(pair)))
         inputs = Inputs(self._launcher, self._outputs, winner, self._read_outputs)

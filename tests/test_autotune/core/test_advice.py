@@ -2,9 +2,11 @@ import itertools
 
 import pytest
 
-from autotune import Report, Trial
+from autotune import Report, Space, Trial, autotune
+from autotune.cli import main
 from autotune.core.config import Config
 from autotune.core.results import fastest
+from tests.support import Stopwatch
 
 TOO_LARGE = "OutOfResources: out of resource: shared memory, Required: 9, Hardware limit: 1."
 
@@ -58,3 +60,12 @@ def test_spills_and_a_space_that_mostly_does_not_fit_are_named():
     assert "spills 12 registers" in advice(lambda a: a, spills=12, A=[1, 2])
     assert "2 of the 4 configs tried cannot fit" in advice(lambda a: TOO_LARGE if a > 2 else a, A=[1, 2, 3, 4])
     assert advice(lambda a: TOO_LARGE if a > 3 else a, A=[1, 2, 3, 4]) == ""
+
+
+def test_a_search_with_the_default_budget_measures_the_baseline_once_and_reports_give_the_gain_over_it(cache, tmp_path):
+    watch = Stopwatch()
+    kernel = autotune(Space(A=range(20), B=range(20)), do_bench=watch)(lambda A, B: watch.note(8 if A + B else 24))
+    kernel()
+    assert len(watch.timed) == len(kernel.report.trials) == 100 and watch.timed.count(24) == 1
+    assert main(["report", str(tmp_path / "page.html")]) == 0
+    assert "<dd>3.00×</dd><dt>vs baseline</dt>" in (tmp_path / "page.html").read_text()
