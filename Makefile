@@ -75,7 +75,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 bench: compiler .venv/installed $(LIBRARIES)/installed
-	$(BIN)/python -m benchmarks $(if $(SPACES),--spaces $(SPACES))
+	$(BIN)/python -m benchmarks $(if $(SPACES),--spaces $(SPACES)) $(if $(SHAPE_TIMES),--shape-times $(SHAPE_TIMES))
 
 bench-trust: compiler .venv/installed $(LIBRARIES)/installed
 	$(BIN)/python -m benchmarks trust

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.core.config import config_id
@@ -39,9 +39,9 @@ class Times:
     def winner(self) -> Known | None:
         return self.configs[0] if self.outcomes and not isinstance(self.outcomes[0], str) else None
 
-    def bugs(self) -> Iterator[Known]:
+    def bugs(self, statuses: Collection[str] = BUGS) -> Iterator[Known]:
         """The configs that were wrong, crashed or hung."""
-        return (config for config, outcome in zip(self.configs, self.outcomes, strict=True) if outcome in BUGS)
+        return (config for config, outcome in zip(self.configs, self.outcomes, strict=True) if outcome in statuses)
 
     def shares(self) -> list[float]:
         """Each config's share of the winner's speed, and 0 for a failure. A baseline may win against faster configs."""

@@ -38,7 +38,7 @@ class Predictor:
         return _in_order(tuned) == self._tuned
 
     def ranked(self, signature: Signature) -> Iterator[Known]:
-        """The configs that have worked somewhere, the likely fastest first. One may come twice."""
+        """The configs that have worked somewhere, the likely fastest first."""
         if not self._tuned:
             return
         point = self._signatures.point(signature)
@@ -49,8 +49,8 @@ class Predictor:
             scores[self._columns[winner.id]] += _HEAD_START / len(self._tuned) ** 2
         # Rounded, so that hosts whose arithmetic differs in the last bits break ties alike.
         yield from (self._configs[at] for at in np.argsort(-scores.round(7), kind="stable"))
-        nearest = np.argsort(self._signatures.distances(point), kind="stable")
-        yield from (self._tuned[at].configs[0] for at in nearest)
+        nearest = (self._tuned[at].configs[0] for at in np.argsort(self._signatures.distances(point), kind="stable"))
+        yield from {winner.id: winner for winner in nearest if winner.id not in self._columns}.values()
 
     def _fit(self) -> None:
         points = self._signatures.points

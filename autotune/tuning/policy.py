@@ -66,7 +66,7 @@ def mode(name: str) -> Iterator[None]:
     """Use a mode in place of `AUTOTUNE_MODE`, in every thread, until the block ends.
 
     "tune" tunes on a miss. "retune" ignores stored winners, once for each signature. "cached" never measures, and
-    takes the nearest winner on a miss. "strict" raises on a miss. "off" takes the first legal config.
+    predicts a config on a miss. "strict" raises on a miss. "off" takes the first legal config.
     """
     with as_default(_checked(name, "mode()")):
         yield

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from autotune.core.config import Config
-from autotune.core.times import Times, known
+from autotune.core.times import BUGS, Times, known
 from autotune.prediction.predictor import Predictor
 from autotune.store.tuned_files.index import limit_for, working_rows
 from autotune.tuning.request import Request
@@ -18,14 +18,14 @@ def ranked_configs(request: Request) -> Iterator[Config]:
     They are this signature's best, the predicted, and then `request.defaults`. Those that were wrong or crashed at this
     signature are left out. Those that were at another, or were running when a tuning was cut off, come last.
     """
-    cached, bugs = request.cached, _stored(request).bugs
+    cached, risky = request.cached, _stored(request).risky
     unfinished = request.store.journal(request.key, "", is_ours=False).recovered
     seen, suspects, last = {id for id, record in unfinished.records.items() if record.is_dangerous}, [], []
     for config in _within_limit_first(request):
         if config.id in seen or cached.is_known_bad(config):
             continue
         seen.add(config.id)
-        if config is not cached.best and bugs and known(config.encoded).id in bugs:
+        if config is not cached.best and known(config.encoded).id in risky:
             last.append(config)
         elif config is not cached.best and config.id in unfinished.suspects:
             suspects.append(config)
@@ -37,7 +37,7 @@ def ranked_configs(request: Request) -> Iterator[Config]:
 def opening(request: Request) -> Iterator[Config]:
     """The predicted configs, for a search to start with. It checks them, so they may come from any signature."""
     stored = _stored(request)
-    ranked = (config for config in stored.predictor(None).ranked(request.signature) if config.id not in stored.bugs)
+    ranked = (config for config in stored.predictor(None).ranked(request.signature) if config.id not in stored.wrong)
     yield from (found for config in ranked if (found := neighbours_config(config.encoded, request)) is not None)
 
 
@@ -67,10 +67,14 @@ class _Stored:
         entries = request.store.neighbours(key)
         own = [request.cached.entry] if request.cached.entry else []  # The next request is for another signature.
         from_files = (placed.times for placed in rows if placed.key.code == key.code)
+        # A function raises only as it runs. Other kernels do so as they are built, and the next config takes over.
+        statuses = (*BUGS, "error") if request.spec.backend.kind == "function" else BUGS
         tuned: dict[str, Times] = {}
-        self.bugs: set[str] = set()  # On any device, since a config that is wrong on one is likely wrong on all.
+        self.wrong: set[str] = set()  # On any device, since a config that is wrong on one is likely wrong on all.
+        self.risky: set[str] = set()  # Those, and the others that a launch with no trial should avoid.
         for times in itertools.chain(from_files, map(Times.of, itertools.chain(entries, own))):
-            self.bugs.update(config.id for config in times.bugs())
+            self.wrong.update(config.id for config in times.bugs())
+            self.risky.update(config.id for config in times.bugs(statuses))
             if times.winner and times.key.build == key.build:
                 # A released file has only the winner of an entry that may still be in the cache.
                 first = tuned.setdefault(times.key.id, times)

@@ -103,6 +103,8 @@ def _config(row: Row, request: Request) -> Config:
 
 def neighbours_config(cells: Mapping[str, Json], request: Request) -> Config | None:
     """The config that another signature's winner stands for, if that is certain and this call may use it."""
+    if request.spec.config_set.find(cells, id := config_id(cells)) is not None:  # No other spelling need be tried.
+        return request.allowed.find(cells, id)
     try:
         return _find(cells, request)
     except _Unusable:

@@ -94,7 +94,7 @@ def test_a_cell_that_matches_two_values_is_not_guessed(ship, logged, values, cel
         with pytest.raises(TuningError):
             served(configs)
         assert served(configs, 9, "cached") == 7
-    [warning] = logged()
+    warning, _miss = logged()
     assert "line " in warning and f"may be {values[0]!r} or {values[1]!r}" in warning
 
 
