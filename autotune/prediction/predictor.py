@@ -16,6 +16,7 @@ _SHRINKAGE = 3.0  # How strongly a config's own coefficients are drawn to those 
 _UNTRIED_SHARE = 0.8
 # Up to `_FEW` signatures, the nearest one's winner gets a head start: this, over the square of their number.
 _HEAD_START, _FEW = 10.0, 100
+_WINNER_ALONE = 1 / 3  # How much a signature counts towards that number if it has no other trial.
 
 
 class Predictor:
@@ -32,6 +33,7 @@ class Predictor:
         values = _shares(self._tuned, self._columns) ** 2  # Squared, so that slow configs differ little.
         self._importance = values.mean(axis=0) / values.mean()
         self._left = self._centred(values)
+        self._head_start = _HEAD_START / sum(1 if len(t.configs) > 1 else _WINNER_ALONE for t in self._tuned) ** 2
         self._fit()
 
     def is_fitted_to(self, tuned: Iterable[Times]) -> bool:
@@ -46,7 +48,7 @@ class Predictor:
         scores = self._mean + weights @ self._left[rows] + self._steps(point.sizes)[0]
         if len(self._tuned) <= _FEW:
             winner = self._tuned[int(self._signatures.distances(point).argmin())].configs[0]
-            scores[self._columns[winner.id]] += _HEAD_START / len(self._tuned) ** 2
+            scores[self._columns[winner.id]] += self._head_start
         # Rounded, so that hosts whose arithmetic differs in the last bits break ties alike.
         yield from (self._configs[at] for at in np.argsort(-scores.round(7), kind="stable"))
         nearest = (self._tuned[at].configs[0] for at in np.argsort(self._signatures.distances(point), kind="stable"))
