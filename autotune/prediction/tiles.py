@@ -4,7 +4,7 @@ Which parameter divides which size, and how many tiles the device runs at once, 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,9 @@ from autotune.prediction.signatures import Floats
 
 _Split = tuple[int, int]  # The column of a size, and that of the parameter that divides it.
 
-_LIKELY_WIDTHS, _WIDTHS = (64, 128), range(16, 321, 2)
-_LEADING_SPLITS = 4  # One of a grid's two splits is among those whose waste explains the most.
+# The grid is chosen among rough widths, and then its width among all.
+_ROUGH_WIDTHS, _WIDTHS = (34, 48, 58, 68, 82, 96, 114, 136, 192, 272), range(16, 321, 2)
+_MOST_GRIDS = 120
 _MOST_TERMS = 6
 _LEAST_GAIN = 20  # A term must explain this many times what one of pure noise would.
 
@@ -59,10 +60,8 @@ def chosen_terms(sizes: Floats, parameters: Floats, values: Floats, whiten: Call
     terms = sorted((Term((split,)) for split in splits if split[1]), key=loss_explained, reverse=True)
     if not terms:
         return []
-    leading = [term.splits[0] for term in terms[:_LEADING_SPLITS]]
-    grids: list[tuple[_Split, ...]] = [(split,) for split in leading]
-    grids += [(a, b) for a in leading for b in splits if a[0] != b[0] and a[1] != b[1]]
-    grid = max((Term(grid, width) for grid in grids for width in _LIKELY_WIDTHS), key=loss_explained).splits
+    grids = itertools.islice(_grids([term.splits[0] for term in terms]), _MOST_GRIDS)
+    grid = max((Term(grid, width) for grid in grids for width in _ROUGH_WIDTHS), key=loss_explained).splits
     width = max(_WIDTHS, key=lambda width: sum(loss_explained(Term(grid, width, last)) for last in (False, True)))
     terms += [Term(grid, width * resident, last) for resident in (1, 2, 3, 4) for last in (False, True)]
 
@@ -75,6 +74,15 @@ def chosen_terms(sizes: Floats, parameters: Floats, values: Floats, whiten: Call
         unit = columns[best] / np.linalg.norm(columns[best])
         left, columns = left - unit * (unit @ left), columns - np.outer(columns @ unit, unit)
     return chosen
+
+
+def _grids(splits: Sequence[_Split]) -> Iterator[tuple[_Split, ...]]:
+    """The grids of one or two axes, those of the first splits first. A second axis may be a size that is not tiled."""
+    whole = sorted({(size, 0) for size, _ in splits})
+    for at, split in enumerate(splits):
+        yield (split,)
+        others = (*splits[:at], *(whole if at < 2 else ()))
+        yield from ((other, split) for other in others if other[0] != split[0] and other[1] != split[1])
 
 
 def _side(value: object) -> float:

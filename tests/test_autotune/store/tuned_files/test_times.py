@@ -106,7 +106,7 @@ def test_a_signature_that_no_kept_config_serves_gets_no_row(ship, logged):
     kernel(lambda tile: tile != "small")(10)
     kernel(lambda tile: tile == "small", reference=lambda: None)(9)
     assert len(ship("--max-configs", "1").read_text().splitlines()) == 1 + 6
-    assert "no row is written for 1 signature" in logged()[-1]
+    assert "no row is written for 1 signature" in logged()[0]
     with mode("strict"), pytest.raises(TuningError, match="--max-configs"):
         kernel()(9)
 
