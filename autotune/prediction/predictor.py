@@ -16,6 +16,7 @@ _SHRINKAGE = 3.0  # How strongly a config's own coefficients are drawn to those 
 _UNTRIED_SHARE = 0.8
 # Up to `_FEW` signatures, the nearest one's winner gets a head start: this, over the square of their number.
 _HEAD_START, _FEW = 10.0, 100
+_WINNER_ALONE = 1 / 3  # How much a signature counts towards that number if it has no other trial.
 
 
 class Predictor:
@@ -32,13 +33,14 @@ class Predictor:
         values = _shares(self._tuned, self._columns) ** 2  # Squared, so that slow configs differ little.
         self._importance = values.mean(axis=0) / values.mean()
         self._left = self._centred(values)
+        self._head_start = _HEAD_START / sum(1 if len(t.configs) > 1 else _WINNER_ALONE for t in self._tuned) ** 2
         self._fit()
 
     def is_fitted_to(self, tuned: Iterable[Times]) -> bool:
         return _in_order(tuned) == self._tuned
 
     def ranked(self, signature: Signature) -> Iterator[Known]:
-        """The configs that have worked somewhere, the likely fastest first. One may come twice."""
+        """The configs that have worked somewhere, the likely fastest first."""
         if not self._tuned:
             return
         point = self._signatures.point(signature)
@@ -46,11 +48,11 @@ class Predictor:
         scores = self._mean + weights @ self._left[rows] + self._steps(point.sizes)[0]
         if len(self._tuned) <= _FEW:
             winner = self._tuned[int(self._signatures.distances(point).argmin())].configs[0]
-            scores[self._columns[winner.id]] += _HEAD_START / len(self._tuned) ** 2
+            scores[self._columns[winner.id]] += self._head_start
         # Rounded, so that hosts whose arithmetic differs in the last bits break ties alike.
         yield from (self._configs[at] for at in np.argsort(-scores.round(7), kind="stable"))
-        nearest = np.argsort(self._signatures.distances(point), kind="stable")
-        yield from (self._tuned[at].configs[0] for at in nearest)
+        nearest = (self._tuned[at].configs[0] for at in np.argsort(self._signatures.distances(point), kind="stable"))
+        yield from {winner.id: winner for winner in nearest if winner.id not in self._columns}.values()
 
     def _fit(self) -> None:
         points = self._signatures.points

@@ -67,7 +67,7 @@ def mode(name: str) -> Iterator[None]:
 
     "background" launches a prediction on a miss, and tunes in small slices of later calls.
     "tune" tunes on a miss. "retune" ignores stored winners, once for each signature. "cached" never measures, and
-    takes the nearest winner on a miss. "strict" raises on a miss. "off" takes the first legal config.
+    predicts a config on a miss. "strict" raises on a miss. "off" takes the first legal config.
     """
     with as_default(_checked(name, "mode()")):
         yield
