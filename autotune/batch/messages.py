@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from autotune.core.entry import Entry
+from autotune.store.tuned_files.index import PlacedRow
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, texts
 
 RowVersion = tuple[str, ...]
@@ -23,6 +24,8 @@ class Plan:
     usual_configs: int = 1
     wants_trials: bool = False
     wants_entries: bool = False
+    to_verify: Sequence[PlacedRow] | None = None  # With these, nothing is tuned.
+    threshold: float = 0.05
 
 
 @dataclass(frozen=True)

@@ -37,13 +37,15 @@ class _Item:
 
 
 class Output:
-    def __init__(self, path: Path, op: Op) -> None:
-        self._path, self._op = path, op
+    def __init__(self, path: Path, op: Op, *, is_read_only: bool = False) -> None:
+        self._path, self._op, self._is_read_only = path, op, is_read_only
+        self.replaced: list[tuple[Row, Row]] = []  # Each old row that a new measurement has replaced, with that.
         self._shape_columns, self._names, self._sort_key = columns_of(op), names_of(op), sort_key(op)
         self._unsaved: list[tuple[DeviceGroup, Shape, Sequence[KernelResult]]] = []
         self._content, self._next_save = b"", 0.0
         formats.require_suffix(path)
-        updating.require_writable(path)
+        if not is_read_only:
+            updating.require_writable(path)
         self._load(updating.present_bytes(path))
 
     def __len__(self) -> int:
@@ -73,6 +75,8 @@ class Output:
             self.save()
 
     def save(self) -> None:
+        if self._is_read_only:
+            return
         with updating.locked(self._path):
             started = time.monotonic()
             if (content := updating.present_bytes(self._path)) != self._content:  # Another run has saved.
@@ -128,6 +132,7 @@ class Output:
             has_same_name = old.shapes and old.version in group.versions and old.version != new.version
             if old.row.get("op") in (None, self._op.name) and not has_same_name:
                 self._remove(old)
+                self.replaced.append((old.row, row))
         bisect.insort(self._items, new, key=_order)
         self._by_slot[new.slot].append(new)
         self._changed[new] = None

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from autotune.base.errors import first_line
 from autotune.batch.loading import describe
 from autotune.batch.messages import DeviceGroup, KernelResult, Outcome, Plan, version_of
 from autotune.batch.op import Op, Shape, kernels_of, named, part_for, parts_of
+from autotune.batch.verifying import Verifier
 from autotune.core.call import Call
 from autotune.core.entry import Key, Record
 from autotune.core.fingerprint import Json, digest, fingerprint
@@ -34,6 +36,7 @@ class _Kernel:
         self._spec, config_set = spec, spec.config_set
         identity = spec.backend.identity(Call((), {}, {"": torch.empty(0, device=device)}))
         self.key = Key(kernel=spec.name, code=spec.code.digest, signature={}, **vars(identity))
+        self.spellings = spec.spellings(self.key)
         key, buckets = spec.options.key, list(map(_bucket_values, spec.options.buckets.values()))
         rules = *(where.fn for where in config_set.filters), *config_set.pruning.values(), *buckets
         digests = [fingerprint(rule).digest for rule in rules]
@@ -57,10 +60,12 @@ class BatchTuner:
         lock_file = _device_lock_file(device)
         self.changes = {"isolate": True, "workers": threads, "device_lock_file": lock_file, **plan.changes}
         self._kernels: dict[tuple[str, str], _Kernel] = {}
+        self._verifier = None if plan.to_verify is None else Verifier(plan.to_verify, plan.threshold)
+        self.changes |= {"decide": self._verifier.decide} if self._verifier else {}
 
     @property
     def group(self) -> DeviceGroup:
-        rows = [origin(kernel.key) | {"terms": kernel.terms} for kernel in self._kernels.values()]
+        rows = [origin(key) | {"terms": kernel.terms} for kernel in self._kernels.values() for key in kernel.spellings]
         name = next((kernel.key.device for kernel in self._kernels.values()), self._device)
         return DeviceGroup(name, frozenset(texts(row, *PLACE) for row in rows), frozenset(map(version_of, rows)))
 
@@ -81,12 +86,17 @@ class BatchTuner:
         resolutions.clear()
         for kernel in kernels:
             kernel.cache.clear()  # A warm call would not report its resolution.
+        if verifier := self._verifier:
+            verifier.shape, verifier.problems = vars(shape), {}
         torch.manual_seed(0)
         try:
             run()
             device_at(self._device).synchronize()
         except (Exception, SystemExit) as error:
             failure = str(error) if isinstance(error, TuningError) else describe(error)
+        if verifier:
+            problems = [*itertools.chain.from_iterable(verifier.problems.values()), *filter(None, [failure])]
+            return Outcome(failure="\n".join(problems) or None)
         met = list({resolution.key.id: resolution for resolution in resolutions}.values())
         ours = [resolution for resolution in met if self._kernel_of(resolution) is not None]
         if not ours and failure is None:

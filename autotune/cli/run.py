@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.base.errors import BadInput
+from autotune.cli.diff import add_threshold
 from autotune.report.terminal import show
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ def add_to(commands: Any) -> None:
     add("--set", type=_setting, action="append", default=[], metavar="COLUMN=VALUE", help="a column that SHAPES lacks")
     add("--profile-file", type=Path, metavar="F", help="append every trial to this .csv or .tsv file")
     add("--retune", action="store_true", help="measure again, whatever the output and the cache have")
+    add("--verify", action="store_true", help="only check and time what TUNED holds; exit 1 if any of it fails")
+    add_threshold(parser)
     add("--budget", type=_whole(1), metavar="N", help="the most configs to try for each shape")
     add("--max-seconds", type=_positive(1e9), metavar="S", help="stop after this long; the same command goes on")
     add("--dry-run", action="store_true", help="print the shapes as they were read, and stop")
@@ -91,8 +94,10 @@ def _tune(
     last_lines: Callable[[Any], Iterable[str]],
 ) -> int:
     from autotune.batch import driver, messages, output
+    from autotune.store.tuned_files import diff
 
-    tuned = output.Output(arguments.output, op)
+    to_verify = diff.read_whole(arguments.output) if arguments.verify else None
+    tuned = output.Output(arguments.output, op, is_read_only=arguments.verify)
     profile = output.ProfileFile(arguments.profile_file) if arguments.profile_file else None
     asked = {"budget": "budget", "timeout": "timeout", "warmup_iters": "warmup", "iters": "iters"}
     plan = messages.Plan(
@@ -101,15 +106,21 @@ def _tune(
         retune=arguments.retune,
         gpus=arguments.gpus,
         wants_trials=profile is not None,
+        to_verify=to_verify,
+        threshold=arguments.threshold,
         **planned,
     )
     started, limit = time.monotonic(), arguments.max_seconds or math.inf
-    work = driver.Driver(op, listed, tuned, profile, retune=arguments.retune, max_seconds=limit)
+    work = driver.Driver(op, listed, tuned, profile, retune=arguments.retune or arguments.verify, max_seconds=limit)
     if listed:
         with contextlib.closing(_pool(plan, arguments.scheduler)) as pool:
             work.run(pool)
     else:
         tuned.save()
+    if arguments.verify:
+        return _print_verdict(work.summary)
+    slower = [each for pair in tuned.replaced if (each := diff.Change(*pair)).kind(arguments.threshold) == "slower"]
+    show(["Rows that got slower:", *(f"  {change}" for change in slower), ""] * bool(slower))
     _print(work.summary, time.monotonic() - started)
     show(last_lines(tuned.rows))
     hint = f" To use it, set AUTOTUNE_CONFIGS={arguments.output.resolve()}" if len(tuned) else ""
@@ -120,6 +131,8 @@ def _tune(
 def _check_files(arguments: argparse.Namespace) -> None:
     if arguments.output is None and not arguments.dry_run:
         raise BadInput("name the tuned file with -o, or pass --dry-run")
+    if arguments.verify and (arguments.retune or arguments.profile_file or arguments.budget):
+        raise BadInput("--verify writes nothing and searches nothing; leave out --retune, --budget and --profile-file")
     if arguments.profile_file and arguments.output and arguments.profile_file.resolve() == arguments.output.resolve():
         raise BadInput("--profile-file and -o name the same file")
 
@@ -137,6 +150,13 @@ def _print_shapes(op: Op, listed: list[Shape]) -> None:
     # The `B` of a `batch_op` is the last column. It is left out if there are no batches.
     end = -1 if op.batch_op and all(shape[-1] == 1 for shape in listed) else None
     csv.writer(sys.stdout, lineterminator="\n").writerows(map(to_cell, row[:end]) for row in [names_of(op), *listed])
+
+
+def _print_verdict(summary: Summary) -> int:
+    show(line for failure in summary.failures for line in failure.splitlines())
+    left = f", {summary.left} not reached in time" if summary.left else ""
+    print(f"Shapes: {summary.tuned} verified, {len(summary.failures)} failed{left}.")
+    return int(bool(summary.failures or summary.left))
 
 
 def _print(summary: Summary, seconds: float) -> None:

@@ -4,7 +4,9 @@ import ast
 import dis
 import functools
 import inspect
+import io
 import textwrap
+import tokenize
 import types
 from collections.abc import Iterator, Sequence
 from types import CodeType
@@ -95,3 +97,39 @@ def names_in_source(fn: types.FunctionType, source: str | None = None) -> set[st
     tree.body[0].decorator_list = []  # type: ignore[attr-defined]
     own = {name for code in nested(fn.__code__) for name in (*code.co_varnames, *code.co_cellvars)}
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - own
+
+
+def without_docstring(code: CodeType) -> tuple[bytes, tuple[object, ...]]:
+    """A function's instructions and constants, as they would be if it had been written with no docstring."""
+    constants = code.co_consts
+    is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_name.startswith("<")
+    has_flag = code.co_flags & getattr(inspect, "CO_HAS_DOCSTRING", -1)
+    if not (is_function and has_flag and constants and type(constants[0]) is str) or len(constants) > 256:
+        return code.co_code, constants
+    steps = bytearray(code.co_code)
+    loads = [step.offset + 1 for step in dis.get_instructions(code) if step.opcode in dis.hasconst]
+    if any(steps[at] == 0 for at in loads):  # The body uses the same text.
+        return code.co_code, constants
+    # Before Python 3.14, None takes the place of a missing docstring.
+    first = [] if hasattr(inspect, "CO_HAS_DOCSTRING") else [None]
+    kept = [place for place in range(1, len(constants)) if not (first and constants[place] is None)]
+    for at in loads:
+        steps[at] = len(first) + kept.index(steps[at]) if steps[at] in kept else 0
+    return bytes(steps), (*first, *(constants[place] for place in kept))
+
+
+def without_prose(source: str) -> str:
+    """Source code with no docstrings, and no comments at the ends of lines."""
+    try:
+        tree, tokens = ast.parse(source), list(tokenize.generate_tokens(io.StringIO(source).readline))
+    except (SyntaxError, ValueError, tokenize.TokenError):
+        return source
+    lines = source.split("\n")
+    for row, column in (token.start for token in tokens if token.type == tokenize.COMMENT):
+        lines[row - 1] = lines[row - 1][:column]
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef)) and ast.get_docstring(node) is not None:
+            text = node.body[0]
+            if not lines[text.lineno - 1][: text.col_offset].strip():  # It has its lines to itself.
+                lines[text.lineno - 1 : text.end_lineno] = [""] * ((text.end_lineno or 0) - text.lineno + 1)
+    return "\n".join(lines)

@@ -36,6 +36,8 @@ class Key:
     device: str
     compiler: str
     signature: Mapping[str, Json]
+    # What the hashes of the code and the compiler were made from. It only serves to explain a miss.
+    parts: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @functools.cached_property
     def id(self) -> str:
@@ -149,6 +151,7 @@ def dumps(entry: Entry) -> str:
         **({"recheck_on": entry.recheck_on} if entry.recheck_on else {}),
         **({"baseline": configs[entry.baseline]} if entry.baseline in configs else {}),
         **({"calls": entry.calls} if entry.calls else {}),
+        **({"parts": entry.key.parts} if entry.key.parts else {}),
         "best": configs.get(entry.winner),
     }
     lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in head.items()]
@@ -176,7 +179,8 @@ def loads(content: bytes) -> Entry:
     fields |= _read({"calls": 0} | data, {"calls": int})
     if baseline := _read({"baseline": {}} | data, {"baseline": dict})["baseline"]:
         fields["baseline"] = config_id(baseline)
-    return Entry(key=Key(**_read(data, _KEY_FIELDS)), winner=winner, records=records, **fields)
+    key = Key(**_read(data, _KEY_FIELDS), **_read({"parts": {}} | data, {"parts": dict}))
+    return Entry(key=key, winner=winner, records=records, **fields)
 
 
 def record_fields(record: Record) -> dict[str, Json]:
@@ -214,7 +218,7 @@ def distance(ours: Key, theirs: Key) -> float:
     """How different two keys are. Each doubling of a size adds 1."""
     paths = sorted({*ours.signature, *theirs.signature})
     apart = sum(_apart(ours.signature.get(path), theirs.signature.get(path)) for path in paths)
-    return apart + UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.compiler != theirs.compiler)
+    return apart + UNLIKE * (ours.device != theirs.device) + 0.1 * (ours.build != theirs.build)
 
 
 def _apart(first: Json, second: Json) -> float:

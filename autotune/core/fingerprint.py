@@ -10,25 +10,27 @@ import enum
 import functools
 import hashlib
 import importlib.util
+import itertools
 import math
 import numbers
 import os
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from autotune.base.cycles import Visits
 from autotune.core import toolchains
-from autotune.core.bytecode import changed_names, global_names, imports, nested
+from autotune.core.bytecode import changed_names, global_names, imports, nested, without_docstring, without_prose
 
 Json = Any
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _ALWAYS_LIBRARIES = ("autotune", "profiler", "numpy", "torch", "triton")
-_DEEPEST = 40
+_DEEPEST, _MOST_PARTS = 40, 32
 # Stored hashes name our public objects by the modules that they were first released in. Never change these.
 _RELEASED_MODULES = {
     **dict.fromkeys(("Report", "Trial", "TuningError"), "autotune.results"),
@@ -42,19 +44,24 @@ _RELEASED_MODULES = {
 class Fingerprint:
     digest: str
     names: frozenset[str]  # Every global and attribute name that the code mentions.
+    parts: Mapping[str, str]  # A short hash of each function and constant in it, by name, to tell what has changed.
 
 
-def fingerprint(value: object, *, beside: Iterable[object] = ()) -> Fingerprint:
-    """The fingerprint of a value. `beside` is other code that runs with it, and may change the state that it reads."""
-    describer = _Describer(value, frozenset())
+def fingerprint(value: object, *, beside: Iterable[object] = (), prose: bool = True) -> Fingerprint:
+    """The fingerprint of a value. `beside` is other code that runs with it, and may change the state that it reads.
+
+    With `prose`, docstrings count, as they do in all the hashes that the first release stored.
+    """
+    describer = _Describer(value, frozenset(), prose=prose)
     text = describer.describe(value)
     if describer.values_read:
         others = _Describer(value, frozenset())
         others.describe(tuple(beside))
         if state := describer.values_read & _state_of({*describer.functions, *others.functions}):
-            describer = _Describer(value, frozenset(state))
+            describer = _Describer(value, frozenset(state), prose=prose)
             text = describer.describe(value)
-    return Fingerprint(digest(text), frozenset(describer.names))
+    parts = {name: digest(part)[:6] for name, part in itertools.islice(describer.parts.items(), _MOST_PARTS)}
+    return Fingerprint(digest(text), frozenset(describer.names), parts)
 
 
 def digest(text: str) -> str:
@@ -103,7 +110,9 @@ class _Describer:
     `sorting` has the ids of the sets whose order this description helps to decide. With None, sets are left out.
     """
 
-    def __init__(self, root: object, state: frozenset[str], sorting: tuple[int, ...] | None = ()) -> None:
+    def __init__(
+        self, root: object, state: frozenset[str], sorting: tuple[int, ...] | None = (), *, prose: bool = True
+    ) -> None:
         self._own_package = _own_package_of(root)
         self._state, self._sorting = state, sorting
         self._seen: dict[int, tuple[int, object]] = {}
@@ -111,6 +120,11 @@ class _Describer:
         self.functions: list[types.FunctionType] = []
         self.values_read: set[str] = set()
         self.names: set[str] = set()
+        self.parts: defaultdict[str, str] = defaultdict(str)
+        self._prose = prose
+
+    def describe_source(self, source: str) -> str:
+        return without_comments(source if self._prose else without_prose(source))
 
     def describe(self, value: Any) -> str:
         if type(value) in _PLAIN:
@@ -149,8 +163,9 @@ class _Describer:
         if isinstance(value, dict):
             return self._collection(value.items())
         if isinstance(value, types.CodeType):
+            body = (value.co_code, value.co_consts) if self._prose else without_docstring(value)
             shape = value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_freevars
-            return self._collection((value.co_code, value.co_consts, value.co_names, shape))
+            return self._collection((*body, value.co_names, shape))
         if isinstance(value, types.ModuleType):
             return _library_name(value.__name__, value.__name__) if self._is_library(value.__name__) else "module"
         if isinstance(value, types.FunctionType) and not self._is_library(value.__globals__.get("__name__")):
@@ -184,6 +199,7 @@ class _Describer:
     def describe_function(self, fn: types.FunctionType, code: str, mutable: bool = True) -> str:
         if mutable:
             self.functions.append(fn)
+        self.parts[f"{fn.__name__}()"] += code
         names = list(dict.fromkeys(name for inner in nested(fn.__code__) for name in inner.co_names))
         self.names.update(names)
         scope = {name: fn.__globals__[name] for name in global_names(fn.__code__) if name in fn.__globals__}
@@ -201,7 +217,7 @@ class _Describer:
                 return ""
             spec = importlib.util.find_spec(name)
             with open(spec.origin if spec and spec.origin else "", encoding="utf-8", errors="replace") as file:
-                return digest(without_comments(file.read()))
+                return digest(self.describe_source(file.read()))
         except (ImportError, OSError, ValueError):  # Not a module, or one with no file.
             return ""
 
@@ -228,6 +244,8 @@ class _Describer:
             self.values_read |= spellings
             is_state = not spellings.isdisjoint(self._state) and not isinstance(value, types.ModuleType)
             parts.append("" if is_state else f"{path}={self.describe(value)};")
+            if not is_state and (type(value) in _PLAIN or type(value).__name__ == "constexpr"):
+                self.parts[path] = parts[-1] if type(value) in _PLAIN else repr(value)
         return "".join(parts)
 
     def _class(self, cls: type) -> str:

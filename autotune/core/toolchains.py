@@ -18,6 +18,8 @@ class Describer(Protocol):
     def describe(self, value: Any) -> str:
         """Text that identifies a value and everything that it refers to."""
 
+    def describe_source(self, source: str) -> str: ...
+
     def describe_function(self, fn: types.FunctionType, code: str, mutable: bool = True) -> str:
         """Text that identifies a function, given the text of its `code`. Unless `mutable`, it changes no global."""
 

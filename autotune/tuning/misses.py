@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
+from autotune.core.changes import changes
 from autotune.core.entry import Key
 from autotune.prediction.signatures import Signatures
 from autotune.store.tuned_files.index import limit_for, working_rows
@@ -25,12 +26,14 @@ def why_missed(request: Request) -> str:
 
     if (nearest := request.winners.derived(_Keys, read).nearest(key)) is None:
         return f"Nothing is stored for this kernel; looked for {request.store.describe(key)}."
-    differences = _differences(key, nearest)
+    is_alike = request.is_built_alike(nearest)
+    differences = [] if is_alike else _differences(key, nearest)
     if nearest.signature != key.signature:
         differences.append(f"another signature, {nearest.shown_signature}")
     if not differences:
         return "Its row in a tuned file cannot be used."
-    return f"The nearest entry is for {', and '.join(differences)}."
+    cause = "" if is_alike or not (words := changes(nearest, key)) else f": {words}"
+    return f"The nearest entry is for {', and '.join(differences)}{cause}."
 
 
 class _Keys:
@@ -53,6 +56,6 @@ class _Keys:
 
 
 def _differences(ours: Key, theirs: Key) -> list[str]:
-    here, there = vars(ours), vars(theirs)
-    labels = {"code": "other code", "device": "another device", "compiler": "another compiler"}
-    return [f"{label} ({there[part]}, not {here[part]})" for part, label in labels.items() if here[part] != there[part]]
+    found = [f"another device ({theirs.device}, not {ours.device})"] * (ours.device != theirs.device)
+    found += ["other code"] * ("the code of" in changes(theirs, ours))
+    return found + ["another compiler"] * (ours.compiler != theirs.compiler)

@@ -36,6 +36,8 @@ class Policy:
     # For a process that can have no worker, and that its parent restarts after a crash. Trials then run in the process
     # itself, inside this context, which tells the parent that a restart would go on from the journal.
     restartable: Callable[[], AbstractContextManager[None]] | None = None
+    # Gets each `Request`, and gives its `Selection`, in place of any lookup or tuning.
+    decide: Callable[[Any], Any] | None = None
 
     @property
     def measures(self) -> bool:
@@ -75,14 +77,18 @@ def mode(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def supervising(
-    *, retune: bool = False, restartable: Callable[[], AbstractContextManager[None]] | None = None, **overrides: Any
+    *,
+    retune: bool = False,
+    restartable: Callable[[], AbstractContextManager[None]] | None = None,
+    decide: Callable[[Any], Any] | None = None,
+    **overrides: Any,
 ) -> Iterator[list[Resolution]]:
     """Make every kernel tune with these changes to its `Options`, whatever the mode.
 
     The list that is yielded gets an item for each signature that is called, even if its tuning raises `TuningError`.
     """
     resolutions: list[Resolution] = []
-    with as_default(Policy("retune" if retune else "tune", overrides, resolutions.append, restartable)):
+    with as_default(Policy("retune" if retune else "tune", overrides, resolutions.append, restartable, decide)):
         yield resolutions
 
 

@@ -54,7 +54,12 @@ class KernelSpec:
 
     @functools.cached_property
     def code(self) -> Fingerprint:
-        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code)
+        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code, prose=False)
+
+    @functools.cached_property
+    def former_code(self) -> str:
+        """The hash that the first release stored for this code, which covers its docstrings."""
+        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code).digest
 
     @property
     def settings(self) -> TuningSettings:
@@ -67,11 +72,19 @@ class KernelSpec:
         if not policy.overrides:
             return self
         changed = dataclasses.replace(self, options=dataclasses.replace(self.options, **policy.overrides))
-        vars(changed)["code"] = self.code
+        vars(changed).update(code=self.code, former_code=self.former_code)
         return changed
 
     def key(self, call: Call, signature: Mapping[str, Json]) -> Key:
-        return Key(kernel=self.name, code=self.code.digest, signature=signature, **vars(self.backend.identity(call)))
+        variables = {f"${name}": value for name, value in getattr(self.backend, "variables", dict)().items()}
+        identity, parts = vars(self.backend.identity(call)), {**self.code.parts, **variables}
+        return Key(kernel=self.name, code=self.code.digest, signature=signature, parts=parts, **identity)
+
+    def spellings(self, key: Key) -> list[Key]:
+        """A key, and then the other keys under which a release has stored the very same thing."""
+        compilers = dict.fromkeys([key.compiler, *sorted(getattr(self.backend, "former_compilers", set)())])
+        builds = itertools.product(dict.fromkeys([key.code, self.former_code]), compilers)
+        return [dataclasses.replace(key, code=code, compiler=compiler) for code, compiler in builds]
 
     def store(self, winners: Winners) -> Store:
         return FileStore(settings.cache_dir()) if self.options.cache_results else winners.memory_store
@@ -145,6 +158,13 @@ class Request:
         return self.spec.key(self.call, self.signature)
 
     @functools.cached_property
+    def spellings(self) -> list[Key]:
+        return self.spec.spellings(self.key)
+
+    def is_built_alike(self, other: Key) -> bool:
+        return other.build == self.key.build or any(other.build == key.build for key in self.spellings)
+
+    @functools.cached_property
     def store(self) -> Store:
         return self.spec.store(self.winners)
 
@@ -183,6 +203,9 @@ class Request:
         """Judge the key's entry. The store is read only if the entry is not in memory, or to `reload` it."""
         known = self.winners.entry(self.key)
         stored = self.store.load(self.key) if reload or known is None else None
+        if stored is None and known is None:
+            former = next(filter(None, map(self.store.load, self.spellings[1:])), None)
+            stored = former and dataclasses.replace(former, key=self.key)
         if stored is not None and (known is None or stored.revision != known.entry.revision):
             known = KnownEntry(stored, own=False)
         return self.judge(known.entry if known else None, own=bool(known and known.own))

@@ -75,7 +75,8 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
 
 
 def search_of(request: Request, plan: ResumePlan, strategy: str) -> Limited:
-    hints = lambda: hints_for(request.key, request.store.neighbours(request.key))
+    key, stored = request.key, request.store.entries_for_kernel
+    hints = lambda: hints_for(key, (entry for entry in stored(key) if entry.key.id != key.id))
     return search_for(strategy, request.spec.options, request.allowed, plan, hints, opening(request))
 
 

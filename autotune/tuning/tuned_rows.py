@@ -7,6 +7,7 @@ from typing import get_args
 
 from autotune.base import log, settings
 from autotune.base.text import names_in
+from autotune.core.changes import changes
 from autotune.core.config import Config, config_id
 from autotune.core.entry import Record
 from autotune.core.fingerprint import Json
@@ -20,6 +21,10 @@ from autotune.tuning.request import Request
 
 
 class _Unusable(Exception):
+    pass
+
+
+class _Stale(_Unusable):
     pass
 
 
@@ -37,7 +42,9 @@ def usable_rows(request: Request) -> Iterator[tuple[Config, Report]]:
         try:
             usable.append((placed, *_accept(placed, request)))
         except _Unusable as problem:
-            warn_skipped(placed.place, str(problem))
+            falls_back = request.policy.mode in ("cached", "background") and not request.spec.settings.has_baseline
+            if not (isinstance(problem, _Stale) and falls_back):  # Then the prediction warns, once for the kernel.
+                warn_skipped(placed.place, str(problem))
     for placed, config, record in sorted(usable, key=lambda item: _rank(item[2], request)):
         key = request.key
         if record.checked == "none" and not request.policy.measures and not request.is_broken(config):
@@ -62,10 +69,8 @@ def _warn_unchecked(placed: PlacedRow, request: Request) -> None:
 
 def _accept(placed: PlacedRow, request: Request) -> tuple[Config, Record]:
     row = placed.row
-    if placed.key.code != request.key.code:
-        raise _Unusable(f"it is stale: the code of {request.key.kernel} has changed")
-    if placed.key.compiler != request.key.compiler:
-        raise _Unusable(f"it is stale: it was tuned with {placed.key.compiler}, and this is {request.key.compiler}")
+    if not request.is_built_alike(placed.key):
+        raise _Stale(f"it is stale: {changes(placed.key, request.key)}")
     if not worked(row):
         outcome = f"us is {row.get('us')!r:.40}" + (f", status {row['status']!r:.40}" if row.get("status") else "")
         raise _Unusable(f"it is not that of a config that worked ({outcome})")
@@ -146,3 +151,14 @@ def _numbered(number: Json, request: Request) -> Config:
         if count == number + 1:
             return config
     raise _Unusable(f"config_id {number} is out of range: there are {count} configs, numbered from 0")
+
+
+def stored_config(placed: PlacedRow, request: Request) -> tuple[Config | None, str | None]:
+    """A row's config, if this call may use it; and why the row would not be served, if it would not."""
+    config = None
+    try:
+        config = _config(placed.row, request)
+        _accept(placed, request)
+    except _Unusable as problem:
+        return config, str(problem)
+    return config, None

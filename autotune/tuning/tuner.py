@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from autotune.base import log, tally
 from autotune.core.call import Call
@@ -98,6 +98,8 @@ class Tuner:
         return Request(spec, policy, self.winners, call, signature, allowed, **flags)
 
     def _select(self, request: Request) -> Selection:
+        if request.policy.decide:
+            return cast(Selection, request.policy.decide(request))
         try:
             tune = self._background.select if request.policy.mode == "background" and not request.afresh else self._tune
             selection = (None if request.afresh else lookup.lookup(request)) or tune(request)

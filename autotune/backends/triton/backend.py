@@ -72,9 +72,24 @@ class TritonBackend:
         if self.interpreted:  # Its times say nothing about a GPU.
             return Identity(f"interpreter on {self.device(call).name}", f"triton {triton.__version__}")
         device = triton_device()
-        _, compiler = self.compiler(device.index)
-        revision = digest(f"{_triton_revision()}{compiler.hash()}{sorted(get_cache_invalidating_env_vars().items())}")
-        return Identity(device.name, f"triton {triton.__version__}+{revision}")
+        return Identity(device.name, self._compiler_name(device.index, self.variables()))
+
+    def variables(self) -> dict[str, str]:
+        """The variables that change what is compiled, less those that are set to their defaults."""
+        given = {} if self.interpreted else get_cache_invalidating_env_vars()
+        return {name: value for name, value in given.items() if value != _default_variables().get(name)}
+
+    def former_compilers(self) -> set[str]:
+        """What the first release called this compiler, with variables set as now, or as Triton 3.9 asks."""
+        if self.interpreted:
+            return set()
+        asked = {name: value for name, value in _default_variables().items() if name == "TRITON_DEFAULT_FP_FUSION"}
+        variants = get_cache_invalidating_env_vars(), asked | self.variables()
+        return {self._compiler_name(triton_device().index, variables) for variables in variants}
+
+    def _compiler_name(self, device: int, variables: Mapping[str, str]) -> str:
+        revision = digest(f"{_triton_revision()}{self.compiler(device)[1].hash()}{sorted(variables.items())}")
+        return f"triton {triton.__version__}+{revision}"
 
     def default_options(self) -> dict[str, Any]:
         """The launch options that the current device's compiler takes, with the values of a launch that sets none."""
@@ -202,6 +217,13 @@ def load(kernel: Any) -> None:
 @functools.cache
 def _triton_revision() -> str:
     return digest(triton_key())
+
+
+@functools.cache
+def _default_variables() -> dict[str, str]:
+    groups = (type(group) for group in vars(triton.knobs).values() if isinstance(group, triton.knobs.base_knobs))
+    knobs = (knob for group in groups for knob in vars(group).values() if isinstance(knob, triton.knobs.env_bool))
+    return {knob.key: str(knob.default).lower() for knob in knobs}
 
 
 class _MetaTensor(torch.Tensor):

@@ -18,7 +18,6 @@ from autotune.backends.triton.interception import ADOPTED, Redirect
 from autotune.base import forks
 from autotune.base.import_hooks import find_attribute
 from autotune.core.bytecode import names_in_source
-from autotune.core.fingerprint import without_comments
 from autotune.core.protocols import Backend
 from autotune.core.toolchains import Describer, Pickler, Reduction, Toolchain, class_names
 from profiler.device import triton_device
@@ -43,7 +42,9 @@ class TritonToolchain(Toolchain):
         if self.is_device_function(value) and hasattr(value, "fn"):
             if _is_tritons_own(value.fn):
                 return str(value.fn.__qualname__)
-            code = without_comments(value.src) if hasattr(value, "src") else describer.describe(value.fn.__code__)
+            code = (
+                describer.describe_source(value.src) if hasattr(value, "src") else describer.describe(value.fn.__code__)
+            )
             options = tuple(getattr(value, name, None) for name in ("do_not_specialize", "noinline"))
             return describer.describe_function(value.fn, code + describer.describe(options), mutable=False)
         if "constexpr" in (bases := class_names(value)):

@@ -25,7 +25,8 @@ COLUMNS = (
     *("us", "tflops", "gbps", "error", "checked", "check", "code", "signature", "parameters"),
 )
 TIMES = "trial.times"  # With a dot, so that no size or parameter in a released file has this name.
-OWN_COLUMNS = frozenset({*COLUMNS, TIMES, "metric", "status", "message", "terms", "shared_with"})
+PARTS = "code.parts"
+OWN_COLUMNS = frozenset({*COLUMNS, TIMES, PARTS, "metric", "status", "message", "terms", "shared_with"})
 
 _DEVICE = re.compile(r"(?P<model>.*) \((?P<arch>\S+), (?P<num_cu>\d+) CUs\)")  # As `profiler.device` names one.
 _POINT_ZERO = re.compile(r"(?<=\d)\.0(?=[]},])")
@@ -46,6 +47,7 @@ def key_of(row: Row) -> Key:
         device=f"{device} ({arch}, {num_cu} CUs)" if arch or num_cu else device,
         compiler=f"{compiler}+{revision}" if revision else compiler,
         signature=row["signature"],
+        parts=row[PARTS] if isinstance(row.get(PARTS), dict) else {},
     )
 
 
@@ -65,6 +67,7 @@ def row_for(key: Key, record: Record, shape: Mapping[str, Json], **more: Json) -
     row |= {"format": FORMAT, **origin(key), **sizes, **parameters, "signature": dict(key.signature)}
     row |= {"us": _time(record), "error": rounded(record.deviation), "checked": record.checked, "check": record.check}
     row["parameters"] = list(record.config)
+    row |= {PARTS: dict(key.parts)} if key.parts else {}
     return row | ({} if record.metric is None else {"metric": record.metric}) | more
 
 

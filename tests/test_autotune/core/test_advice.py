@@ -68,4 +68,4 @@ def test_a_search_with_the_default_budget_measures_the_baseline_once_and_reports
     kernel()
     assert len(watch.timed) == len(kernel.report.trials) == 100 and watch.timed.count(24) == 1
     assert main(["report", str(tmp_path / "page.html")]) == 0
-    assert "<dd>3.00×</dd><dt>vs baseline</dt>" in (tmp_path / "page.html").read_text()
+    assert "<dd>3.00\N{MULTIPLICATION SIGN}</dd><dt>vs baseline</dt>" in (tmp_path / "page.html").read_text()
