@@ -27,9 +27,16 @@ _ON_HOST = {
     "recording": "recording.run",
     "source": "source.run",
     "batch": "batch.run",
+    "verify": "upgrades.false_alarms",
     "trust": "trust.run.run",
 }
-_REPLAYED = {"race": "race.run", "search": "search.run", "spills": "spills.run", "predict-moe": "predict.moe"}
+_REPLAYED = {
+    "race": "race.run",
+    "search": "search.run",
+    "spills": "spills.run",
+    "predict-moe": "predict.moe",
+    "upgrades": "upgrades.run",
+}
 _ALL = {**_ON_HOST, **_REPLAYED, "predict": "predict.run", "gpu": "gpu.run", "first-step": "first_step.run"}
 
 
