@@ -158,12 +158,8 @@ class Request:
         """The configs that would run without tuning. The first of them that works is the baseline."""
         return itertools.islice(self.allowed, 1) if self.spec.call_site else self.allowed
 
-    def may_borrow_from(self, other: Key) -> bool:
-        """Whether another signature's winner may run for this call with no check."""
-        return self.fixed_part(other) == self.fixed_part(self.key)
-
     def fixed_part(self, key: Key) -> str:
-        """The part of a signature that may not differ in one whose winner it borrows."""
+        """The part of a signature that must equal this call's for its winner to run here with no check."""
         if not self._settings.has_baseline:
             return ""
         sizes = self.spec.call_site.sizes if self.spec.call_site and not self._settings.exact else ()

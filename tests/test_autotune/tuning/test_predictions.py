@@ -4,12 +4,14 @@ import shutil
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from autotune import Space, TuningError, autotune, mode
 from autotune.base import tally
 from autotune.cli import main
 from autotune.store.cache import FileStore
-from tests.support import Stopwatch
+from tests.support import Stopwatch, blocks
 
 WATCH, REFERENCES = Stopwatch(), []
 
@@ -38,10 +40,10 @@ def reference(x):
     return x.sum()
 
 
-def row_sum(blocks=(512, 1024, 4096), **options):
+def row_sum(sizes=(512, 1024, 4096), **options):
     """A block that is too small is fast, and wrong."""
 
-    @autotune(Space(BLOCK=list(blocks)), key=["n"], do_bench=WATCH, **{"reference": reference, **options})
+    @autotune(Space(BLOCK=list(sizes)), key=["n"], do_bench=WATCH, **{"reference": reference, **options})
     def total(x, n, BLOCK):
         WATCH.note(BLOCK)
         return x[:BLOCK].sum()
@@ -92,7 +94,7 @@ def test_a_config_that_was_wrong_elsewhere_comes_last(ship):
     ship()
     with mode("cached"):
         assert summed(row_sum(check=False), 600) == 4096
-        assert summed(row_sum(blocks=(512, 1024), check=False), 400) == 512
+        assert summed(row_sum(sizes=(512, 1024), check=False), 400) == 512
 
 
 def test_a_function_that_raised_elsewhere_comes_last(ship):
@@ -178,3 +180,16 @@ def test_misses_are_counted_and_read_the_cache_once(name, monkeypatch, logged):
                 assert name == "strict" and "another signature, (n=101)" in str(error)
     assert (len(scans), len(logged())) == (1, name == "cached")
     assert list(tally.summary())[-1] == "2 signatures had no stored winner: kernel (2)"
+
+
+@pytest.mark.interpreter
+def test_a_triton_kernels_prediction_is_checked():
+    @triton.jit
+    def total(x, out, n, BLOCK: tl.constexpr):
+        i = tl.arange(0, BLOCK)
+        tl.store(out, tl.sum(tl.load(x + i, i < n, other=0)))
+
+    kernel, out = autotune(blocks(8, 16), key=["n"], reference=lambda x: x.sum()[None])(total), torch.zeros(1)
+    with mode("cached"):
+        kernel[(1,)](torch.arange(10.0), out, 10)
+    assert (out.item(), kernel.report.best["BLOCK"], kernel.report.checked) == (45, 16, "reference")

@@ -10,6 +10,7 @@ from autotune import Space, TuningError, autotune, mode
 from autotune.cli import main
 from autotune.prediction.subset import best_subsets
 from autotune.store.tuned_files import export, index
+from autotune.tuning.policy import supervising
 from tests.support import Stopwatch
 
 WATCH = Stopwatch()
@@ -104,7 +105,8 @@ def test_max_configs_prints_the_losses_and_serves_no_other_config(ship, capsys):
 
 def test_a_signature_that_no_kept_config_serves_gets_no_row(ship, logged):
     kernel(lambda tile: tile != "small")(10)
-    kernel(lambda tile: tile == "small", reference=lambda: None)(9)
+    with supervising():  # So that even an only config gets a trial.
+        kernel(lambda tile: tile == "small")(9)
     assert len(ship("--max-configs", "1").read_text().splitlines()) == 1 + 6
     assert "no row is written for 1 signature" in logged()[0]
     with mode("strict"), pytest.raises(TuningError, match="--max-configs"):
