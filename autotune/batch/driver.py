@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from autotune.base import log, settings
 from autotune.base.progress import ProgressBar
-from autotune.batch.messages import DeviceGroup, Lost, Outcome, Pool, RowVersion
+from autotune.batch.messages import DeviceGroup, Lost, Outcome, Pool, Results, RowVersion
 from autotune.batch.op import Op, Shape, show, sort_key
-from autotune.batch.output import Output, ProfileFile
+from autotune.batch.output import ProfileFile
 from autotune.batch.recorded import RecordedCalls
 from autotune.core.entry import Entry
 from autotune.store.cache import FileStore
@@ -48,7 +48,7 @@ class Driver:
         self,
         op: Op,
         shapes: Sequence[Shape],
-        output: Output,
+        output: Results,
         profile: ProfileFile | None,
         *,
         retune: bool = False,

@@ -84,6 +84,20 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
+class Results(Protocol):
+    """Where a driver puts its results: usually the tuned file."""
+
+    def done_at(self, group: DeviceGroup) -> set[Any]: ...
+
+    def has(self, signature: RowVersion) -> bool: ...
+
+    def add(self, group: DeviceGroup, shape: Any, results: Sequence[KernelResult]) -> None: ...
+
+    def save_if_due(self) -> None: ...
+
+    def save(self) -> None: ...
+
+
 def version_of(row: Row) -> RowVersion:
     """The cells that say how a row was tuned. A row needs no more work while they are current."""
     return texts(row, "kernel", *PLACE, *BUILD, "terms")

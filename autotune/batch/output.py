@@ -14,7 +14,7 @@ from autotune.base.errors import BadInput
 from autotune.batch.messages import DeviceGroup, KernelResult, RowVersion, version_of
 from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key, with_batch
 from autotune.store.tuned_files import formats, updating
-from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
+from autotune.store.tuned_files.rows import BUILD, PLACE, TIMES, Row, key_of, shapes_of, slot, texts
 
 # A save rewrites the file. The next save waits this many times as long as the last took, which bounds the overhead.
 _SAVE_INTERVAL_FACTOR = 9
@@ -69,6 +69,25 @@ class Output:
 
     def add(self, group: DeviceGroup, shape: Shape, results: Sequence[KernelResult]) -> None:
         self._unsaved.append((group, shape, results))
+
+    def replace_kernels(self, rows: Sequence[tuple[DeviceGroup, Shape, Row, Row | None]]) -> None:
+        """Save these as all the rows of their kernels. Each winner's row is paired with the row to write, if any."""
+        builds, slots = {texts(row, "kernel", *PLACE, *BUILD) for _, _, row, _ in rows}, {slot(row[2]) for row in rows}
+        ours = [item for item in self._items if texts(item.row, "kernel", *PLACE, *BUILD) in builds]
+        if other := next((item.row for item in ours if item.slot not in slots), None):
+            raise BadInput(
+                f"{self._path} has a row of {other['kernel']} for {key_of(other).shown_signature}, which this run did "
+                "not call, so --max-configs cannot cover it. Add that shape, or write to another file"
+            )
+        written = set()
+        for group, shape, winning, row in rows:
+            if row is None:
+                for item in list(self._by_slot[slot(winning)]):
+                    self._remove(item)
+            else:
+                self.add(group, shape, [KernelResult(row=row, measured=slot(row) not in written)])
+                written.add(slot(row))
+        self.save()
 
     def save_if_due(self) -> None:
         if self._unsaved and time.monotonic() >= self._next_save:
@@ -125,6 +144,7 @@ class Output:
                 if not measured and (old.version == new.version or texts(old.row, "us") == texts(row, "us")):
                     # The old row has the shape that was timed, and so the rates.
                     old.shapes[shape], old.row["terms"], old.version = None, row["terms"], new.version
+                    old.row[TIMES] = row.get(TIMES)
                     self._changed[old] = None
                     return
                 new.shapes |= old.shapes

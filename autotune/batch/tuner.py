@@ -21,6 +21,7 @@ from autotune.core.fingerprint import Json, digest, fingerprint
 from autotune.core.options import bucket_from
 from autotune.core.results import TuningError
 from autotune.store.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts, trial_row
+from autotune.store.tuned_files.times_cell import with_times
 from autotune.tuning.cache_policy import TuningSettings
 from autotune.tuning.policy import Resolution, default_policy, supervising
 from autotune.tuning.request import KernelSpec
@@ -128,7 +129,7 @@ class BatchTuner:
         winner = next((record for record in records if entry and record.id == entry.winner), None)
         tried = records if self._plan.wants_trials else ()
         return KernelResult(
-            row=row(winner, terms=kernel.terms) if winner else None,
+            row=with_times(row(winner, terms=kernel.terms), entry) if entry and winner else None,
             measured=measured,
             trials=[trial_row(row(record), record) for record in tried],
             entry=entry if self._plan.wants_entries else None,

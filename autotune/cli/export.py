@@ -31,7 +31,7 @@ def add_max_configs(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.report import max_configs
+    from autotune.batch import max_configs
     from autotune.store.tuned_files import export, formats
 
     if arguments.format and arguments.max_configs:

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.base.errors import BadInput
 from autotune.cli.diff import add_threshold
+from autotune.cli.export import add_max_configs
 from autotune.report.terminal import show
 
 if TYPE_CHECKING:
     from autotune.batch.driver import Summary
-    from autotune.batch.messages import Plan, Pool
+    from autotune.batch.messages import Plan, Pool, Results
     from autotune.batch.op import Op, Shape
 
 _MOST_LOAD = 64
@@ -38,6 +39,7 @@ def add_to(commands: Any) -> None:
     add("--retune", action="store_true", help="measure again, whatever the output and the cache have")
     add("--verify", action="store_true", help="only check and time what TUNED holds; exit 1 if any of it fails")
     add_threshold(parser)
+    add_max_configs(parser)
     add("--budget", type=_whole(1), metavar="N", help="the most configs to try for each shape")
     add("--max-seconds", type=_positive(1e9), metavar="S", help="stop after this long; the same command goes on")
     add("--dry-run", action="store_true", help="print the shapes as they were read, and stop")
@@ -93,7 +95,7 @@ def _tune(
     planned: dict[str, Any],
     last_lines: Callable[[Any], Iterable[str]],
 ) -> int:
-    from autotune.batch import driver, messages, output
+    from autotune.batch import driver, limiting, messages, output
     from autotune.store.tuned_files import diff
 
     to_verify = diff.read_whole(arguments.output) if arguments.verify else None
@@ -111,28 +113,34 @@ def _tune(
         **planned,
     )
     started, limit = time.monotonic(), arguments.max_seconds or math.inf
-    work = driver.Driver(op, listed, tuned, profile, retune=arguments.retune or arguments.verify, max_seconds=limit)
-    if listed:
-        with contextlib.closing(_pool(plan, arguments.scheduler)) as pool:
-            work.run(pool)
-    else:
-        tuned.save()
+
+    def drive(plan: Plan, results: Results) -> Summary:
+        trials = None if "also_try" in plan.changes else profile
+        work = driver.Driver(op, listed, results, trials, retune=plan.retune or arguments.verify, max_seconds=limit)
+        if listed:
+            with contextlib.closing(_pool(plan, arguments.scheduler)) as pool:
+                work.run(pool)
+        else:
+            results.save()
+        return work.summary
+
+    summary = limiting.run(drive, plan, tuned, arguments.max_configs) if arguments.max_configs else drive(plan, tuned)
     if arguments.verify:
-        return _print_verdict(work.summary)
+        return _print_verdict(summary)
     slower = [each for pair in tuned.replaced if (each := diff.Change(*pair)).kind(arguments.threshold) == "slower"]
     show(["Rows that got slower:", *(f"  {change}" for change in slower), ""] * bool(slower))
-    _print(work.summary, time.monotonic() - started)
+    _print(summary, time.monotonic() - started)
     show(last_lines(tuned.rows))
     hint = f" To use it, set AUTOTUNE_CONFIGS={arguments.output.resolve()}" if len(tuned) else ""
     print(f"{arguments.output} has {len(tuned)} rows.{hint}")
-    return int(bool(work.summary.failures or work.summary.faults))
+    return int(bool(summary.failures or summary.faults))
 
 
 def _check_files(arguments: argparse.Namespace) -> None:
     if arguments.output is None and not arguments.dry_run:
         raise BadInput("name the tuned file with -o, or pass --dry-run")
-    if arguments.verify and (arguments.retune or arguments.profile_file or arguments.budget):
-        raise BadInput("--verify writes nothing and searches nothing; leave out --retune, --budget and --profile-file")
+    if arguments.verify and (arguments.retune or arguments.profile_file or arguments.budget or arguments.max_configs):
+        raise BadInput("--verify only reads; leave out --retune, --budget, --max-configs and --profile-file")
     if arguments.profile_file and arguments.output and arguments.profile_file.resolve() == arguments.output.resolve():
         raise BadInput("--profile-file and -o name the same file")
 

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from autotune.base import forks, settings
 from autotune.base.errors import require_known
-from autotune.core.entry import Entry, Key
+from autotune.core.entry import Entry, Key, Record
 from autotune.core.results import Report
 
 MODES = ("tune", "retune", "background", "cached", "strict", "off")
@@ -38,6 +38,8 @@ class Policy:
     restartable: Callable[[], AbstractContextManager[None]] | None = None
     # Gets each `Request`, and gives its `Selection`, in place of any lookup or tuning.
     decide: Callable[[Any], Any] | None = None
+    # By key id: configs that get a trial if they have had none, whatever the budget.
+    also_try: Mapping[str, Sequence[Record]] = field(default_factory=dict)
 
     @property
     def measures(self) -> bool:
@@ -81,6 +83,7 @@ def supervising(
     retune: bool = False,
     restartable: Callable[[], AbstractContextManager[None]] | None = None,
     decide: Callable[[Any], Any] | None = None,
+    also_try: Mapping[str, Sequence[Record]] | None = None,
     **overrides: Any,
 ) -> Iterator[list[Resolution]]:
     """Make every kernel tune with these changes to its `Options`, whatever the mode.
@@ -88,7 +91,8 @@ def supervising(
     The list that is yielded gets an item for each signature that is called, even if its tuning raises `TuningError`.
     """
     resolutions: list[Resolution] = []
-    with as_default(Policy("retune" if retune else "tune", overrides, resolutions.append, restartable, decide)):
+    name = "retune" if retune else "tune"
+    with as_default(Policy(name, overrides, resolutions.append, restartable, decide, also_try or {})):
         yield resolutions
 
 

@@ -152,6 +152,7 @@ class Request:
     afresh: bool = False  # True for `tune()`, which ignores all that is stored.
     broken: Config | None = None  # A config that was chosen before, and does not compile for this call.
     slice: Slice | None = None  # The part of a background tuning that this call makes.
+    only: Sequence[Config] = ()  # These are tried beside the stored winner, in place of a search.
 
     @functools.cached_property
     def key(self) -> Key:
@@ -211,9 +212,16 @@ class Request:
         can_recheck = self.spec.can_recheck(self.call, placeholders)
         return CacheLookup(entry, self.allowed, self.spec.settings, own=own, can_recheck=can_recheck)
 
+    def further_configs(self) -> list[Config]:
+        """The configs of the policy's `also_try` that this call may use, and that have had no trial."""
+        if not self.policy.also_try or (tried := self.look_up(reload=True)).best is None:
+            return []
+        records = (record for record in self.policy.also_try.get(self.key.id, ()) if record.id not in tried.records)
+        return [config for each in records if (config := self.allowed.find(each.config, each.id)) is not None]
+
     def accepts(self, cached: CacheLookup) -> bool:
         """Whether the entry's best config may be launched. A mode that measures also requires nothing left to try."""
-        if cached.best is None or self.is_broken(cached.best):
+        if cached.best is None or self.is_broken(cached.best) or self.only:
             return False
         return cached.sufficient if self.policy.measures else cached.servable
 

@@ -36,9 +36,9 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
     """Run the trials that neither the entry nor the journal has."""
     spec, allowed, key, options = request.spec, request.allowed, request.key, request.spec.options
     started, strategy = time.perf_counter(), strategy_for(options, allowed, spec.settings.budget)
-    part = request.slice
-    extras = {"key_id": key.id, "vote_weights": plan.vote_weights, "screens": strategy == "model" and not part}
-    run = recovery.run_request(spec, request.call, request.policy, slice=part, **extras)
+    part = request.slice.configs if request.slice else request.only or None
+    extras = {"key_id": key.id, "vote_weights": plan.vote_weights, "screens": strategy == "model" and part is None}
+    run = recovery.run_request(spec, request.call, request.policy, slice=request.slice, **extras)
     recorder = _JournalObserver(request, plan, journal, bar := ProgressBar(delay=1.0))
     with (
         bar,
@@ -61,7 +61,7 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
             runner = _start_with_baseline(request, plan, runner_for, recorder.ended, earlier)
         else:
             runner = runner_for(None)
-        search = _search(request, plan, strategy, earlier)
+        search = search_of(request, plan, strategy) if part is None else _only(part, plan, earlier)
         result = tune(search, runner, recorder.ended, earlier)
         statuses = {trial.config.id: trial.status for trial in result.trials}
         if (best := plan.cached.best) is not None and (statuses.get(best.id) != "ok" or result.no_majority):
@@ -69,8 +69,8 @@ def measure(request: Request, plan: ResumePlan, journal: Journal) -> Outcome:
             rest = Exhaustive(plan.cached.tried(), lambda c: c.id not in statuses and plan.deserves_retrial(c))
             result = tune(rest, runner, recorder.ended, result.trials)
     seconds = time.perf_counter() - started
-    result = _on_stored_scale(result, plan) if part else result
-    entry = plan.new_entry(key, result, seconds=seconds, is_complete=search.is_exhausted and not part)
+    result = result if part is None else _on_stored_scale(result, plan)
+    entry = plan.new_entry(key, result, seconds=seconds, is_complete=search.is_exhausted and part is None)
     return Outcome(result, entry, seconds)
 
 
@@ -80,16 +80,14 @@ def search_of(request: Request, plan: ResumePlan, strategy: str) -> Limited:
     return search_for(strategy, request.spec.options, request.allowed, plan, hints, opening(request))
 
 
-def _search(request: Request, plan: ResumePlan, strategy: str, earlier: Sequence[Trial]) -> Limited:
-    if request.slice is None:
-        return search_of(request, plan, strategy)
-    configs = {config.id: config for config in [*filter(None, [plan.cached.best]), *request.slice.configs]}
+def _only(part: Sequence[Config], plan: ResumePlan, earlier: Sequence[Trial]) -> Limited:
+    configs = {config.id: config for config in [*filter(None, [plan.cached.best]), *part]}
     done = {trial.config.id for trial in earlier}
     return Limited(Exhaustive(configs.values(), lambda config: config.id not in done), math.inf, lambda: False)
 
 
 def _on_stored_scale(result: RunResult, plan: ResumePlan) -> RunResult:
-    """Slices run on different calls. The best config is in each, so its stored time sets the scale for the rest."""
+    """Parts of a tuning run on different calls. The best config is in each, so its stored time sets the scale."""
     best = plan.cached.best
     now = next((trial.us for trial in result.trials if best is not None and trial.config.id == best.id), None)
     if best is None or not now or not (stored := plan.cached.records[best.id].us):

@@ -1,6 +1,7 @@
 """Takes a call to its compiled config: looks the config up, and tunes if the lookup finds none."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, cast
@@ -103,6 +104,8 @@ class Tuner:
         try:
             tune = self._background.select if request.policy.mode == "background" and not request.afresh else self._tune
             selection = (None if request.afresh else lookup.lookup(request)) or tune(request)
+            if further := request.further_configs():
+                selection = self._tune(dataclasses.replace(request, only=further))
         except TuningError as error:
             _report_outcome(request, error.report)
             raise

@@ -36,6 +36,7 @@ def test_a_killed_workers_shape_is_tuned_elsewhere_and_no_row_is_lost_or_doubled
     shutil.copy(OPS, folder / "mine.py")
     process = start(folder, arguments("--scheduler", cluster.scheduler_address, op="mine.py:Double"))
     try:
+        assert "taking dtype=float32" in process.stdout.readline()
         assert "waiting for workers" in process.stdout.readline()
         (folder / "mine.py").unlink()  # The nodes share no file system with the driver.
         cluster.scale(2)

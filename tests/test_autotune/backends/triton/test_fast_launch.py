@@ -117,12 +117,16 @@ def warm(inner=lambda kernel: kernel):
 
 
 @pytest.mark.parametrize("inner", [lambda kernel: kernel, triton.heuristics({"EVEN": lambda args: 1})])
-def test_a_warm_call_does_not_go_through_tritons_run(cuda, monkeypatch, inner):
+def test_a_warm_call_does_not_go_through_tritons_run(cuda, inner):
     launch, _ = warm(inner)
-    before = cuda.launches[0]
-    monkeypatch.delattr(JITFunction, "run")
-    launch()
+    before, entered = cuda.launches[0], set()
+    sys.setprofile(lambda frame, event, argument: entered.add(frame.f_code))
+    try:
+        launch()
+    finally:
+        sys.setprofile(None)
     assert cuda.launches[0] == before + 1
+    assert launch.__code__ in entered and JITFunction.run.__code__ not in entered
 
 
 def test_debug_mode_set_later_gets_its_own_binary(cuda, monkeypatch):

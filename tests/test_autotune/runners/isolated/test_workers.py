@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,7 @@ def test_a_worker_that_cannot_start_is_tried_again_and_no_config_is_blamed(log, 
             (tmp_path / "later").mkdir()
 
     monkeypatch.setattr(WorkerEnv, "capture", capture)
-    monkeypatch.setattr("tenacity.nap.time.sleep", sleep)
+    monkeypatch.setattr("tenacity.nap.time", types.SimpleNamespace(sleep=sleep))
     if busy_for < worker_factory.ATTEMPTS:
         assert not failures(call(doubler(log, isolate=True)))
     else:
