@@ -1,12 +1,15 @@
 """Kernels with no autotuner, on `cuda` tensors."""
 
+import time
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-from autotune import patch_triton
+from autotune import mode, patch_triton
 from autotune.base import tally
+from autotune.tuning import background
 
 pytestmark = pytest.mark.gpu
 
@@ -35,6 +38,23 @@ def test_data_is_changed_once_and_every_config_is_held_to_the_baseline(variable,
     kernel[(1,)](x, out, 256, BLOCK=256, num_warps=1)
     assert torch.equal(out, x + 1)
     assert (kernel.report.checked, [trial.status for trial in kernel.report.trials]) == ("baseline", ["ok"] * 3)
+
+
+def test_background_tuning_changes_data_once_a_call_and_tries_nothing_in_a_capture(monkeypatch):
+    monkeypatch.setattr(background, "_SHARE_OF_TIME", 1e9)
+    background._turns.reset()
+    kernel, x, out = triton.jit(add_into), torch.randn(256, device="cuda"), ones()
+    expected, sources, deadline = ones(), [], time.monotonic() + 120
+    with mode("background"):
+        while "tuned" not in sources:
+            kernel[(1,)](x, out, 256, BLOCK=256, num_warps=1)
+            sources.append(kernel.report.source)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                kernel[(1,)](x, out, 256, BLOCK=256, num_warps=1)
+            graph.replay()
+            assert torch.equal(out, expected.add_(x).add_(x)) and time.monotonic() < deadline
+    assert sources[0] == "fallback" and kernel.report.checked == "baseline"
+    assert [trial.status for trial in kernel.report.trials] == ["ok"] * 3
 
 
 def test_a_first_launch_inside_a_capture_is_captured_as_written():
