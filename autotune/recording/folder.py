@@ -158,16 +158,17 @@ def sizes_in(arguments: dict[str, Any]) -> Iterator[tuple[str, int]]:
 
 def _lines(path: Path) -> Iterator[Any]:
     """The whole lines of a process's log, parsed. A damaged one is None."""
-    with path.open("rb") as file:
-        for text in file:
-            if text.strip() and text.endswith(b"\n"):
-                try:
-                    line = json.loads(text)
-                except (ValueError, RecursionError):
-                    line = None
-                if isinstance(line, dict) and line.get("format", FORMAT) != FORMAT:
-                    raise BadInput(f"{path} has format {line['format']!r:.20}, and this release reads format {FORMAT}")
-                yield line if isinstance(line, dict) else None
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for text in filter(str.strip, file):
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                if not text.endswith("\n"):  # Its process is still writing it, or was killed.
+                    return
+                line = None
+            if isinstance(line, dict) and line.get("format", FORMAT) != FORMAT:
+                raise BadInput(f"{path} has format {line['format']!r:.20}, and this release reads format {FORMAT}")
+            yield line if isinstance(line, dict) else None
 
 
 def _counts(path: Path) -> tuple[list[int], dict[str, float]]:

@@ -22,6 +22,9 @@ def read_whole(path: Path) -> list[PlacedRow]:
         raise BadInput(f"{path} is empty")
     contents = formats.parse(path, text)
     contents.require_whole(path)
+    for line, row in contents.rows:
+        if row.get("status") in (None, "ok") and not worked(row):
+            raise BadInput(f"{path}, line {line}: us is {row['us']!r:.40}, which is not a time")
     return [PlacedRow(f"{path}, line {line}", key_of(row), row) for line, row in contents.rows if worked(row)]
 
 

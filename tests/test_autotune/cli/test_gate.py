@@ -51,6 +51,12 @@ def test_a_file_that_is_missing_or_unreadable_is_bad_input(tmp_path, monkeypatch
     assert main(["run", "cpu_gemm", "-i", str(tmp_path / "shapes.csv"), "-o", str(bad), "--verify"]) == 2
 
 
+def test_a_time_that_is_not_one_does_not_pass_for_a_row_that_is_gone(tmp_path, monkeypatch, capsys):
+    good, bad = exported(tmp_path / "good.csv", {1: (1, 2)}, monkeypatch), tmp_path / "bad.csv"
+    bad.write_text((tmp_path / "good.csv").read_text().replace(",1000.0,", ",n/a,", 1).replace(",1000,", ",n/a,", 1))
+    assert main(["diff", good, str(bad)]) == 2 and "line 2: us is 'n/a'" in capsys.readouterr().err
+
+
 OP = """
     import os, torch
     from autotune import Space, autotune

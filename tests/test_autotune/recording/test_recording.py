@@ -258,3 +258,11 @@ def test_damage_is_named_and_the_rest_is_kept(tmp_path, logged):
     with pytest.raises(BadInput, match="format 2"):
         Recording(folder)
     assert main(["calls", str(tmp_path)]) == main(["run", str(tmp_path / "none"), "-o", "t.csv"]) == 2
+
+
+@pytest.mark.parametrize("resave", [bytes.rstrip, lambda text: text.replace(b"\n", b"\r"), b"\xef\xbb\xbf".__add__])
+def test_a_log_that_an_editor_has_saved_loses_no_call(tmp_path, resave):
+    folder = shutil.copytree(SAMPLE, tmp_path / "calls")
+    (path,) = folder.glob("*.calls")
+    path.write_bytes(resave(path.read_bytes()))
+    assert [signature.calls for signature in Recording(folder).signatures] == [3]
