@@ -47,8 +47,9 @@ class Predictor:
         rows, weights = self._similarity.weights(point, _NEIGHBOURS)
         scores = self._mean + weights @ self._left[rows] + self._steps(point.sizes)[0]
         if len(self._tuned) <= _FEW:
-            winner = self._tuned[int(self._signatures.distances(point).argmin())].configs[0]
-            scores[self._columns[winner.id]] += self._head_start
+            distances = self._signatures.distances(point)
+            tied = np.flatnonzero(distances <= distances.min() + 1e-9)
+            scores[[self._columns[self._tuned[at].configs[0].id] for at in tied]] += self._head_start
         # Rounded, so that hosts whose arithmetic differs in the last bits break ties alike.
         yield from (self._configs[at] for at in np.argsort(-scores.round(7), kind="stable"))
         nearest = (self._tuned[at].configs[0] for at in np.argsort(self._signatures.distances(point), kind="stable"))
