@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from autotune.backends.triton import binaries
 from autotune.core import toolchains
 from autotune.core.call import Callback
 from autotune.core.config_set import parse_configs
@@ -167,3 +168,4 @@ def _load_tilelang() -> Toolchain:
 
 toolchains.register("triton", _load_triton)
 toolchains.register("tilelang", _load_tilelang)
+binaries.serve_if_named()

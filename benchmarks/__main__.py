@@ -31,6 +31,7 @@ _ON_HOST = {
 }
 _REPLAYED = {"race": "race.run", "search": "search.run", "spills": "spills.run", "predict-moe": "predict.moe"}
 _ALL = {**_ON_HOST, **_REPLAYED, "predict": "predict.run", "gpu": "gpu.run", "first-step": "first_step.run"}
+_ALL["precompiled"] = "precompiled.run"
 
 
 def main() -> int:
@@ -71,7 +72,7 @@ def _run(name: str, folder: Path) -> Iterator[Result]:
 
     from tests import standin
 
-    if name in ("gpu", "first-step") and not torch.cuda.is_available():
+    if name in ("gpu", "first-step", "precompiled") and not torch.cuda.is_available():
         print("No GPU here, so the GPU benchmarks were not run.")
         return iter(())
     if name == "launch":

@@ -10,6 +10,7 @@ CONFIGS = "AUTOTUNE_CONFIGS"
 MODE = "AUTOTUNE_MODE"
 ISOLATE = "AUTOTUNE_ISOLATE"
 EXACT = "AUTOTUNE_EXACT"
+BINARIES = "AUTOTUNE_BINARIES"
 RECORD = "AUTOTUNE_RECORD"
 RECORD_MIB = "AUTOTUNE_RECORD_MIB"
 
@@ -31,7 +32,15 @@ def tuned_files() -> list[Path]:
 
 
 def recording() -> Path | None:
-    chosen = os.environ.get(RECORD, "").strip()
+    return _folder(RECORD)
+
+
+def binaries() -> Path | None:
+    return _folder(BINARIES)
+
+
+def _folder(variable: str) -> Path | None:
+    chosen = os.environ.get(variable, "").strip()
     return Path(os.path.abspath(os.path.expanduser(chosen))) if chosen else None
 
 

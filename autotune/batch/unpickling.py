@@ -7,7 +7,7 @@ import io
 import pickle
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,9 +26,9 @@ from autotune.recording.values import rebuild
 class _Unpickler(pickle.Unpickler):
     """Reads the persistent ids of `RecordingPickler`."""
 
-    def __init__(self, stored: Mapping[str, Any], device: str | None) -> None:
+    def __init__(self, stored: Mapping[str, Any], tensors: Sequence[torch.Tensor]) -> None:
         super().__init__(io.BytesIO(stored["values"][stored["pickle"]]))
-        self._tensors = rebuild(stored, device)
+        self._tensors = tensors
         self._decorated: dict[int, Any] = {}
 
     def persistent_load(self, id: tuple[Any, ...]) -> Any:
@@ -59,7 +59,7 @@ def kernel_from(kernel: Kernel, recipe: Mapping[str, Any]) -> Any:
     sys.path += [path for path in kernel.paths if path not in sys.path]
     if recipe["has_code"] and kernel.python != ".".join(platform.python_version_tuple()[:2]):
         raise LookupError(f"it cannot be imported, and its code was stored by Python {kernel.python}")
-    how, target, configs, *options = _Unpickler(recipe, None).load()
+    how, target, configs, *options = _Unpickler(recipe, rebuild(recipe)).load()
     if how != "decorated":
         from autotune.frontend.triton.replayed import kernel_for
 
@@ -91,9 +91,11 @@ class RebuiltCall:
         return (kernel(*self.factory[0], **self.factory[1]) if self.factory else kernel)(*self.args, **self.kwargs)
 
 
-def call_from(sample: Mapping[str, Any], facts: Mapping[str, Json], device: str | None) -> RebuiltCall:
-    """With `device`, the tensors go there, wherever they were when they were recorded."""
-    args, kwargs, factory = _Unpickler(sample, device).load()
+def call_from(
+    sample: Mapping[str, Any], facts: Mapping[str, Json], device: str | None, tensors: Sequence[Any] | None = None
+) -> RebuiltCall:
+    """With `device`, the tensors go there, wherever they were when they were recorded. `tensors` replace them."""
+    args, kwargs, factory = _Unpickler(sample, rebuild(sample, device) if tensors is None else tensors).load()
     if (grid := sample["grid"]) is not None:
         grid = tuple(grid["sizes"]) if "sizes" in grid else TabulatedGrid(grid["rows"], facts.get("launch.grid"))
     return RebuiltCall(args, kwargs, factory, grid)

@@ -37,6 +37,7 @@ class Kernel:
     compiler: str
     python: str
     paths: list[str]  # Where its process found the modules that are not installed.
+    properties: dict[str, Json] | None = None  # Of the GPU, as Triton's driver gives them.
     problem: str | None = None  # Why it could not be stored.
 
 

@@ -170,6 +170,7 @@ class Recorder:
             patch=patch,
             on_gpu=isinstance(backend.device(call), Gpu),
             target=list(dataclasses.astuple(backend.compiler(backend.device(call).index)[0])) if compiles else None,
+            properties=backend.limits() if compiles else None,
             python=".".join(platform.python_version_tuple()[:2]),
             paths=list(dict.fromkeys(map(os.path.abspath, [*sys.path[:1], "", *_root_of(backend.original)]))),
             **vars(backend.identity(call)),

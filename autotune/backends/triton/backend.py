@@ -19,6 +19,7 @@ from triton.runtime.autotuner import Heuristics
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
+from autotune.backends.triton import binaries, fast_launch
 from autotune.backends.triton.interception import is_own_launch
 from autotune.backends.triton.ir_access import Access, access_of
 from autotune.backends.triton.stages import StagedCompile, Twins
@@ -42,6 +43,7 @@ class TritonBackend:
     kind: Kind = "triton"
 
     def __init__(self, fn: Any) -> None:
+        binaries.serve_if_named()  # The program may have set the variable after importing us.
         self.fn = self.target = fn
         self.heuristics: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
         while type(self.target) is Heuristics:
@@ -73,7 +75,7 @@ class TritonBackend:
             return Identity(f"interpreter on {self.device(call).name}", f"triton {triton.__version__}")
         device = triton_device()
         _, compiler = self.compiler(device.index)
-        revision = digest(f"{_triton_revision()}{compiler.hash()}{sorted(get_cache_invalidating_env_vars().items())}")
+        revision = digest(f"{triton_revision()}{compiler.hash()}{sorted(get_cache_invalidating_env_vars().items())}")
         return Identity(device.name, f"triton {triton.__version__}+{revision}")
 
     def default_options(self) -> dict[str, Any]:
@@ -99,6 +101,38 @@ class TritonBackend:
         device = driver.active.get_current_device()
         staged = StagedCompile(self.compiler(device)[0], max_shared_mem(device), self._twins, call.may_skip)
         return CompiledTriton(self, config, staged.run(compile))
+
+    def build_binary(self, config: Config, call: Call) -> Any:
+        """Triton's compiled kernel, even where `build` would leave compiling to the launch."""
+        if (kernel := self.build(config, call).kernel) is not None:
+            return kernel
+        return self.compile(call.grid, call.args, self.complete(call.grid, call.args, {**call.kwargs, **config}))
+
+    def specialisation(self, config: Config, call: Call) -> str:
+        """Equal for two launches only if they get one binary. Nothing is compiled."""
+        args, kwargs = (hooked := _dry_run_hook(config, call) or call).args, {**hooked.kwargs, **config}
+        keywords = self.complete(call.grid, args, kwargs)
+        if not fast_launch.supports(self.target):
+            return self._asked_specialisation(call.grid, args, keywords)
+        _, types, options = self.jit.device_caches[driver.active.get_current_device()][-1](*args, **keywords)
+        return repr((types, sorted(options.items())))
+
+    def _asked_specialisation(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> str:
+        """The slower, public way. Triton gives a hook its key, and compiles nothing if the hook returns True."""
+        keys: list[str] = []
+
+        def note(key: object, **details: object) -> bool:
+            keys.append(str(key))
+            return True
+
+        with triton.knobs.runtime.scope():
+            triton.knobs.runtime.jit_cache_hook = note
+            kernel = self.compile(grid, args, keywords)
+        return "".join(keys) or str(kernel.hash)
+
+    def limits(self) -> dict[str, Any]:
+        """What Triton's driver says of the current device."""
+        return dict(driver.active.utils.get_device_properties(driver.active.get_current_device()))
 
     def compile(self, grid: Any, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
         kernel = self.target.run(*args, grid=grid, warmup=True, **keywords)
@@ -200,7 +234,7 @@ def load(kernel: Any) -> None:
 
 
 @functools.cache
-def _triton_revision() -> str:
+def triton_revision() -> str:
     return digest(triton_key())
 
 

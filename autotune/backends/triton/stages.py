@@ -30,7 +30,7 @@ from autotune.core.fingerprint import digest
 Stage = Callable[[Any, dict[str, Any]], Any]
 Twins = dict[str, Future[Any]]  # By TTGIR and options: the kernel that was compiled from them, or None if that failed.
 
-_NEEDS_FILE = "autotune-needs.json"  # Triton stores nothing for a compile that stops.
+NEEDS_FILE = "autotune-needs.json"  # Triton stores nothing for a compile that stops.
 _current: ContextVar["StagedCompile | None"] = ContextVar("compile", default=None)
 
 
@@ -71,7 +71,7 @@ class StagedCompile:
         stages[first] = functools.partial(self._unless_stopped_before, stages[first])
 
     def _unless_stopped_before(self, stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
-        if path := get_cache_manager(metadata["hash"]).get_file(_NEEDS_FILE):
+        if path := get_cache_manager(metadata["hash"]).get_file(NEEDS_FILE):
             with contextlib.suppress(OSError, TypeError, ValueError):
                 self._judge(Needs(**json.loads(Path(path).read_bytes())))
         return stage(module, metadata)
@@ -86,9 +86,7 @@ class StagedCompile:
             try:
                 self._judge(needs)
             except Exception:
-                get_cache_manager(metadata["hash"]).put(
-                    json.dumps(dataclasses.asdict(needs)), _NEEDS_FILE, binary=False
-                )
+                get_cache_manager(metadata["hash"]).put(json.dumps(dataclasses.asdict(needs)), NEEDS_FILE, binary=False)
                 raise
         promise: Future[Any] = Future()
         if (first := self.twins.setdefault(_twin_key(ttgir, metadata), promise)) is promise:

@@ -24,6 +24,7 @@ from autotune.recording.recorder import timing
 from autotune.runners import locks
 from autotune.runners.locks import storage_lock
 from autotune.tuning.policy import Policy, default_policy
+from autotune.tuning.request import Request
 from autotune.tuning.winners import Selection
 from profiler.untraced import untraced
 
@@ -65,6 +66,11 @@ class TritonKernel(TunedKernel):
     def resolve(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
         """Find a call's winner as a launch would, tuning if need be, and do not launch it."""
         return self._resolve(self._call(grid, args, kwargs), default_policy())[0].report
+
+    def request(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy) -> Request:
+        """All that decides a call's config. Nothing is looked up."""
+        call = self._call(grid, args, kwargs)
+        return self.tuner._request(call, self.tuner.key_builder.signature(call), policy, may_measure=False)
 
     def _use(self, backend: TritonBackend) -> None:
         self._backend, self._is_direct = backend, fast_launch.supports(backend.target)
