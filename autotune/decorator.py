@@ -124,6 +124,7 @@ class Decorator:
     follows_triton: bool = False  # It stands in for `triton.autotune`.
 
     def __call__(self, fn: Any) -> Any:
+        binaries.serve_if_named()  # The program may have set the variable after importing us.
         """Pick the backend and the wrapper. They are imported here because they import torch, and some Triton."""
         require_own_profiler()
         from autotune.backends.factory import FactoryBackend

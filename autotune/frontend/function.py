@@ -19,12 +19,14 @@ from autotune.core.options import Options
 from autotune.core.protocols import Backend, Compiled, CompiledCallable
 from autotune.core.results import Report
 from autotune.core.signature import hashable
+from autotune.core.times import Times, known
 from autotune.core.toolchains import Reduction
 from autotune.frontend.dispatch import Dispatcher
-from autotune.frontend.kernel import TunedKernel, validate
+from autotune.frontend.kernel import TunedKernel, validate, warmup_policy
 from autotune.recording.recorder import timing
 from autotune.runners.compile_pool import build_all
 from autotune.runners.locks import storage_lock
+from autotune.store.tuned_files.index import working_rows
 from autotune.tuning.policy import Policy, default_policy
 from autotune.tuning.winners import Selection
 from profiler.device import Device, Gpu, device_of
@@ -92,8 +94,10 @@ class TunedFunction(PythonKernel):
         return selection.report
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> list[Callable[..., Any]]:
-        """Build every allowed config, in parallel, and run none."""
+        """Build every allowed config, in parallel, and run none. Under "cached" and "strict", only the chosen one."""
         call = self._call(args, kwargs)
+        if policy := warmup_policy():
+            return [cast(CompiledCallable, self.tuner.resolve(call, policy, may_measure=False)[1]).run]
         configs = self.tuner.config_set.allowed(call)
         return [built.run for built in build_all(self._backend, configs, call, self._options.workers)]
 
@@ -119,11 +123,28 @@ class TunedFactory(PythonKernel):
         self._wrap(backend, configs, options, _exact_guards, self._specialise)
 
     def warmup(self, /, *args: Any, **kwargs: Any) -> list[Callable[..., Any]]:
-        """Build every config for these factory arguments, in parallel, and run none."""
+        """Build every config for these factory arguments, in parallel, and run none.
+
+        Under "cached" and "strict", only the winners that are stored for these arguments are built, if there are any.
+        """
         factory, config_set = Call(args, kwargs, self._bind(args, kwargs)), self.tuner.config_set
         configs = [config for config in config_set if config_set.might_allow(config, factory)]
         call = call_of_callable(factory, (), {})
+        if warmup_policy():
+            winners = self._stored_winners(call)
+            configs = [config for config in configs if known(config.encoded).id in winners] or configs
         return [built.run for built in build_all(self._backend, configs, call, self._options.workers)]
+
+    def _stored_winners(self, call: Call) -> set[str]:
+        """The ids of the winners for a factory's arguments, whatever its callable was given."""
+        tuner = self.tuner
+        key = tuner.spec.key(call, tuner.key_builder.signature(call))
+        entries = tuner.spec.store(tuner.winners).entries_for_kernel(key)
+        stored = [*(placed.times for placed in working_rows(key.kernel)), *map(Times.of, entries)]
+        ours = (
+            each for each in stored if each.key.code == key.code and key.signature.items() <= each.key.signature.items()
+        )
+        return {each.winner.id for each in ours if each.winner}
 
     def _specialise(self, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TunedCallable:
         tuned = TunedCallable(self, Call(args, kwargs, self._bind(args, kwargs)))
@@ -201,9 +222,9 @@ class TunedCallable:
         if self._names is None:
             self._names, self._kept["first"] = tuner.learn_names(call, policy) if self._needs_names() else ((), None)
         call = call.with_names(self._names)
-        known, what = [*call.named, *self._names, *tuner.config_set.names], f"{tuner.spec.name} or of its callable"
+        names, what = [*call.named, *self._names, *tuner.config_set.names], f"{tuner.spec.name} or of its callable"
         for option in "key", "buckets":
-            require_known(tuner.spec.options.argument_names[option], known, option, f"an argument of {what}")
+            require_known(tuner.spec.options.argument_names[option], names, option, f"an argument of {what}")
         return call
 
     def _needs_names(self) -> bool:

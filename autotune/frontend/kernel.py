@@ -22,12 +22,22 @@ from autotune.recording import recorder
 from autotune.recording.recorder import InTrial, Noted
 from autotune.runners.checks.inputs import is_time_to_look
 from autotune.runners.timers import schedule_of
-from autotune.tuning.policy import Policy
+from autotune.tuning.policy import Policy, default_policy
 from autotune.tuning.request import KernelSpec
 from autotune.tuning.tuner import Tuner
 from autotune.tuning.winners import Selection
 from profiler.ambient import unobserved
 from profiler.closeness import validate_tolerance
+
+_CACHED = Policy("cached")
+
+
+def warmup_policy() -> Policy | None:
+    """The policy whose choice is all that `warmup()` builds, or None if it builds every config.
+
+    "cached" and "strict" launch the same stored winners. Where there is none, "strict" raises only at the launch.
+    """
+    return _CACHED if default_policy().mode in ("cached", "strict") else None
 
 
 class TritonCache(dict[Any, Any]):

@@ -18,11 +18,12 @@ from autotune.batch import unpickling
 from autotune.batch.loading import describe
 from autotune.patching import patch_triton
 from autotune.precompile.plan import Job, KernelPlan, TooMany
-from autotune.recording.folder import Kernel, Recording
+from autotune.recording.folder import Kernel, Recording, Signature
 from autotune.runners.compile_pool import CompilePool
 from profiler.device import triton_device
 
 MOST_BINARIES = 5000
+Lines = list[tuple[Signature, dict[str, Any]]]
 
 
 @dataclass
@@ -48,12 +49,17 @@ def precompile(recording: Recording, out: Path, say: Callable[[str], None]) -> R
     if patches := {kernel.patch for kernels in by_gpu for kernel in kernels} - {""}:
         patch_triton(all_kernels="all" in patches)
     plans: list[list[KernelPlan]] = []
+    lines = _lines_by_kernel(recording)
     for index, kernels in enumerate(by_gpu):
         driver.set_device(index)
         plans.append([])
         for plan in _loaded(recording, kernels, result, lambda: MOST_BINARIES - _planned(plans)):
             plans[-1].append(plan)
-            _fill(plan, recording, plans, result)
+            _fill(plan, lines.pop(plan.recorded.id, []), plans, result)
+    every = [plan for group in plans for plan in group]
+    if untuned := [p.recorded.name for p in every if p.choices and p.choices.is_empty and p.recorded.configs > 1]:
+        problem = "Only the default config is built, since no winner is stored for this code, GPU and compiler"
+        result.remarks.append(f"{problem}: {', '.join(untuned)}")
     say(f"Building {count(_planned(plans), 'binary', 'binaries')} on {count(settings.compile_threads(), 'core')}")
     for index, group in enumerate(plans):
         driver.set_device(index)
@@ -100,18 +106,24 @@ def _loaded(
             yield KernelPlan(recording, recorded, kernel, room())
 
 
-def _fill(plan: KernelPlan, recording: Recording, plans: Sequence[Sequence[KernelPlan]], result: Result) -> None:
+def _lines_by_kernel(recording: Recording) -> dict[str, Lines]:
+    found: dict[str, Lines] = {}
+    for signature, line in recording.calls():
+        if "grid" in line and isinstance(line.get("arguments"), dict):  # The recording has warned of any other.
+            found.setdefault(signature.kernel.id, []).append((signature, line))
+    return found
+
+
+def _fill(plan: KernelPlan, lines: Lines, plans: Sequence[Sequence[KernelPlan]], result: Result) -> None:
     name = plan.recorded.name
     try:
-        plan.add(each for each in recording.calls() if each[0].kernel.id == plan.recorded.id)
+        plan.add(lines)
     except TooMany:
         largest = max((each for group in plans for each in group), key=lambda each: len(each.jobs))
         raise _refusal(largest if _planned(plans) > MOST_BINARIES else plan) from None
     result.failures += [f"a call of {name} cannot be made again: {problem}" for problem in plan.problems]
     if plan.settings:
         result.remarks.append(f"{name} is built for only the recorded values of {', '.join(plan.settings)}")
-    if plan.choices and plan.choices.is_empty and plan.recorded.configs > 1:
-        result.remarks.append(f"{name} has no stored winner for this code and compiler, so only its default is built")
 
 
 def _refusal(plan: KernelPlan) -> BadInput:

@@ -111,7 +111,7 @@ _KINDS = {
 @functools.lru_cache(maxsize=1 << 12)
 def hollow(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: str, address: int) -> Hollow:
     meta = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="meta")
-    return Hollow.like(meta, torch.device(device, None if device == "cpu" else 0), address)
+    return Hollow.like(meta, torch.device(device if device == "cpu" else f"{device}:0"), address)
 
 
 def shown(place: Place) -> str:

@@ -19,7 +19,7 @@ from triton.runtime.autotuner import Heuristics
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
-from autotune.backends.triton import binaries, fast_launch
+from autotune.backends.triton import fast_launch
 from autotune.backends.triton.interception import is_own_launch
 from autotune.backends.triton.ir_access import Access, access_of
 from autotune.backends.triton.stages import StagedCompile, Twins
@@ -43,7 +43,6 @@ class TritonBackend:
     kind: Kind = "triton"
 
     def __init__(self, fn: Any) -> None:
-        binaries.serve_if_named()  # The program may have set the variable after importing us.
         self.fn = self.target = fn
         self.heuristics: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
         while type(self.target) is Heuristics:

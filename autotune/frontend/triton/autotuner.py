@@ -18,14 +18,13 @@ from autotune.base.import_hooks import find_attribute, when_imported
 from autotune.core.options import Options
 from autotune.core.results import Report
 from autotune.core.toolchains import Reduction
+from autotune.frontend.kernel import warmup_policy
 from autotune.frontend.torch_compile import patches
 from autotune.frontend.triton.hooks import is_replaced, keep_autotuner_hooked
 from autotune.frontend.triton.steering import LeftToTriton, SteeredKernel
 from autotune.runners.compile_pool import build_all
-from autotune.tuning.policy import Policy, default_policy
+from autotune.tuning.policy import default_policy
 from profiler.untraced import untraced
-
-_CACHED = Policy("cached")
 
 
 class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
@@ -72,10 +71,9 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
         Under "cached" and "strict", only the config that would be launched is compiled.
         """
         call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
-        if default_policy().mode in ("cached", "strict"):
-            # Both launch a stored winner. Where there is none, "strict" is left to raise at the launch.
+        if policy := warmup_policy():
             with contextlib.suppress(LeftToTriton):
-                return [self._resolve(call, _CACHED, may_measure=False)[1].kernel]
+                return [self._resolve(call, policy, may_measure=False)[1].kernel]
         self._backend.identity(call)
         configs = self.tuner.config_set.allowed(call)
         return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]

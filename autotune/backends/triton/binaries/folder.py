@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -61,9 +62,12 @@ class Binaries:
 
 
 def require_replaceable(folder: Path) -> None:
-    """Refuse a folder in which writing would remove or hide files of the user's."""
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"{folder} is a file, and -o names a folder")
+    """Refuse, before anything is built, a folder that cannot be written or that holds the user's files."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise BadInput(f"{nearest} is a file, and -o names a folder")
+    if not os.access(nearest, os.W_OK):
+        raise BadInput(f"{nearest} cannot be written to")
     names = (path.name for path in (folder.iterdir() if folder.exists() else ()))
     others = sorted(name for name in names if name not in (INDEX, FILES) and not name.startswith("."))
     if others and not (folder / INDEX).exists():
