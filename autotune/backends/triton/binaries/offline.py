@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -27,6 +28,7 @@ class OfflineDriver:
     def install(self) -> None:
         """For the rest of the process."""
         driver.set_active(self)
+        knobs.runtime.interpret = False  # A module may ask for the interpreter when it finds no GPU.
         vars(torch.cuda).update(
             device_count=lambda: len(self._gpus),
             current_device=self.get_current_device,
