@@ -143,7 +143,9 @@ class KernelPlan:
                 example = unpickling.call_from(sample, signature.facts, None, _hollow_tensors(sample))
                 first.values(first.numbers, examples := dict(zip(names, example.args, strict=False), **example.kwargs))
                 return functools.partial(make, len(example.args), examples, example.grid)
-        return functools.partial(make, len(names), {}, (1,))
+        objects = {name: value.get("object") for name, value in first.arguments.items() if isinstance(value, dict)}
+        dtypes = {name: self.backend.dtype_named(text) for name, text in objects.items()}
+        return functools.partial(make, len(names), dtypes, (1,))
 
     def _bucket_tops(self, points: Sequence[Point], kinds: Mapping[Place, Kind]) -> Point:
         """For each size that has buckets, where the bucket of its largest value ends."""

@@ -129,6 +129,12 @@ class TritonBackend:
             kernel = self.compile(grid, args, keywords)
         return "".join(keys) or str(kernel.hash)
 
+    @staticmethod
+    def dtype_named(text: object) -> Any:
+        """The dtype of Triton's that prints as this, or None."""
+        dtypes = (each for each in vars(triton.language).values() if isinstance(each, triton.language.dtype))
+        return next((dtype for dtype in dtypes if str(dtype) == text), None)
+
     def limits(self) -> dict[str, Any]:
         """What Triton's driver says of the current device."""
         return dict(driver.active.utils.get_device_properties(driver.active.get_current_device()))

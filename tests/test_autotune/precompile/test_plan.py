@@ -9,8 +9,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from autotune import autotune, mode
 from autotune.backends.triton import fast_launch
 from autotune.cli import main
+from autotune.precompile import command
 from autotune.precompile.plan import KernelPlan, TooMany
+from autotune.runners.compile_pool import CompilePool
 from autotune.tuning.policy import Policy
+from profiler.device import triton_device
 from tests.support import InOrder, blocks
 from tests.test_autotune.recording.conftest import recorded  # noqa: F401
 
@@ -102,6 +105,26 @@ def test_a_descriptor_gets_its_block_from_the_configs_hook_and_a_dtype_is_kept(p
     for n in 64, 128:
         kernel[(1,)](*arguments(n))
     assert planned(kernel).jobs.keys() == {needed(kernel, *arguments(n)) for n in (1, 2, 16)}
+
+
+def test_a_call_that_has_no_sample_is_made_from_its_layout(planned):
+    def store(table, n, value, KIND: tl.constexpr, BLOCK: tl.constexpr):
+        tl.store(tl.load(table).to(tl.pointer_type(KIND)), value)
+
+    x = torch.zeros(8)
+    kernel, arguments = kernel_of(jit=triton.jit(store)), (torch.tensor([x.data_ptr()]), 5, float("inf"), tl.float32)
+    kernel[(1,)](*arguments)
+    assert list(planned(kernel).jobs) == [needed(kernel, *arguments)]
+
+
+def test_past_a_default_that_does_not_build_the_next_is_built_as_in_serving(planned):
+    kernel = kernel_of((24, 32, 64))  # 24 is no power of two.
+    with mode("off"):
+        launched = kernel[(1,)](*matrix(16, 64))
+    with CompilePool(triton_device(), 1) as pool:
+        built = command._build([planned(kernel)], pool, result := command.Result())
+    assert [each.hash for each in built] == [launched.hash] and not result.failures
+    assert result.remarks[0].startswith("rows: 1 binary cannot be built")
 
 
 def test_the_configs_are_those_that_could_be_predicted_and_the_default(planned, tmp_path, monkeypatch):
