@@ -80,7 +80,10 @@ def _explain(binaries: Binaries, source: Any, metadata: Mapping[str, Any]) -> No
     elif not stored:
         _warn(name, f"{binaries.folder} has no binary of it. Was it recorded, with exec --all?", cause="absent")
     else:
-        found = differences(facts_of(source, metadata), stored)
+        try:
+            found = differences(facts_of(source, metadata), stored)
+        except (AttributeError, KeyError, TypeError, ValueError):  # A release that we do not know must still launch.
+            found = {}
         clauses = clipped("; ".join(found.values()), 400) or "Triton's key for it differs"
         _warn(name, f"unlike the nearest binary in {binaries.folder}, {clauses}", cause=next(iter(found), ""))
 
