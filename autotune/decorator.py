@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from autotune.backends.triton import binaries
 from autotune.core import toolchains
 from autotune.core.call import Callback
 from autotune.core.config_set import parse_configs
@@ -123,6 +124,7 @@ class Decorator:
     follows_triton: bool = False  # It stands in for `triton.autotune`.
 
     def __call__(self, fn: Any) -> Any:
+        binaries.serve_if_named()  # The program may have set the variable after importing us.
         """Pick the backend and the wrapper. They are imported here because they import torch, and some Triton."""
         require_own_profiler()
         from autotune.backends.factory import FactoryBackend
@@ -167,3 +169,4 @@ def _load_tilelang() -> Toolchain:
 
 toolchains.register("triton", _load_triton)
 toolchains.register("tilelang", _load_tilelang)
+binaries.serve_if_named()

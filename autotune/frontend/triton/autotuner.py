@@ -1,5 +1,6 @@
 """What `@autotune`, and `triton.autotune` under the patch, return for a Triton kernel."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -17,9 +18,10 @@ from autotune.base.import_hooks import find_attribute, when_imported
 from autotune.core.options import Options
 from autotune.core.results import Report
 from autotune.core.toolchains import Reduction
+from autotune.frontend.kernel import warmup_policy
 from autotune.frontend.torch_compile import patches
 from autotune.frontend.triton.hooks import is_replaced, keep_autotuner_hooked
-from autotune.frontend.triton.steering import SteeredKernel
+from autotune.frontend.triton.steering import LeftToTriton, SteeredKernel
 from autotune.runners.compile_pool import build_all
 from autotune.tuning.policy import default_policy
 from profiler.untraced import untraced
@@ -64,8 +66,14 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
         return selection.report
 
     def warmup(self, /, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
-        """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor."""
+        """Compile every allowed config, in parallel, and launch none. A dtype may stand in for a tensor.
+
+        Under "cached" and "strict", only the config that would be launched is compiled.
+        """
         call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
+        if policy := warmup_policy():
+            with contextlib.suppress(LeftToTriton):
+                return [self._resolve(call, policy, may_measure=False)[1].kernel]
         self._backend.identity(call)
         configs = self.tuner.config_set.allowed(call)
         return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]
