@@ -13,15 +13,15 @@ README = (ROOT / "README.md").read_text()
 @pytest.mark.interpreter
 def test_the_example_tunes_and_the_commands_ship_and_serve_it(tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    _, commands = re.findall(r"```sh\n(.*?)```", README, re.DOTALL)  # `.ci/packaging` runs the first.
+    *_, commands = re.findall(r"```sh\n(.*?)```", README, re.DOTALL)  # `tests/gpu` and `.ci/packaging` run the rest.
     (tmp_path / "model.py").write_text(example)
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     options = {"cwd": tmp_path, "env": {**os.environ, "PATH": path}, "capture_output": True, "text": True}
     done = subprocess.run(["sh", "-ec", commands], **options)
     assert done.returncode == 0, done.stderr
-    assert re.findall(r"source: (\w+), checked: reference", done.stdout) == ["tuned", "cache", "cache"]
+    assert re.findall(r"source: (\w+), checked: reference", done.stdout) == ["tuned", "cache"]
     assert "add" in (tmp_path / "report.html").read_text()
-    assert done.stderr == "autotune: 1 kernel ran: 0 tuned, 1 loaded, 0 unchecked\n"
+    assert done.stderr == ""
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -16,7 +16,9 @@ def timed_once(monkeypatch):
     """The interpreter is slow, and its times mean nothing."""
     from autotune.runners import in_process, timers
 
-    once = lambda options, device: timers.timer_for(dataclasses.replace(options, do_bench=lambda *a, **k: 1.0), device)
+    once = lambda options, device, **_: timers.timer_for(
+        dataclasses.replace(options, do_bench=lambda *a, **k: 1.0), device
+    )
     monkeypatch.setattr(in_process, "timer_for", once)
 
 
