@@ -14,6 +14,7 @@ from autotune.prediction.similarity import Similarity
 _MOST_CONFIGS, _FITTED_CONFIGS, _FITTED_SIGNATURES, _NEIGHBOURS = 512, 32, 200, 48
 _SHRINKAGE = 3.0  # How strongly a config's own coefficients are drawn to those of all configs.
 _UNTRIED_SHARE = 0.8
+_FEWEST_FOR_TILES = 8  # Some width of tile fits fewer signatures by chance, and then predicts wildly.
 # Up to `_FEW` signatures, the nearest one's winner gets a head start: this, over the square of their number.
 _HEAD_START, _FEW = 10.0, 100
 _WINNER_ALONE = 1 / 3  # How much a signature counts towards that number if it has no other trial.
@@ -67,7 +68,8 @@ class Predictor:
             centred = matrix - (matrix @ importance / importance.sum())[:, None]
             return np.ravel(inverse @ centred * importance**0.5)
 
-        self._terms = tiles.chosen_terms(sizes, self._parameters[best], values[:, best], whiten)
+        is_enough = len(sample) >= _FEWEST_FOR_TILES
+        self._terms = tiles.chosen_terms(sizes, self._parameters[best], values[:, best], whiten) if is_enough else []
         if self._terms:
             terms = np.array([inverse @ self._centred(term(sizes, self._parameters)) for term in self._terms])
             self._coefficients = _regressed(terms, inverse @ values, self._importance)

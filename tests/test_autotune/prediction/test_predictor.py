@@ -83,3 +83,8 @@ def test_any_signature_and_any_outcome_can_be_fitted():
     predictor = Predictor([*tuned, Times(key(), configs[:2], [0.0, 1.0]), Times(key(), configs[:1], ["wrong"])])
     for signature in [{}, {"other": 1}, *({"x": value} for value in values)]:
         assert list(predictor.ranked(signature)) == configs[:2]
+
+
+def test_waves_are_fitted_only_from_eight_signatures_on():
+    tuned = [timed(shape) for shape in shapes(8, 0)]
+    assert Predictor(tuned)._terms and not Predictor(tuned[:7])._terms
