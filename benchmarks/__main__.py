@@ -27,11 +27,18 @@ _ON_HOST = {
     "recording": "recording.run",
     "source": "source.run",
     "batch": "batch.run",
+    "verify": "upgrades.false_alarms",
     "trust": "trust.run.run",
 }
-_REPLAYED = {"race": "race.run", "search": "search.run", "spills": "spills.run", "predict-moe": "predict.moe"}
-_ALL = {**_ON_HOST, **_REPLAYED, "predict": "predict.run", "gpu": "gpu.run", "first-step": "first_step.run"}
-_ALL["precompiled"] = "precompiled.run"
+_REPLAYED = {
+    "race": "race.run",
+    "search": "search.run",
+    "spills": "spills.run",
+    "predict-moe": "predict.moe",
+    "upgrades": "upgrades.run",
+}
+_ON_GPU = {"gpu": "gpu.run", "first-step": "first_step.run", "precompiled": "precompiled.run"}
+_ALL = {**_ON_HOST, **_REPLAYED, "predict": "predict.run", **_ON_GPU}
 
 
 def main() -> int:
@@ -72,7 +79,7 @@ def _run(name: str, folder: Path) -> Iterator[Result]:
 
     from tests import standin
 
-    if name in ("gpu", "first-step", "precompiled") and not torch.cuda.is_available():
+    if name in _ON_GPU and not torch.cuda.is_available():
         print("No GPU here, so the GPU benchmarks were not run.")
         return iter(())
     if name == "launch":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from autotune.core.entry import Entry
+from autotune.store.tuned_files.index import PlacedRow
 from autotune.store.tuned_files.rows import BUILD, PLACE, Row, texts
 
 RowVersion = tuple[str, ...]
@@ -23,6 +24,8 @@ class Plan:
     usual_configs: int = 1
     wants_trials: bool = False
     wants_entries: bool = False
+    to_verify: Sequence[PlacedRow] | None = None  # With these, nothing is tuned.
+    threshold: float = 0.05
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,20 @@ class Pool(Protocol):
     def replies(self, timeout: float) -> list[tuple[Hashable, Reply]]: ...
 
     def close(self) -> None: ...
+
+
+class Results(Protocol):
+    """Where a driver puts its results: usually the tuned file."""
+
+    def done_at(self, group: DeviceGroup) -> set[Any]: ...
+
+    def has(self, signature: RowVersion) -> bool: ...
+
+    def add(self, group: DeviceGroup, shape: Any, results: Sequence[KernelResult]) -> None: ...
+
+    def save_if_due(self) -> None: ...
+
+    def save(self) -> None: ...
 
 
 def version_of(row: Row) -> RowVersion:

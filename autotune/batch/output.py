@@ -14,7 +14,7 @@ from autotune.base.errors import BadInput
 from autotune.batch.messages import DeviceGroup, KernelResult, RowVersion, version_of
 from autotune.batch.op import Op, Shape, columns_of, names_of, sort_key, with_batch
 from autotune.store.tuned_files import formats, updating
-from autotune.store.tuned_files.rows import BUILD, PLACE, Row, shapes_of, slot, texts
+from autotune.store.tuned_files.rows import BUILD, PLACE, TIMES, Row, key_of, shapes_of, slot, texts
 
 # A save rewrites the file. The next save waits this many times as long as the last took, which bounds the overhead.
 _SAVE_INTERVAL_FACTOR = 9
@@ -37,13 +37,15 @@ class _Item:
 
 
 class Output:
-    def __init__(self, path: Path, op: Op) -> None:
-        self._path, self._op = path, op
+    def __init__(self, path: Path, op: Op, *, is_read_only: bool = False) -> None:
+        self._path, self._op, self._is_read_only = path, op, is_read_only
+        self.replaced: list[tuple[Row, Row]] = []  # Each old row that a new measurement has replaced, with that.
         self._shape_columns, self._names, self._sort_key = columns_of(op), names_of(op), sort_key(op)
         self._unsaved: list[tuple[DeviceGroup, Shape, Sequence[KernelResult]]] = []
         self._content, self._next_save = b"", 0.0
         formats.require_suffix(path)
-        updating.require_writable(path)
+        if not is_read_only:
+            updating.require_writable(path)
         self._load(updating.present_bytes(path))
 
     def __len__(self) -> int:
@@ -68,11 +70,32 @@ class Output:
     def add(self, group: DeviceGroup, shape: Shape, results: Sequence[KernelResult]) -> None:
         self._unsaved.append((group, shape, results))
 
+    def replace_kernels(self, rows: Sequence[tuple[DeviceGroup, Shape, Row, Row | None]]) -> None:
+        """Save these as all the rows of their kernels. Each winner's row is paired with the row to write, if any."""
+        builds, slots = {texts(row, "kernel", *PLACE, *BUILD) for _, _, row, _ in rows}, {slot(row[2]) for row in rows}
+        ours = [item for item in self._items if texts(item.row, "kernel", *PLACE, *BUILD) in builds]
+        if other := next((item.row for item in ours if item.slot not in slots), None):
+            raise BadInput(
+                f"{self._path} has a row of {other['kernel']} for {key_of(other).shown_signature}, which this run did "
+                "not call, so --max-configs cannot cover it. Add that shape, or write to another file"
+            )
+        written = set()
+        for group, shape, winning, row in rows:
+            if row is None:
+                for item in list(self._by_slot[slot(winning)]):
+                    self._remove(item)
+            else:
+                self.add(group, shape, [KernelResult(row=row, measured=slot(row) not in written)])
+                written.add(slot(row))
+        self.save()
+
     def save_if_due(self) -> None:
         if self._unsaved and time.monotonic() >= self._next_save:
             self.save()
 
     def save(self) -> None:
+        if self._is_read_only:
+            return
         with updating.locked(self._path):
             started = time.monotonic()
             if (content := updating.present_bytes(self._path)) != self._content:  # Another run has saved.
@@ -121,6 +144,7 @@ class Output:
                 if not measured and (old.version == new.version or texts(old.row, "us") == texts(row, "us")):
                     # The old row has the shape that was timed, and so the rates.
                     old.shapes[shape], old.row["terms"], old.version = None, row["terms"], new.version
+                    old.row[TIMES] = row.get(TIMES)
                     self._changed[old] = None
                     return
                 new.shapes |= old.shapes
@@ -128,6 +152,7 @@ class Output:
             has_same_name = old.shapes and old.version in group.versions and old.version != new.version
             if old.row.get("op") in (None, self._op.name) and not has_same_name:
                 self._remove(old)
+                self.replaced.append((old.row, row))
         bisect.insort(self._items, new, key=_order)
         self._by_slot[new.slot].append(new)
         self._changed[new] = None

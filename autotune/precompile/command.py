@@ -58,7 +58,7 @@ def precompile(recording: Recording, out: Path, say: Callable[[str], None]) -> R
             _fill(plan, lines.pop(plan.recorded.id, []), plans, result)
     every = [plan for group in plans for plan in group]
     if untuned := [p.recorded.name for p in every if p.choices and p.choices.is_empty and p.recorded.configs > 1]:
-        problem = "Only the default config is built, since no winner is stored for this code, GPU and compiler"
+        problem = "Only fallbacks are built, since no winner is stored for this code, GPU and compiler"
         result.remarks.append(f"{problem}: {', '.join(untuned)}")
     say(f"Building {count(_planned(plans), 'binary', 'binaries')} on {count(settings.compile_threads(), 'core')}")
     for index, group in enumerate(plans):

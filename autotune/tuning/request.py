@@ -54,7 +54,12 @@ class KernelSpec:
 
     @functools.cached_property
     def code(self) -> Fingerprint:
-        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code)
+        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code, prose=False)
+
+    @functools.cached_property
+    def former_code(self) -> str:
+        """The hash that the first release stored for this code, which covers its docstrings."""
+        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code).digest
 
     @property
     def settings(self) -> TuningSettings:
@@ -67,11 +72,19 @@ class KernelSpec:
         if not policy.overrides:
             return self
         changed = dataclasses.replace(self, options=dataclasses.replace(self.options, **policy.overrides))
-        vars(changed)["code"] = self.code
+        vars(changed).update(code=self.code, former_code=self.former_code)
         return changed
 
     def key(self, call: Call, signature: Mapping[str, Json]) -> Key:
-        return Key(kernel=self.name, code=self.code.digest, signature=signature, **vars(self.backend.identity(call)))
+        variables = {f"${name}": value for name, value in getattr(self.backend, "variables", dict)().items()}
+        identity, parts = vars(self.backend.identity(call)), {**self.code.parts, **variables}
+        return Key(kernel=self.name, code=self.code.digest, signature=signature, parts=parts, **identity)
+
+    def spellings(self, key: Key) -> list[Key]:
+        """A key, and then the other keys under which a release has stored the very same thing."""
+        compilers = dict.fromkeys([key.compiler, *sorted(getattr(self.backend, "former_compilers", set)())])
+        builds = itertools.product(dict.fromkeys([key.code, self.former_code]), compilers)
+        return [dataclasses.replace(key, code=code, compiler=compiler) for code, compiler in builds]
 
     def store(self, winners: Winners) -> Store:
         return FileStore(settings.cache_dir()) if self.options.cache_results else winners.memory_store
@@ -139,10 +152,18 @@ class Request:
     afresh: bool = False  # True for `tune()`, which ignores all that is stored.
     broken: Config | None = None  # A config that was chosen before, and does not compile for this call.
     slice: Slice | None = None  # The part of a background tuning that this call makes.
+    only: Sequence[Config] = ()  # These are tried beside the stored winner, in place of a search.
 
     @functools.cached_property
     def key(self) -> Key:
         return self.spec.key(self.call, self.signature)
+
+    @functools.cached_property
+    def spellings(self) -> list[Key]:
+        return self.spec.spellings(self.key)
+
+    def is_built_alike(self, other: Key) -> bool:
+        return other.build == self.key.build or any(other.build == key.build for key in self.spellings)
 
     @functools.cached_property
     def store(self) -> Store:
@@ -158,12 +179,8 @@ class Request:
         """The configs that would run without tuning. The first of them that works is the baseline."""
         return itertools.islice(self.allowed, 1) if self.spec.call_site else self.allowed
 
-    def may_borrow_from(self, other: Key) -> bool:
-        """Whether another signature's winner may run for this call with no check."""
-        return self.fixed_part(other) == self.fixed_part(self.key)
-
     def fixed_part(self, key: Key) -> str:
-        """The part of a signature that may not differ in one whose winner it borrows."""
+        """The part of a signature that must equal this call's for its winner to run here with no check."""
         if not self._settings.has_baseline:
             return ""
         sizes = self.spec.call_site.sizes if self.spec.call_site and not self._settings.exact else ()
@@ -183,6 +200,9 @@ class Request:
         """Judge the key's entry. The store is read only if the entry is not in memory, or to `reload` it."""
         known = self.winners.entry(self.key)
         stored = self.store.load(self.key) if reload or known is None else None
+        if stored is None and known is None:
+            former = next(filter(None, map(self.store.load, self.spellings[1:])), None)
+            stored = former and dataclasses.replace(former, key=self.key)
         if stored is not None and (known is None or stored.revision != known.entry.revision):
             known = KnownEntry(stored, own=False)
         return self.judge(known.entry if known else None, own=bool(known and known.own))
@@ -192,9 +212,16 @@ class Request:
         can_recheck = self.spec.can_recheck(self.call, placeholders)
         return CacheLookup(entry, self.allowed, self.spec.settings, own=own, can_recheck=can_recheck)
 
+    def further_configs(self) -> list[Config]:
+        """The configs of the policy's `also_try` that this call may use, and that have had no trial."""
+        if not self.policy.also_try or (tried := self.look_up(reload=True)).best is None:
+            return []
+        records = (record for record in self.policy.also_try.get(self.key.id, ()) if record.id not in tried.records)
+        return [config for each in records if (config := self.allowed.find(each.config, each.id)) is not None]
+
     def accepts(self, cached: CacheLookup) -> bool:
         """Whether the entry's best config may be launched. A mode that measures also requires nothing left to try."""
-        if cached.best is None or self.is_broken(cached.best):
+        if cached.best is None or self.is_broken(cached.best) or self.only:
             return False
         return cached.sufficient if self.policy.measures else cached.servable
 

@@ -1,9 +1,10 @@
 """Takes a call to its compiled config: looks the config up, and tunes if the lookup finds none."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from autotune.base import log, tally
 from autotune.core.call import Call
@@ -98,9 +99,13 @@ class Tuner:
         return Request(spec, policy, self.winners, call, signature, allowed, **flags)
 
     def _select(self, request: Request) -> Selection:
+        if request.policy.decide:
+            return cast(Selection, request.policy.decide(request))
         try:
             tune = self._background.select if request.policy.mode == "background" and not request.afresh else self._tune
             selection = (None if request.afresh else lookup.lookup(request)) or tune(request)
+            if further := request.further_configs():
+                selection = self._tune(dataclasses.replace(request, only=further))
         except TuningError as error:
             _report_outcome(request, error.report)
             raise
