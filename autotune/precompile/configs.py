@@ -21,10 +21,10 @@ class Choices:
         rows = [placed.times for placed in working_rows(request.key.kernel)]
         entries = map(Times.of, request.store.entries_for_kernel(request.key))
         stored = [each for each in (*rows, *entries) if each.winner and _arch(each.key.device) == _arch(recorded_on)]
-        present = [times for times in stored if request.is_built_alike(times.key)]
+        present = [times for times in stored if _is_present(times.key, request)]
         has_baseline, from_rows = request.spec.settings.has_baseline, set(map(id, rows))
         # Stale winners are fallbacks: for their own signatures, and for any if the kernel has no others.
-        stale = [] if has_baseline else [times for times in stored if not request.is_built_alike(times.key)]
+        stale = [] if has_baseline else [times for times in stored if not _is_present(times.key, request)]
         retuned = {canonical(times.key.signature) for times in present}
         certain = [times for times in present if id(times) in from_rows]
         certain += [times for times in stale if canonical(times.key.signature) not in retuned]
@@ -50,6 +50,10 @@ class Choices:
         part = request.fixed_part(request.key)
         yield from _legal(self._preferred[part].values(), request) or _legal(self._worked[part].values(), request)
         yield from itertools.islice(request.defaults, 1)
+
+
+def _is_present(key: Key, request: Request) -> bool:
+    return request.is_built_alike(dataclasses.replace(key, device=request.key.device))
 
 
 def _passed(tuned: Iterable[Times]) -> Iterator[tuple[str, Known]]:
