@@ -141,6 +141,15 @@ def test_the_configs_are_those_that_could_be_predicted_and_the_default(planned, 
     assert blocks_planned() == {16, 64}
 
 
+def test_after_an_edit_the_stale_winner_is_built_since_it_is_the_fallback(planned):
+    kernel_of((16, 32, 64), ["n"], do_bench=InOrder())[(1,)](*matrix(16, 64))
+    edited = kernel_of((16, 32, 64), ["n"], jit=triton.jit(rows, do_not_specialize=["m"]))
+    assert {job.config["BLOCK"] for job in planned(edited).jobs.values()} == {16, 64}
+    with mode("cached"):
+        edited[(1,)](*matrix(16, 64))
+    assert edited.report.best["BLOCK"] == 64
+
+
 @pytest.mark.parametrize("name", ["cached", "strict"])
 def test_warmup_builds_only_what_would_be_launched(cuda, name):
     kernel = kernel_of((16, 32, 64), ["n"], do_bench=InOrder())
