@@ -13,7 +13,11 @@ CUDA := build/cuda
 # 5.5 GB installed, and the wheels while pip unpacks them.
 CUDA_DISK_GB := 9
 
-.PHONY: demo test test-compiled test-interpreted test-tritons test-oldest-triton test-cuda test-tilelang test-libraries test-examples test-packaging lint bench bench-trust gpu-check compiler
+COMPILED = -n 3 --dist loadfile -m "not interpreter and not tilelang and not examples"
+# Nearly all their time goes into starting processes that import torch, which would take `make test` past five minutes.
+COMMAND_TESTS = tests/releases $(addprefix tests/test_autotune/,batch precompile recording/test_replay.py cli/test_gate.py)
+
+.PHONY: demo test test-compiled test-interpreted test-commands test-tritons test-oldest-triton test-cuda test-tilelang test-libraries test-examples test-packaging lint bench bench-trust gpu-check compiler
 
 demo: compiler .venv/installed
 	$(BIN)/autotune demo
@@ -25,7 +29,10 @@ test: compiler .venv/installed
 	@$(MAKE) --no-print-directory -j2 test-compiled test-interpreted
 
 test-compiled: compiler .venv/installed
-	$(PYTEST) -n 3 --dist loadfile -m "not interpreter and not tilelang and not examples"
+	$(PYTEST) $(COMPILED) $(COMMAND_TESTS:%=--ignore %)
+
+test-commands: compiler .venv/installed
+	$(PYTEST) $(COMPILED) $(COMMAND_TESTS)
 
 test-interpreted: .venv/installed
 	TRITON_INTERPRET=1 $(PYTEST) -m "interpreter and not libraries" -p no:cacheprovider

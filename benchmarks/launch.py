@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -103,7 +104,9 @@ def _out_of_the_patchs_reach(kernel: Any) -> Any:
     """Bind Triton's own `run`, so that this peer can be timed in turn with a patched kernel."""
     if isinstance(kernel, Autotuner):
         _out_of_the_patchs_reach(kernel.fn)
-    kernel.run = (Autotuner if isinstance(kernel, Autotuner) else JITFunction).run.__get__(kernel)
+    run = (Autotuner if isinstance(kernel, Autotuner) else JITFunction).run
+    # A copy, since the patch replaces the code of `Autotuner.run` itself.
+    kernel.run = types.FunctionType(run.__code__, run.__globals__, closure=run.__closure__).__get__(kernel)
     return kernel
 
 

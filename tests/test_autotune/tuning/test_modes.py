@@ -111,7 +111,14 @@ def test_strict_serves_a_winner_even_if_configs_were_added(enter, watch, cache):
     assert (watch.timed, files(cache)) == ([], before)
 
 
-@pytest.mark.parametrize(("part", "words"), [("code", "other"), ("device", "another"), ("compiler", "another")])
+@pytest.mark.parametrize(
+    ("part", "words"),
+    [
+        ("code", "other code: the code of fill has changed"),
+        ("device", r"another device \(0123, not"),
+        ("compiler", "another compiler: it was tuned with 0123, and this is torch"),
+    ],
+)
 def test_a_strict_miss_says_why_the_nearest_entry_does_not_fit(cache, part, words):
     block(kernel(), 16)
     (path,) = cache.rglob("*.json")
@@ -120,7 +127,7 @@ def test_a_strict_miss_says_why_the_nearest_entry_does_not_fit(cache, part, word
     moved = dataclasses.replace(entry, key=dataclasses.replace(entry.key, **{part: "0123"}))
     path.with_name(f"{moved.key.id}.json").write_text(dumps(moved))
     block(kernel(), 17)
-    with mode("strict"), pytest.raises(TuningError, match=rf"fill .*n=16.* for {words} {part} \(0123, not"):
+    with mode("strict"), pytest.raises(TuningError, match=rf"fill .*n=16.* for {words}"):
         block(kernel(), 16)
 
 
