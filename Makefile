@@ -26,7 +26,7 @@ demo: compiler .venv/installed
 # They start many interpreters, each of which would compile the package again where bytecode is not written.
 test: compiler .venv/installed
 	@$(BIN)/python -m compileall -q autotune profiler kernels
-	@$(MAKE) --no-print-directory -j2 test-compiled test-interpreted
+	@$(MAKE) --no-print-directory -j2 -o compiler test-compiled test-interpreted
 
 test-compiled: compiler .venv/installed
 	$(PYTEST) $(COMPILED) $(COMMAND_TESTS:%=--ignore %)
