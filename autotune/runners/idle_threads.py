@@ -17,7 +17,7 @@ Task = Callable[[], None]
 _MOST_THREADS = 4  # A compiler's front end is Python, and competes with the program for the interpreter.
 _LOWEST_PRIORITY = 19
 _SWITCH_SECONDS = 0.0002
-_EXIT_SECONDS = 10.0
+_EXIT_SECONDS = 120.0  # On busy cores the lowest priority gets little time, and giving up risks an abort.
 
 
 class IdleThreads:
@@ -31,9 +31,9 @@ class IdleThreads:
 
     def wake(self) -> None:
         with self.changed:
-            for _ in range(min(max(settings.compile_threads() - 1, 1), _MOST_THREADS) - self._threads):
-                threading.Thread(target=self._work, name="autotune-background", daemon=True).start()
-                self._threads += 1
+            for _ in range(min(max(settings.compile_threads() - 1, 1), _MOST_THREADS) - len(self._threads)):
+                self._threads.append(threading.Thread(target=self._work, name="autotune-background", daemon=True))
+                self._threads[-1].start()
             self.changed.notify_all()
 
     @contextlib.contextmanager
@@ -52,7 +52,8 @@ class IdleThreads:
 
     def _reset(self) -> None:
         self.changed = threading.Condition(threading.RLock())
-        self._threads = self._delaying = 0
+        self._threads: list[threading.Thread] = []
+        self._delaying = 0
 
     def _work(self) -> None:
         with contextlib.suppress(OSError):  # On Linux this is for one thread, and for the compilers that it starts.
@@ -70,6 +71,9 @@ class IdleThreads:
     def _stop(self) -> None:
         exiting.set()
         with self.changed:
+            for id in filter(None, (thread.native_id for thread in self._threads)):
+                with contextlib.suppress(OSError):  # Only a privileged process may raise a priority.
+                    os.setpriority(os.PRIO_PROCESS, id, os.getpriority(os.PRIO_PROCESS, 0))
             self.changed.wait_for(lambda: not self._delaying, _EXIT_SECONDS)
 
 
