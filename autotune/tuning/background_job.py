@@ -21,6 +21,7 @@ from autotune.runners.idle_threads import IdleThreads, Task
 from autotune.runners.request import Built
 from autotune.tuning.cache_policy import CacheLookup, ResumePlan
 from autotune.tuning.policy import default_policy
+from autotune.tuning.predictions import refit
 from autotune.tuning.request import Request
 from autotune.tuning.search_plan import strategy_for
 from autotune.tuning.session import search_of
@@ -111,6 +112,7 @@ class Job:
     def _choose(self) -> None:
         request, chosen = self.request, list[Config]()
         try:
+            refit(request)
             plan, options = ResumePlan(self._cached, from_scratch=False), request.spec.options
             search = search_of(request, plan, strategy_for(options, request.allowed, request.spec.settings.budget))
             best = self._cached.best

@@ -3,18 +3,20 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from autotune.base import log
 from autotune.core.changes import changes
 from autotune.core.config import Config
-from autotune.core.entry import Key
+from autotune.core.entry import Entry, Key
 from autotune.core.times import BUGS, Known, Times, known
 from autotune.prediction.predictor import Predictor
 from autotune.store.tuned_files.index import limit_for, working_rows
 from autotune.store.tuned_files.rows import canonical
 from autotune.tuning.request import Request
 from autotune.tuning.tuned_rows import neighbours_config
+
+_SETTLED = 8  # A fit stays good until one in this many of its signatures is new.
 
 
 def ranked_configs(request: Request) -> Iterator[Config]:
@@ -48,6 +50,14 @@ def opening(request: Request) -> Iterator[Config]:
     yield from (found for config in ranked if (found := neighbours_config(config.encoded, request)) is not None)
 
 
+def refit(request: Request) -> None:
+    """Fit again, if enough has changed, for the calls of the mode "background", which do not wait for that."""
+    kept = request.winners.last_derived
+    if not isinstance(last := kept.get(_name(request)), _Stored) or _SETTLED * len(last.changed()) > last.size:
+        (fresh := _fresh(request)).predictor(_fixed_part(request))
+        kept[_name(request)] = fresh
+
+
 def _within_limit_first(request: Request) -> Iterator[Config]:
     if limit := limit_for(request.key):
         yield from (config for config in _borrowed(request) if known(config.encoded).id in limit)
@@ -59,17 +69,20 @@ def _borrowed(request: Request) -> Iterator[Config]:
     if (best := request.cached.best) is not None:
         yield best
     own = Times.of(request.cached.entry).winner if request.cached.entry else None  # Another timer may have chosen it.
-    part = request.fixed_part(request.key) if request.spec.settings.has_baseline else None
     stored = _stored(request)
     # A winner of other code has not been held to this code's baseline.
     older, older_others = ((), ()) if request.spec.settings.has_baseline else stored.older(request)
-    present = stored.predictor(part).ranked(request.signature)
+    present = stored.predictor(_fixed_part(request)).ranked(request.signature)
     for configs in [own] if own else [], older, present, older_others:
         for config in configs:
             if (found := neighbours_config(config.encoded, request)) is not None:
                 if configs is older or configs is older_others:
                     _warn_of_older(request, stored.older_key)
                 yield found
+
+
+def _fixed_part(request: Request) -> str | None:
+    return request.fixed_part(request.key) if request.spec.settings.has_baseline else None
 
 
 def _warn_of_older(request: Request, older: Key) -> None:
@@ -90,13 +103,13 @@ class _Stored:
     """The times of a kernel's signatures on one device, and the predictors that are fitted to them."""
 
     def __init__(self, request: Request) -> None:
-        key = request.key
+        key, self._winners, self._seen = request.key, request.winners, request.winners.entries()
         rows = () if request.policy.is_supervised else working_rows(key.kernel)
         entries = (entry for entry in request.store.entries_for_kernel(key) if entry.key.id != key.id)
         own = [request.cached.entry] if request.cached.entry else []  # The next request is for another signature.
         from_files = (placed.times for placed in rows)
         # A function raises only as it runs. Other kernels do so as they are built, and the next config takes over.
-        statuses = (*BUGS, "error") if request.spec.backend.kind == "function" else BUGS
+        self._statuses = (*BUGS, "error") if request.spec.backend.kind == "function" else BUGS
         tuned: dict[str, Times] = {}
         builds: dict[tuple[str, str, str], dict[str, Times]] = defaultdict(dict)
         self.wrong: set[str] = set()  # On any device, since a config that is wrong on one is likely wrong on all.
@@ -104,7 +117,7 @@ class _Stored:
         for times in itertools.chain(from_files, map(Times.of, itertools.chain(entries, own))):
             if times.key.code in (key.code, request.spec.former_code):
                 self.wrong.update(config.id for config in times.bugs())
-            self.risky.update(config.id for config in times.bugs(statuses))
+            self.risky.update(config.id for config in times.bugs(self._statuses))
             if times.winner and not request.is_built_alike(times.key) and times.key.device == key.device:
                 builds[times.key.build].setdefault(canonical(times.key.signature), times)
             elif times.winner and times.key.device == key.device:
@@ -121,7 +134,16 @@ class _Stored:
             (each for _, each in sorted(builds.items())), key=functools.partial(_likeness, key), default={}
         )
         self.older_key = next((times.key for times in self._older.values()), key)
-        self._earlier = request.winners.predictors
+        self._earlier, self.size = request.winners.predictors, len(tuned) + len(self._older)
+
+    def changed(self) -> list[Entry]:
+        """The entries that this process has got since."""
+        return [now.entry for id, now in self._winners.entries().items() if self._seen.get(id) is not now]
+
+    def with_new_bugs(self) -> "_Stored":
+        failures = (record for entry in self.changed() for record in entry.records if record.status in self._statuses)
+        self.risky = self.risky | {known(record.config).id for record in failures}
+        return self
 
     def older(self, request: Request) -> tuple[list[Known], Iterator[Known]]:
         """What an earlier build found: its best for this very signature, and then its prediction."""
@@ -156,5 +178,13 @@ def _likeness(key: Key, build: dict[str, Times]) -> tuple[int, int]:
 
 
 def _stored(request: Request) -> _Stored:
-    name = _Stored, request.key.build, request.spec.options.is_exact, request.policy.is_supervised
-    return request.winners.derived(name, lambda: _Stored(request))
+    last = request.winners.last_derived.get(_name(request)) if request.policy.mode == "background" else None
+    return last.with_new_bugs() if isinstance(last, _Stored) and last.size >= _SETTLED else _fresh(request)
+
+
+def _fresh(request: Request) -> _Stored:
+    return request.winners.derived(_name(request), lambda: _Stored(request))
+
+
+def _name(request: Request) -> Hashable:
+    return _Stored, request.key.build, request.spec.options.is_exact, request.policy.is_supervised

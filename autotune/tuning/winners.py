@@ -67,6 +67,7 @@ class Winners:
         self._entries: dict[str, KnownEntry] = {}
         self._selections: dict[Hashable, Selection] = {}
         self._derived: dict[Hashable, object] = {}
+        self.last_derived: dict[Hashable, object] = {}  # These outlast a new winner, for calls that cannot wait.
         self._tables: weakref.WeakSet[WarmTable] = weakref.WeakSet()
         self._tuning_locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
         self._lock = forks.lock()
@@ -75,6 +76,9 @@ class Winners:
 
     def entry(self, key: Key) -> KnownEntry | None:
         return self._entries.get(key.id)
+
+    def entries(self) -> dict[str, KnownEntry]:
+        return self._entries.copy()
 
     def add_entry(self, key: Key, entry: Entry) -> bool:
         """Keep an entry that was loaded from the store, unless the key has one. Returns whether it was kept."""
@@ -113,6 +117,7 @@ class Winners:
         with self._lock:
             self._selections = {k: kept for k, kept in self._selections.items() if key_id not in (None, kept.key_id)}
             self._derived = {}
+            self.last_derived = self.last_derived if key_id else {}
             for table in self._tables:
                 table.drop(key_id)
 

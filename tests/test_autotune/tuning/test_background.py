@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from autotune import Space, TuningError, autotune, mode
+from autotune.store.cache import FileStore
 from autotune.tuning import background
 from tests.support import InOrder, Stopwatch, blocks, statuses
 
@@ -131,6 +132,36 @@ def test_another_process_goes_on_from_there_and_ranks_do_not_repeat_a_trial():
 
     until(lambda: all(rank.report and rank.report.source != "fallback" for rank in ranks), call_both)
     assert sorted(slices) == [4, 5, 6, 7]
+
+
+def test_a_new_signature_waits_for_no_refit_and_avoids_a_bug_that_was_found_since(monkeypatch):
+    def make():
+        watch = Stopwatch()
+
+        def double(x, BLOCK):
+            watch.note([3, 1, 2][BLOCK])
+            return x * (3 if BLOCK == 1 and len(x) > 20 else 2)
+
+        return autotune(Space(BLOCK=range(3)), reference=lambda x: 2 * x, do_bench=watch)(double)
+
+    with mode("tune"):
+        earlier = make()
+        for size in range(2, 18):
+            earlier(torch.randn(size))
+    kernel, readers, read = make(), [], FileStore.entries_for_kernel
+
+    def noting(store, key):
+        readers.append(threading.current_thread())
+        return read(store, key)
+
+    monkeypatch.setattr(FileStore, "entries_for_kernel", noting)
+    firsts = []
+    for size in 18, 30, 31, 32, 33:
+        kernel(x := torch.randn(size))
+        firsts.append(kernel.best_config["BLOCK"])
+        until_tuned(kernel, lambda x=x: kernel(x))
+    assert firsts == [1, 1, 2, 2, 2]
+    assert readers.count(threading.main_thread()) == 1 and len(readers) == 2
 
 
 def test_slices_wait_for_their_share_of_the_time(monkeypatch):
