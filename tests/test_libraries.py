@@ -44,8 +44,9 @@ def tuned(logged):
         fresh = [kernel for kernel in our_kernels() if kernel.report is not before.get(kernel)]
         for kernel in fresh:
             report = kernel.report
-            # On a GPU, some of a library's configs need more shared memory than there is.
-            fitting = [trial.status for trial in report.trials if "out of resource" not in (trial.message or "")]
+            # On a GPU, some of a library's configs need more shared memory, or more registers, than there are.
+            too_large = "OutOfResources: out of resource", "it would spill"
+            fitting = [trial.status for trial in report.trials if not (trial.message or "").startswith(too_large)]
             assert len(report.trials) == len(set(kernel.configs)) <= 2 * len(fitting), str(report)
             assert set(fitting) == {"ok"}, str(report)
             assert (report.source, report.checked) == ("tuned", "consensus"), str(report)
