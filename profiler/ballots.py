@@ -25,6 +25,7 @@ class Voter:
 class Verdict:
     confirmed: bool = False  # The config is close to a majority on every output.
     doubt: str | None = None  # An output on which it disagrees, with no evidence that it is wrong.
+    disputed: str | None = None  # How it disagrees, if there is no evidence that it is right either.
     rejected: Mapping[Voter, str] = field(default_factory=dict)  # This config, or others that it shows to be wrong.
 
 
@@ -49,6 +50,7 @@ class Answer:
     is_close: bool  # False if those configs agree only roughly.
     is_majority: bool = False
     is_over_half: bool = False  # Of all the configs. A smaller camp also counts as a majority if it has no rival.
+    leads: bool = False  # Several configs give it, and fewer give any other value.
 
     def is_independent_of(self, voter: Voter) -> bool:
         """Whether most configs agree, and vary in each parameter in which this voter differs from all of them."""
@@ -94,14 +96,12 @@ def count(voters: Sequence[Voter], context: Context, *, closely: bool, skip: Col
             camps.setdefault(name, []).append(candidate.voters)
             if name not in answers or weight_of(candidate.voters) > weight_of(answers[name].voters):
                 answers[name] = candidate
-            answers[name].is_majority = _is_majority(answers[name].voters, camps[name], others.get(name, []))
-            answers[name].is_over_half = 2 * weight_of(answers[name].voters) > weight_of(voters)
+            best, uncounted = answers[name], weight_of(others.get(name, []))
+            weight, rivals = weight_of(best.voters), [weight_of(c) for c in camps[name] if c is not best.voters]
+            best.leads = weight > max(1, uncounted, *rivals)
+            stands_out = best.leads and not uncounted and max(rivals, default=1) == 1
+            best.is_majority = stands_out or weight > sum(rivals) + uncounted
+            best.is_over_half = 2 * weight > weight_of(voters)
         if not (waiting := {name: rest for name, rest in others.items() if not answers[name].is_majority}):
             break
     return answers
-
-
-def _is_majority(best: list[Voter], camps: list[list[Voter]], uncounted: list[Voter]) -> bool:
-    rivals = [weight_of(camp) for camp in camps if camp is not best]
-    stands_out = weight_of(best) > 1 and not uncounted and max(rivals, default=1) == 1
-    return stands_out or weight_of(best) > sum(rivals) + weight_of(uncounted)

@@ -45,6 +45,7 @@ class Skipped:
     start: int | None = None  # Or where it starts, if it uses only the end.
     extent: int = 0  # How far the first config is known to go along that axis.
     is_long: bool = False  # Samples show an unbroken run on each side of `stop`, which dropout would not give.
+    is_to_end: bool = False  # The last element along that axis is skipped too, as padding would be.
 
     def as_skipped_by(self, run: Run) -> Skipped:
         """The same element, with the place where a third config stops or starts."""
@@ -203,7 +204,8 @@ class Probe:
                 stop = bisect.bisect_left(range(last), True, key=functools.partial(skips, axis))
                 near = range(stop - _RUN_SAMPLES, stop + _RUN_SAMPLES)
                 is_long = near[0] >= 0 and near[-1] <= last and all(skips(axis, at) == (at >= stop) for at in near)
-                return Skipped(self, index, is_certain, stop=stop, extent=last + 1, is_long=is_long)
+                is_to_end = skips(axis, shape[axis] - 1)
+                return Skipped(self, index, is_certain, stop, extent=last + 1, is_long=is_long, is_to_end=is_to_end)
         for axis in axes:
             if not skips(axis, shape[axis] - 1):
                 from_end = range(shape[axis] - 1, position[axis], -1)

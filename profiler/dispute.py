@@ -3,6 +3,8 @@
 1. Configs that stop short of input which others use are wrong, however many they are.
 2. Configs whose blocks show in a result are wrong: a random stream repeats, or a reduction depends on the order.
 3. A config that differs from a majority is wrong, unless rounding, chance or another layout explains the difference.
+
+To win, a config needs more than the lack of such evidence: its values must show why they differ from the commonest.
 """
 
 import itertools
@@ -16,6 +18,7 @@ from profiler.dependence import Findings, ProbeFailed, Results, Skipped
 _LEAST_BLOCK = 8
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
+_TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
 
 
@@ -36,17 +39,16 @@ class Dispute:
         self._is_random = context.is_random and may_probe  # Random streams would not agree on only some runs.
         self._voters = list(dict.fromkeys([*voters, voter]))
         self._probes, self._findings = context.probes() if may_probe else (), Findings()
-        self._open = [name for name in results if not self._is_explained_by_values(name)]
+        self._open = self._unexplained = [name for name in results if not self._is_explained_by_values(name)]
         self._runs = voter.run, answers[next(iter(self._open or results))].voters[0].run
 
     def verdict(self) -> Verdict:
-        doubt = Verdict(doubt=next(iter(self._open or self._results)))
         try:
             if self._is_random and (why := self._repeated_stream()):
                 return Verdict(rejected={self._voter: why})
             self._open = list(filter(self._is_steady, self._open))
             self._probe()
-            if len(self._findings.skipped_by) == 1 and (verdict := self._judge_skip(doubt)):
+            if len(self._findings.skipped_by) == 1 and (verdict := self._judge_skip()):
                 return verdict
             if verdict := next(filter(None, map(self._judge_order, self._open)), None):
                 return verdict
@@ -60,7 +62,29 @@ class Dispute:
             if self._answers[name].is_majority and not self._is_other_layout(name) and not self._is_approximation(name):
                 details = self._context.output(name).describe(self._results[name], self._answers[name].value)
                 return Verdict(rejected={self._voter: f"{name} disagrees with most configs: {details}"})
-        return doubt
+        return self._doubt()
+
+    def _doubt(self) -> Verdict:
+        """The verdict on a config that is not shown to be wrong."""
+        can_win_instead = set.intersection(*(set(answer.voters) for answer in self._answers.values()))
+        names = self._unexplained if can_win_instead and not any(map(self._has_partial_results, self._results)) else ()
+        for name in filter(self._is_disputed, names):
+            details = self._context.output(name).describe(self._results[name], self._answers[name].value)
+            return Verdict(doubt=name, disputed=f"{name} differs from the commonest result: {details}")
+        return Verdict(doubt=next(iter(self._unexplained or self._results)))
+
+    def _is_disputed(self, name: str) -> bool:
+        output, result, answer = self._context.output(name), self._results[name], self._answers[name]
+        if not answer.leads or output.is_near(result, answer.value) or self._is_scratch(name):
+            return False
+        if self._context.is_random and same_distribution(result, answer.value):
+            return False
+        size = output.written_values(answer.value).numel()
+        if name not in self._open:
+            return int(output.errors(result, answer.value).count_nonzero()) > _TIES * size
+        # A reduction may be in parts that we cannot combine, such as maxima and sums side by side.
+        is_reduced = any(2 * size <= source.numel() for source in self._context.inputs.values())
+        return not (is_reduced and (bool(self._findings.other_layout) or not self._probes))
 
     def _probe(self) -> None:
         for probe in self._probes:
@@ -79,7 +103,7 @@ class Dispute:
         is_short = skip is not None and skip.is_certain and _is_cut(self._voter, skip)
         return is_short or (bool(self._findings.other_layout) and self._is_other_layout(name))
 
-    def _judge_skip(self, doubt: Verdict) -> Verdict | None:
+    def _judge_skip(self) -> Verdict | None:
         """The verdict on an input element that some configs use and others skip, or None if that proves nothing."""
         [skip], has_layouts = self._findings.skipped_by.values(), bool(self._findings.other_layout)
         if has_layouts and not (skip.is_certain or skip.is_long):
@@ -87,10 +111,10 @@ class Dispute:
         skippers = [voter for voter in self._voters if not skip.probe.uses(voter.run, skip.index)]
         users = [voter for voter in self._voters if voter not in skippers]
         is_cut = all(_is_cut(voter, skip) or _is_cut(voter, skip.as_skipped_by(voter.run)) for voter in skippers)
-        is_length = skip.stop in self._context.lengths()
+        is_length = skip.is_to_end and skip.stop in self._context.lengths()
         if weight_of(skippers) < weight_of(users):
             if is_length and (skip.stop or 0) % 16:  # No block ends there, so the majority may be reading padding.
-                return doubt
+                return Verdict(doubt=self._open[0] if self._open else next(iter(self._results)))
             is_wrong = is_cut or skip.is_long or not (has_layouts or self._is_random)
         elif is_length:
             is_block = all(skip.stop in voter.config.values() for voter in skippers)

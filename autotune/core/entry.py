@@ -15,7 +15,8 @@ from autotune.core.config import Config, config_id
 from autotune.core.fingerprint import Json, digest
 from autotune.core.results import RESOURCES, Checked, Status, Trial, resources_of
 
-# 2 adds the statuses "inexact" and "skipped", and the check "baseline". An entry without them is written as format 1.
+# 2 adds these statuses, and the check "baseline". An entry without them is written as format 1.
+_NEW_STATUSES = ("disputed", "inexact", "skipped")
 FORMAT = 2
 
 
@@ -142,7 +143,7 @@ _RECORD_FIELDS: dict[str, Any] = {"config": dict, **_TRIAL_FIELDS, "check": str,
 
 def dumps(entry: Entry) -> str:
     """An entry as JSON, with one trial on each line for people who read or diff the file."""
-    is_new = any(record.status in ("inexact", "skipped") or record.checked == "baseline" for record in entry.records)
+    is_new = any(record.status in _NEW_STATUSES or record.checked == "baseline" for record in entry.records)
     configs: dict[str | None, Mapping[str, Json]] = {record.id: record.config for record in entry.records}
     head = {
         "format": FORMAT if is_new else 1,

@@ -10,7 +10,7 @@ from autotune.base.text import best_of, bounded, duration, factor, names_in, pri
 from autotune.core.advice import advice_on
 from autotune.core.config import Config
 
-Status = Literal["ok", "wrong", "inexact", "skipped", "error", "fault", "timeout"]
+Status = Literal["ok", "wrong", "disputed", "inexact", "skipped", "error", "fault", "timeout"]
 Source = Literal["tuned", "cache", "fallback"]
 Checked = Literal["reference", "manual", "consensus", "baseline", "none"]
 

@@ -13,7 +13,8 @@ from autotune.core.fingerprint import Json
 Encoded = Mapping[str, Json]
 Outcome = float | str  # Microseconds, or the status of a failure.
 
-BUGS = ("wrong", "fault", "timeout")
+REJECTIONS = ("wrong", "disputed")
+BUGS = (*REJECTIONS, "fault", "timeout")
 FAILURES = (*BUGS, "error", "skipped")
 _MOST_KEPT = 256  # Besides the bugs. This keeps a row within what a spreadsheet's cell holds.
 
@@ -40,7 +41,7 @@ class Times:
         return self.configs[0] if self.outcomes and not isinstance(self.outcomes[0], str) else None
 
     def bugs(self, statuses: Collection[str] = BUGS) -> Iterator[Known]:
-        """The configs that were wrong, crashed or hung."""
+        """The configs that were rejected, crashed or hung."""
         return (config for config, outcome in zip(self.configs, self.outcomes, strict=True) if outcome in statuses)
 
     def shares(self) -> list[float]:

@@ -21,7 +21,7 @@ from autotune.core.faults import ConfigFailed, Skipped, release_frames
 from autotune.core.protocols import HEARTBEAT_SECONDS, Compiled, Observer, RunResult, step
 from autotune.core.results import Status, Trial, fastest, ran_out_of_memory, resources_of
 from autotune.runners import locks
-from autotune.runners.checks.base import Inexact, most_rechecks
+from autotune.runners.checks.base import Unproven, most_rechecks
 from autotune.runners.compile_pool import CompilePool
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from autotune.runners.locks import device_lock
@@ -84,12 +84,14 @@ class InProcessRunner:
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         untimed: list[Config] = []
         since, last = time.monotonic(), configs[-1] if configs else None
+        # Triton keeps its binaries on disk, so a crash would cost less than the pause.
+        while_compiling = math.inf if self._backend.kind == "triton" else _CHECKPOINT_SECONDS_WHILE_COMPILING
         for config, is_compiling in self._load_each(configs):
             if config.id in self._trials:
                 yield self._trial(config)
             else:
                 untimed.append(config)
-            timeout = _CHECKPOINT_SECONDS_WHILE_COMPILING if is_compiling else _CHECKPOINT_SECONDS
+            timeout = while_compiling if is_compiling else _CHECKPOINT_SECONDS
             if untimed and (config is last or time.monotonic() - since > timeout):
                 leader = fastest(self._trials.values())
                 yield from self._measure(untimed, min(cutoff, leader.us if leader and leader.us else math.inf))
@@ -282,9 +284,9 @@ class InProcessRunner:
 
     def _rule_out(self, config: Config, problem: str) -> None:
         timed = self._trials.get(config.id)
-        self._fail(config, "inexact" if isinstance(problem, Inexact) else "wrong", str(problem))
-        if timed and isinstance(problem, Inexact):
-            self._trials[config.id] = dataclasses.replace(timed, status="inexact", message=str(problem))
+        self._fail(config, problem.status if isinstance(problem, Unproven) else "wrong", str(problem))
+        if timed and isinstance(problem, Unproven):
+            self._trials[config.id] = dataclasses.replace(timed, status=problem.status, message=str(problem))
 
     def _fail(self, config: Config, status: Status, message: str) -> None:
         self._running.pop(config.id, None)

@@ -13,6 +13,7 @@ from autotune.base import forks
 from autotune.base.bounded import remember
 from autotune.core.config import Config
 from autotune.core.results import TuningError
+from autotune.core.times import REJECTIONS
 from autotune.runners import locks
 from autotune.runners.request import Slice
 from autotune.tuning import background_job
@@ -136,7 +137,7 @@ def _configs_for_slice(job: Job, cached: CacheLookup) -> list[Config]:
 def _is_disputed(cached: CacheLookup) -> bool:
     """Whether the first configs may have outvoted a majority that came one at a time."""
     statuses = [record.status for record in cached.records.values()]
-    return cached.settings.check.startswith(CONSENSUS) and statuses.count("wrong") >= statuses.count("ok")
+    return cached.settings.check.startswith(CONSENSUS) and sum(map(statuses.count, REJECTIONS)) >= statuses.count("ok")
 
 
 def _counts_and_is_due(job: Job) -> bool:

@@ -10,6 +10,7 @@ from autotune.core.entry import Entry, Key, Record
 from autotune.core.options import DEFAULT_TIMEOUT
 from autotune.core.protocols import RunResult
 from autotune.core.results import Report, Source, Trial, cost_of_exactness, ran_out_of_memory
+from autotune.core.times import BUGS, REJECTIONS
 
 UNCHECKED, CONSENSUS, BASELINE = "off", "consensus", "baseline"
 
@@ -120,13 +121,13 @@ class CacheLookup:
         return Report(best=dict(best), trials=tuple(trials), source=source, checked=checked, exact_cost=cost)
 
     def is_known_bad(self, config: Config) -> bool:
-        """Whether the config was wrong, crashed or hung, and so must not be launched without another trial."""
+        """Whether the config was rejected, crashed or hung, and so must not be launched without another trial."""
         records = self.entry.records if self.entry else ()
-        return any(record.id == config.id and (record.is_dangerous or record.status == "wrong") for record in records)
+        return any(record.id == config.id and record.status in BUGS for record in records)
 
     def is_refuted_by(self, trials: Sequence[Trial]) -> bool:
         """Whether these trials show the stored winner to be wrong."""
-        return any(trial.config.id == self.winner_id and trial.status == "wrong" for trial in trials)
+        return any(trial.config.id == self.winner_id and trial.status in REJECTIONS for trial in trials)
 
     def is_in_doubt(self, record: Record) -> bool:
         """Whether a new trial might give another status than the stored one."""
@@ -135,7 +136,7 @@ class CacheLookup:
             return True
         if record.status == "skipped":
             return not self.settings.skips
-        if record.status == "wrong":  # The user's own check outranks a vote.
+        if record.status in REJECTIONS:  # The user's own check outranks a vote.
             return record.check != asked and asked != UNCHECKED and (_is_vote(record.check) or not _is_vote(asked))
         # A vote needs all its voters, and a baseline its rivals. Other checks can wait until a config is to be used.
         needs_all = _is_vote(asked) or self.settings.has_baseline

@@ -13,8 +13,11 @@ from triton.runtime.errors import OutOfResources
 from autotune.backends.triton.fast_launch import VERSION
 
 _MOST_THREADS = 1024
+_PADDING = 1.25
 _TENSOR = r"tensor<((?:\d+x)+)[a-z]+(\d+)(?:, [^<>]*)?>"
 _DOT_RESULT = re.compile(rf"\b(?:tt\.dot|tt\.dot_scaled|ttng\.warp_group_dot) .*-> ({_TENSOR})")
+_BUFFER = re.compile(r"\bttg\.local_alloc .*-> !ttg\.memdesc<((?:\d+x)+)[a-z]+(\d+)")
+_ANY_TENSOR = re.compile(r"tensor<((?:\d+x)+)[a-z]+(\d+)")
 _LOOP_RESULTS = re.compile(r"\bscf\.for .*\) -> \((.*)\)")
 
 
@@ -50,6 +53,16 @@ def registers_per_thread(target: Any, threads: int) -> int:
     return 1024 if target.arch.startswith("gfx125") else 256
 
 
+def most_needs(ttgir: str, target: Any, options: Any) -> Needs | None:
+    """A generous estimate from the text alone: all buffers at once, and the largest tensor as scratch."""
+    if "ttng.tmem_alloc" in ttgir or "ttg.warp_specialize" in ttgir:
+        return None
+    buffers = sum(_bits(*found) for found in _BUFFER.findall(ttgir))
+    scratch = max((_bits(*found) for found in set(_ANY_TENSOR.findall(ttgir))), default=0)
+    threads = options.num_warps * target.warp_size
+    return Needs(int(_PADDING * (buffers + scratch) / 8), 0, threads, accumulators(ttgir, threads * options.num_ctas))
+
+
 def needs_of(module: Any, ttgir: str, target: Any, options: Any) -> Needs:
     """Run the first passes of `make_llir`, up to the allocation of memory, on a copy of the module."""
     with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:  # Triton parses only files.
@@ -79,9 +92,13 @@ def accumulators(ttgir: str, threads: int) -> int:
 
     def bits(carried: str) -> int:
         tensors = (found for found in re.finditer(_TENSOR, carried) if found[0] in results)
-        return sum(math.prod(map(int, found[1][:-1].split("x"))) * int(found[2]) for found in tensors)
+        return sum(_bits(*found.groups()) for found in tensors)
 
     return max(map(bits, _LOOP_RESULTS.findall(ttgir)), default=0) // (32 * threads)
+
+
+def _bits(shape: str, width: str) -> int:
+    return math.prod(map(int, shape[:-1].split("x"))) * max(int(width), 8)
 
 
 def _add_nvidias_passes(manager: Any, target: Any, options: Any) -> None:

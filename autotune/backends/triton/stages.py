@@ -20,7 +20,7 @@ from triton import knobs
 from triton.runtime.cache import get_cache_manager
 
 from autotune.backends.triton.fast_launch import VERSION
-from autotune.backends.triton.needs import Needs, needs_of, needs_of_binary
+from autotune.backends.triton.needs import Needs, most_needs, needs_of, needs_of_binary
 from autotune.base import log
 from autotune.base.patches import SharedPatch
 from autotune.base.processes import exiting
@@ -78,22 +78,25 @@ class StagedCompile:
 
     def _after_ttgir(self, options: Any, stage: Stage, module: Any, metadata: dict[str, Any]) -> Any:
         ttgir = str(module)
-        try:
-            needs = needs_of(module, ttgir, self.target, options)
-        except (AttributeError, RuntimeError, TypeError, ValueError) as error:  # The full compile will tell.
-            log.logger.debug("a config's needs are not known early: %s", error)
-        else:
-            try:
-                self._judge(needs)
-            except Exception:
-                get_cache_manager(metadata["hash"]).put(json.dumps(dataclasses.asdict(needs)), NEEDS_FILE, binary=False)
-                raise
+        # The passes take a twentieth of a compile, which most configs can be spared.
+        if (most := most_needs(ttgir, self.target, options)) is None or self._objection(most):
+            self._judge_early(module, ttgir, options, metadata["hash"])
         promise: Future[Any] = Future()
         if (first := self.twins.setdefault(_twin_key(ttgir, metadata), promise)) is promise:
             self._promised = promise
         elif (twin := first.result()) is not None:
             self._take_over(twin, metadata)
         return stage(module, metadata)
+
+    def _judge_early(self, module: Any, ttgir: str, options: Any, hash: str) -> None:
+        try:
+            needs = needs_of(module, ttgir, self.target, options)
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:  # The full compile will tell.
+            log.logger.debug("a config's needs are not known early: %s", error)
+        else:
+            if self._objection(needs):
+                get_cache_manager(hash).put(json.dumps(dataclasses.asdict(needs)), NEEDS_FILE, binary=False)
+            self._judge(needs)
 
     def _take_over(self, twin: Any, metadata: dict[str, Any]) -> None:
         """Add to `metadata` what the twin's later stages added to its own."""
@@ -109,12 +112,14 @@ class StagedCompile:
         return stage(module, metadata) if self._twin is None else self._twin.asm[name]
 
     def _judge(self, needs: Needs) -> None:
-        error: Exception | None = needs.shortage(self.target, self.shared_limit)
-        if error is None and self.may_skip and (reason := needs.spill(self.target)):
-            error = Skipped(reason)
-        if error is not None:
+        if (error := self._objection(needs)) is not None:
             vars(error)["resources"] = {"shared_bytes": needs.shared_bytes}
             raise error
+
+    def _objection(self, needs: Needs) -> Exception | None:
+        if (shortage := needs.shortage(self.target, self.shared_limit)) is not None:
+            return shortage
+        return Skipped(reason) if self.may_skip and (reason := needs.spill(self.target)) else None
 
 
 def _twin_key(ttgir: str, metadata: dict[str, Any]) -> str:

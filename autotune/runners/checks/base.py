@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from autotune.core.results import Checked
+from autotune.core.results import Checked, Status
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 
 _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
@@ -13,8 +13,22 @@ _LEAST_RECHECKS, _MOST_RECHECKS, _RECHECK_SECONDS = 4, 16, 0.05
 most_rechecks: ContextVar[int | None] = ContextVar("most_rechecks", default=None)
 
 
-class Inexact(str):
-    """A problem that does not make a config wrong: it is only not shown to give the baseline's bits."""
+class Unproven(str):
+    """A problem that keeps a config from winning, but does not make it wrong."""
+
+    status: Status
+
+
+class Inexact(Unproven):
+    """The config is not shown to give the baseline's bits."""
+
+    status = "inexact"
+
+
+class Disputed(Unproven):
+    """The config differs from the commonest result, and nothing shows which is right."""
+
+    status = "disputed"
 
 
 class Check:

@@ -12,7 +12,7 @@ from autotune.core.config import Config
 from autotune.core.faults import ConfigFailed
 from autotune.core.options import Options
 from autotune.core.results import Checked
-from autotune.runners.checks.base import Check, Inexact, rechecks
+from autotune.runners.checks.base import Check, Disputed, Inexact, rechecks
 from autotune.runners.checks.compared import ComparedOutputs
 from autotune.runners.checks.inputs import is_placeholder
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
@@ -152,10 +152,11 @@ class ExactCheck(BaselineCheck):
         return super().judge(loaded, result) or problem
 
     def screen(self, configs: Sequence[LoadedConfig], fresh: Sequence[LoadedConfig]) -> Mapping[LoadedConfig, str]:
-        return self._first.screen(configs, fresh)  # Inexact configs are timed, to tell what exactness costs.
+        # Inexact configs are timed, to tell what exactness costs.
+        return _undisputed(self._first.screen(configs, fresh))
 
     def review(self, configs: Sequence[LoadedConfig]) -> Mapping[LoadedConfig, str]:
-        wrong = self._first.review(configs)
+        wrong = _undisputed(self._first.review(configs))
         self.no_majority = self._first.no_majority
         return {**wrong, **super().review([loaded for loaded in configs if loaded not in wrong])}
 
@@ -193,3 +194,8 @@ class ExactCheck(BaselineCheck):
 
 def _as_argument(results: Results) -> Any:
     return next(iter(results.values())) if len(results) == 1 else tuple(results.values())
+
+
+def _undisputed(problems: Mapping[LoadedConfig, str]) -> dict[LoadedConfig, str]:
+    """Under `exact`, the baseline settles a dispute."""
+    return {loaded: problem for loaded, problem in problems.items() if not isinstance(problem, Disputed)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.core.options import Options
 from autotune.core.results import Checked
-from autotune.runners.checks.base import Check, rechecks, warn_unchecked
+from autotune.runners.checks.base import Check, Disputed, rechecks, warn_unchecked
 from autotune.runners.checks.compared import ComparedOutputs
 from autotune.runners.checks.inputs import Inputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
@@ -58,7 +58,7 @@ class ConsensusCheck(Check):
                 with self._outputs.tolerances():
                     verdict = self._vote.judge(self._voter(winner), has_agreed=True)
                 if objection := self._objections({winner: verdict}).get(winner):
-                    return f"on repeat {run}, after agreeing before: {objection}"
+                    return type(objection)(f"on repeat {run}, after agreeing before: {objection}")
                 if verdict.doubt:
                     self._verdicts[winner] = verdict
         if self._vote is not None and self._inputs is not None:
@@ -105,17 +105,20 @@ class ConsensusCheck(Check):
 
     def _objections(self, verdicts: Mapping[LoadedConfig, Verdict]) -> dict[LoadedConfig, str]:
         objections = {loaded: why for loaded, verdict in verdicts.items() for why in verdict.rejected.values()}
+        objections |= {loaded: Disputed(each.disputed) for loaded, each in verdicts.items() if each.disputed}
         if objections and not self._has_warned:
             self._has_warned = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1
             also = f" and {others} more" if others else ""
-            self._launcher.warn(f"rejected the config {first.config}{also}: {why.splitlines()[0]}. {_ADVICE}")
+            verb = "passed over" if isinstance(why, Disputed) else "rejected"
+            self._launcher.warn(f"{verb} the config {first.config}{also}: {why.splitlines()[0]}. {_ADVICE}")
         return objections
 
     def _warn_of_doubts(self, winner: LoadedConfig) -> None:
         doubts = {loaded: verdict.doubt for loaded, verdict in self._verdicts.items() if verdict.doubt}
+        doubts = {loaded: name for loaded, name in doubts.items() if not self._verdicts[loaded].disputed}
         if self.no_majority:
-            self._launcher.warn(f"no majority of the configs agrees, so the fastest wins unchecked. {_ADVICE}")
+            self._launcher.warn(f"no majority of the configs agrees, so the winner is unchecked. {_ADVICE}")
         elif doubts:
             odd = winner if winner in doubts else next(iter(doubts))
             self._launcher.warn(

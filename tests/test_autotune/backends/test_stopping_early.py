@@ -80,6 +80,12 @@ def test_a_config_is_stopped_by_exactly_what_its_binary_needs_and_else_gets_trit
     assert json.loads(early.read_text()) == vars(needs_of_binary(full))
 
 
+def test_a_config_that_fits_with_room_to_spare_is_not_examined(monkeypatch, lowered):
+    monkeypatch.setattr(stages, "needs_of", lambda *args: pytest.fail("the passes were run"))
+    StagedCompile(TARGETS["H100"], 227 << 10, {}, True).run(compiler_of(TARGETS["H100"], 64, 32, 32, num_stages=2))
+    assert lowered == [4]
+
+
 @pytest.mark.skipif(stages.VERSION == (3, 6), reason="it fails on such a tile before TTGIR")
 def test_too_much_tensor_memory_stops_a_config(lowered):
     with pytest.raises(OutOfResources, match="tensor memory"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from autotune import autotune
+from autotune import autotune, mode
 from tests.support import InOrder, statuses
 
 
@@ -260,3 +260,45 @@ def test_larger_chunks_may_save_fewer_states(size):
 
     found, _ = verdicts(scan, (8, 8, 8, size), torch.randn(64, 4), torch.zeros(64, 4), torch.zeros(8, 4))
     assert set(found.values()) == {"ok"}
+
+
+def bias_in_every_split(x, bias, BLOCK, num_warps):
+    return x + bias * max(1, 64 // BLOCK)
+
+
+def gain_from_next_block(x, gain, BLOCK, num_warps):
+    return x * gain.roll(BLOCK)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sizes", "losers"),
+    [
+        (bias_in_every_split, (64, 128, 256, 32, 32, 16), {32, 16}),
+        (gain_from_next_block, (256, 512, 64, 128), {64, 128}),
+    ],
+)
+def test_a_config_that_differs_from_the_commonest_result_for_no_visible_reason_loses(kernel, sizes, losers, logged):
+    found, _ = verdicts(kernel, sizes, torch.randn(8, 256), torch.randn(256))
+    assert found == {size: "disputed" if size in losers else "ok" for size in sizes}
+    assert "passed over the config" in logged()[0]
+
+
+def test_a_disputed_config_is_stored_is_not_predicted_and_wins_once_a_reference_clears_it():
+    def make(**options):
+        configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate((64, 128, 256, 32, 32, 16))]
+        return autotune(configs, do_bench=InOrder(), **options)(bias_in_every_split)
+
+    x, bias = torch.randn(8, 256), torch.randn(256)
+    assert torch.equal((first := make())(x, bias), x + bias) and first.report.trials[-1].us is not None
+    with mode("cached"):
+        assert torch.equal((later := make())(x, bias), x + bias) and later.report.trials == first.report.trials
+        assert torch.equal(later(x[:4], bias), x[:4] + bias)
+    (cleared := make(reference=lambda x, bias: x + 4 * bias))(x, bias)
+    assert (cleared.report.best["BLOCK"], cleared.report.checked) == (16, "reference")
+
+
+def test_under_exact_the_baseline_settles_a_dispute():
+    found, _ = verdicts(
+        bias_in_every_split, (32, 16, 64, 128, 256, 32), torch.randn(8, 256), torch.randn(256), exact=True
+    )
+    assert found == {32: "ok", 16: "inexact", 64: "inexact", 128: "inexact", 256: "inexact"}
