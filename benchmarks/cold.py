@@ -30,7 +30,7 @@ def tuning(rounds: int = 3) -> Iterator[Result]:
         "cold tuning, 24 matmul configs",
         ours / theirs,
         f"ours {ours:.1f} s, triton.autotune {theirs:.1f} s",
-        0.60,
+        0.55,
         0.50,
     )
 

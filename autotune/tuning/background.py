@@ -136,7 +136,7 @@ def _configs_for_slice(job: Job, cached: CacheLookup) -> list[Config]:
 
 def _is_disputed(cached: CacheLookup) -> bool:
     """Whether the first configs may have outvoted a majority that came one at a time."""
-    statuses = [record.status for record in cached.records.values()]
+    statuses: list[str] = [record.status for record in cached.records.values()]
     return cached.settings.check.startswith(CONSENSUS) and sum(map(statuses.count, REJECTIONS)) >= statuses.count("ok")
 
 

@@ -117,9 +117,8 @@ class StagedCompile:
             raise error
 
     def _objection(self, needs: Needs) -> Exception | None:
-        if (shortage := needs.shortage(self.target, self.shared_limit)) is not None:
-            return shortage
-        return Skipped(reason) if self.may_skip and (reason := needs.spill(self.target)) else None
+        shortage: Exception | None = needs.shortage(self.target, self.shared_limit)
+        return shortage or (Skipped(reason) if self.may_skip and (reason := needs.spill(self.target)) else None)
 
 
 def _twin_key(ttgir: str, metadata: dict[str, Any]) -> str:
