@@ -49,12 +49,13 @@ def record_and_plan(count: int) -> tuple[float, float]:
     """The seconds and the growth of the peak MiB to record calls of as many lengths, list them and plan a run."""
     standin.install().reset(recording=False)
     kernel = autotune(subjects.ADD_CONFIGS, ["n"], buckets={"n": "pow2"})(subjects.add_kernel())
-    x, y, out, _ = subjects.add_arguments("cpu", 100_001)
+    end = 100_018  # The lengths start above those of the warm-up, whose repeats would not be recorded.
+    x, y, out, _ = subjects.add_arguments("cpu", end)
     with tempfile.TemporaryDirectory() as folder, mode("off"):
         for n in 1, 16, 17:  # Compiling is not what is measured.
             kernel[subjects.add_grid](x, y, out, n)
         os.environ["AUTOTUNE_RECORD"], before, started = folder, peak_mib(), time.perf_counter()
-        for n in range(100_001 - count, 100_001):
+        for n in range(end - count, end):
             kernel[subjects.add_grid](x[:n], y[:n], out[:n], n)
         recorder.current().writer.flush()
         recording = Recording(Path(folder))
