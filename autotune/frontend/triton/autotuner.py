@@ -3,9 +3,6 @@
 import contextlib
 import copy
 import functools
-import pickle
-import pkgutil
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -14,12 +11,13 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import MockTensor
 
 from autotune.backends.triton.backend import TritonBackend
-from autotune.base.import_hooks import find_attribute, when_imported
+from autotune.base.import_hooks import when_imported
 from autotune.core.options import Options
 from autotune.core.results import Report
 from autotune.core.toolchains import Reduction
 from autotune.frontend.kernel import warmup_policy
 from autotune.frontend.torch_compile import patches
+from autotune.frontend.triton.copying import reduce_kernel
 from autotune.frontend.triton.hooks import is_replaced, keep_autotuner_hooked
 from autotune.frontend.triton.steering import LeftToTriton, SteeredKernel
 from autotune.runners.compile_pool import build_all
@@ -85,19 +83,8 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
         return self._clone(lambda value: copy.deepcopy(value, memo))
 
     def __reduce__(self) -> Reduction:
-        """By name, as a function is pickled. A kernel that another process could not import goes by value."""
-        module, name = self.base_fn.__module__, self.base_fn.__qualname__
-        if module != "__main__" and find_attribute(sys.modules.get(module), name) is self:
-            return pkgutil.resolve_name, (f"{module}:{name}",)
-        from autotune.runners.isolated.pickling import WorkerPickler
-
         self._refresh()
-        pickled, tensors = WorkerPickler(trusts_imports=True).pack((self, self.pins()))
-        if tensors:
-            raise pickle.PicklingError(
-                f"{name} refers to a tensor, and so can only be pickled from a module's top level"
-            )
-        return _unpickle, (pickled,)
+        return reduce_kernel(self, self.pins())
 
     def _clone(self, duplicate: Callable[[Any], Any]) -> "TritonAutotuner":
         """A kernel with its own configs, pins and winners. It shares the code and the binaries."""
@@ -121,14 +108,6 @@ class PatchedAutotuner(TritonAutotuner):
     def __init__(self, backend: TritonBackend, configs: object, options: Options) -> None:
         super().__init__(backend, configs, options)
         del self.best_config, self.configs_timings, self.bench_time
-
-
-def _unpickle(pickled: bytes) -> Any:
-    from autotune.runners.isolated.pickling import WorkerUnpickler
-
-    kernel, pins = WorkerUnpickler().unpack(pickled)
-    kernel.cache.update(pins)
-    return kernel
 
 
 _RUN = TritonAutotuner.run

@@ -4,7 +4,6 @@ Importing this module imports neither Triton nor torch.
 """
 
 import contextlib
-import copy
 import functools
 import gc
 import inspect
@@ -17,6 +16,7 @@ from typing import Any
 from autotune.backends.triton.interception import ADOPTED, is_own_launch, passes_on, patched
 from autotune.base import forks, log, tally
 from autotune.base.import_hooks import when_imported
+from autotune.frontend.triton import copying
 
 _AUTOTUNER, _JIT, _INTERPRETER = "triton.runtime.autotuner", "triton.runtime.jit", "triton.runtime.interpreter"
 _CALLERS_SEARCHED = 12
@@ -147,9 +147,9 @@ def _hook_autotuner(module: ModuleType) -> None:
         run.__code__ = _trampoline.__code__
         for hook in _trampoline, _autotuner_run:
             _installed.callback(when_imported("torch._dynamo", functools.partial(_keep_from_dynamo, hook)))
-    if _adopt_autotuner and not hasattr(module.Autotuner, "__deepcopy__"):
-        module.Autotuner.__deepcopy__ = _deepcopy
-        _installed.callback(delattr, module.Autotuner, "__deepcopy__")
+    for name in copying.METHODS.keys() - vars(module.Autotuner).keys() if _adopt_autotuner else ():
+        setattr(module.Autotuner, name, copying.METHODS[name])
+        _installed.callback(delattr, module.Autotuner, name)
 
 
 def _find_tritons_run() -> Any:
@@ -174,13 +174,6 @@ def _autotuner_run(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         if type(kernel) is not Left:
             return kernel.run_tuned(*args, **kwargs)
     return tritons_run(host, *args, **kwargs)
-
-
-def _deepcopy(host: Any, memo: dict[int, Any]) -> Any:
-    """Triton's function holds a lock, and so is shared."""
-    clone = memo[id(host)] = copy.copy(host)
-    vars(clone).update(copy.deepcopy(vars(host), memo | {id(host.fn): host.fn}))
-    return clone
 
 
 def _replace(cls: type, name: str, make: Callable[[Any], Any]) -> None:

@@ -321,14 +321,10 @@ def test_under_strict_a_stored_winner_serves_a_subclass(logged):
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda kernel: pickle.loads(pickle.dumps(kernel))])
-@pytest.mark.parametrize("patched", [False, True])
-def test_a_copy_has_the_pins_and_the_stored_winners_and_is_independent(duplicate, patched):
-    with patch_triton():
-        kernel = made(triton.autotune if patched else autotune)
-    block_launched(kernel)
+def test_a_copy_has_the_pins_and_the_stored_winners_and_is_independent(duplicate, kernel):
     kernel.cache[65, "torch.float32"] = triton.Config({"BLOCK": 16})
     clone = duplicate(kernel)
-    assert type(clone) is type(kernel)
+    assert type(clone) is type(kernel) and list(clone.cache) == [(65, "torch.float32")] and KEY in kernel.cache
     assert (block_launched(clone, n=65), block_launched(clone), clone.report.source) == (16, 64, "cache")
     del clone.configs[1:]
     assert (block_launched(clone), block_launched(kernel)) == (16, 64)
@@ -342,6 +338,33 @@ def importable(x, BLOCK: tl.constexpr):
 
 def test_a_kernel_that_can_be_imported_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(importable)) is importable
+
+
+@triton.autotune(blocks(16, 32), key=[])
+@triton.jit
+def importable_from_before(x, BLOCK: tl.constexpr):
+    pass
+
+
+def test_an_adopted_kernel_is_pickled_by_name_but_copied_and_tritons_class_is_restored():
+    before = set(vars(Autotuner))
+    with patch_triton():
+        assert pickle.loads(pickle.dumps(importable_from_before)) is importable_from_before
+        assert copy.copy(importable_from_before) is not importable_from_before
+    assert set(vars(Autotuner)) - {"__slotnames__"} <= before
+
+
+def test_a_subclass_keeps_its_attributes_in_a_pickle_and_its_own_reduce():
+    class ByNumber(Subclass):
+        def __reduce__(self):
+            return int, (7,)
+
+    with patch_triton():
+        block_launched(kernel := made(subclassed, restore_value=["x"]))
+        clone = pickle.loads(pickle.dumps(kernel))
+        assert clone.runs == 3 and block_launched(clone, n=70) == 64 and (clone.runs, kernel.runs) == (6, 3)
+        kernel.__class__ = ByNumber
+        assert pickle.loads(pickle.dumps(kernel)) == 7
 
 
 def test_a_shallow_copy_of_a_subclass_gets_a_tuner_of_its_own():
