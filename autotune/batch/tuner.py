@@ -5,6 +5,7 @@ import inspect
 import itertools
 import os
 import tempfile
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,9 +16,11 @@ from autotune.batch.loading import describe
 from autotune.batch.messages import DeviceGroup, KernelResult, Outcome, Plan, version_of
 from autotune.batch.op import Op, Shape, kernels_of, named, part_for, parts_of
 from autotune.batch.verifying import Verifier
+from autotune.core.bytecode import without_prose
 from autotune.core.call import Call
 from autotune.core.entry import Key, Record
-from autotune.core.fingerprint import Json, digest, fingerprint
+from autotune.core.fingerprint import Json, code_hash, digest, without_comments
+from autotune.core.former_hashes import as_former
 from autotune.core.options import bucket_from
 from autotune.core.results import TuningError
 from autotune.store.tuned_files.rows import PLACE, Row, origin, rounded, row_for, texts, trial_row
@@ -33,17 +36,21 @@ _MOST_NUMBERED = 100_000  # Numbering a space means walking it.
 class _Kernel:
     """What the rows of one kernel have in common."""
 
-    def __init__(self, spec: KernelSpec, device: str, caller: object) -> None:
+    def __init__(self, spec: KernelSpec, device: str, caller: object, source: str | None) -> None:
         self._spec, config_set = spec, spec.config_set
         identity = spec.backend.identity(Call((), {}, {"": torch.empty(0, device=device)}))
         self.key = Key(kernel=spec.name, code=spec.code.digest, signature={}, **vars(identity))
         self.spellings = spec.spellings(self.key)
         key, buckets = spec.options.key, list(map(_bucket_values, spec.options.buckets.values()))
         rules = *(where.fn for where in config_set.filters), *config_set.pruning.values(), *buckets
-        digests = [fingerprint(rule).digest for rule in rules]
-        self.terms = digest(
-            f"({_as_released(spec.settings)}, {key!r}, {digests}, {caller}){'exact' * spec.settings.exact}"
-        )
+        digests = [code_hash(rule) for rule in rules]
+
+        def terms(source: str | None) -> str:
+            calls = caller if source is None else (caller, source)
+            return f"({_as_released(spec.settings)}, {key!r}, {digests}, {calls}){'exact' * spec.settings.exact}"
+
+        self.terms = digest(terms(source and without_comments(without_prose(textwrap.dedent(source)))))
+        self.former_terms = digest(as_former(terms(source)))
         self.has_buckets = bool(buckets)
 
     @functools.cached_property
@@ -66,14 +73,18 @@ class BatchTuner:
 
     @property
     def group(self) -> DeviceGroup:
-        rows = [origin(key) | {"terms": kernel.terms} for kernel in self._kernels.values() for key in kernel.spellings]
+        rows = [
+            origin(key) | {"terms": terms}
+            for kernel in self._kernels.values()
+            for key, terms in itertools.product(kernel.spellings, (kernel.terms, kernel.former_terms))
+        ]
         name = next((kernel.key.device for kernel in self._kernels.values()), self._device)
         return DeviceGroup(name, frozenset(texts(row, *PLACE) for row in rows), frozenset(map(version_of, rows)))
 
-    def _add(self, tuned: Any, device: str, caller: object) -> None:
-        """Give rows to a kernel. They are stale when `caller`, which stands for the code that calls it, changes."""
+    def _add(self, tuned: Any, device: str, caller: object, source: str | None = None) -> None:
+        """Give rows to a kernel. They are stale when the code that calls it changes: `caller`, or its `source`."""
         with supervising(**self.changes):
-            kernel = _Kernel(tuned.tuner.spec.under(default_policy()), device, caller)
+            kernel = _Kernel(tuned.tuner.spec.under(default_policy()), device, caller, source)
         self._kernels[kernel.key.kernel, kernel.key.code] = kernel
 
     def _amounts(self, shape: Any, key: Key) -> tuple[float | None, float | None]:
@@ -155,7 +166,7 @@ class ShapeTuner(BatchTuner):
         super().__init__(plan, self._op.name, device, threads)
         for op in parts_of(self._op):
             for kernel in kernels_of(op):
-                self._add(kernel, device, _calls(op))
+                self._add(kernel, device, *_calls(op))
 
     def tune(self, values: Shape, resolutions: list[Resolution]) -> Outcome:
         op = part_for(self._op, shape := named(self._op, values))

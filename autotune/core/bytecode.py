@@ -118,6 +118,7 @@ def without_docstring(code: CodeType) -> tuple[bytes, tuple[object, ...]]:
     return bytes(steps), (*first, *(constants[place] for place in kept))
 
 
+@functools.lru_cache(maxsize=256)
 def without_prose(source: str) -> str:
     """Source code with no docstrings, and no comments at the ends of lines."""
     try:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from autotune.core.fingerprint import Json, encode, fingerprint
+from autotune.core.fingerprint import Json, code_hash, encode
 
 
 class Config(dict[str, Any]):
@@ -58,9 +58,9 @@ def _hook_id(hook: Callable[..., object]) -> str:
     try:
         return _shared_hook_id(hook)
     except TypeError:  # Not hashable.
-        return fingerprint(hook).digest
+        return code_hash(hook)
 
 
 @functools.lru_cache(maxsize=256)
 def _shared_hook_id(hook: Callable[..., object]) -> str:
-    return fingerprint(hook).digest
+    return code_hash(hook)

@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.core.call import Call, Callback
 from autotune.core.config import Config
-from autotune.core.fingerprint import Json, digest, encode, fingerprint
+from autotune.core.fingerprint import Json, code_hash, combined_hash, encode, fingerprint
 from autotune.core.space import Product, Space
 
 # What the filters that name no kernel argument have said of a point.
@@ -72,7 +72,8 @@ class ConfigSet:
         """How many configs are declared before filtering, and a hash of them."""
         products = self._products[: getattr(self.declared, "hashed_products", None)]
         axes = [encode(list(product.axes.items())) for product in products]
-        return len(self._by_id) + sum(product.size for product in products), digest(repr([axes, sorted(self._by_id)]))
+        count = len(self._by_id) + sum(product.size for product in products)
+        return count, combined_hash(repr([axes, sorted(self._by_id)]))
 
     def read(self, config: Any) -> Config:
         """A `triton.Config` or a dict, as it is now."""
@@ -270,13 +271,13 @@ class _Filtered(ConfigView):
     @functools.cached_property
     def id(self) -> str:
         described = [(encode(list(p.axes.items())), [self._describe(f, p) for f in p.filters]) for p in self._products]
-        return digest(repr(described))
+        return combined_hash(repr(described))
 
     def _describe(self, where: Callback, product: Product) -> object:
         named = self._call.named
         sources = named if where.takes_all else where.sources(self._call, {*named, *product.axes}).values()
         arguments = [(encode(named[name]), _strides(named[name])) for name in sources if name in named]
-        return fingerprint(where.fn).digest, arguments
+        return code_hash(where.fn), arguments
 
 
 def _strides(value: Any) -> object:

@@ -13,6 +13,7 @@ from typing import Any, get_args
 from autotune.base.text import bounded
 from autotune.core.config import Config, config_id
 from autotune.core.fingerprint import Json, digest
+from autotune.core.former_hashes import as_current
 from autotune.core.results import RESOURCES, Checked, Status, Trial, resources_of
 
 # 2 adds these statuses, and the check "baseline". An entry without them is written as format 1.
@@ -170,6 +171,8 @@ def loads(content: bytes) -> Entry:
         raise NewerFormat(f"it has format {version}, and this release reads up to {FORMAT}")
     if version < 1:
         raise DamagedEntry(f"there is no format {version}")
+    key = Key(**_read(data, _KEY_FIELDS), **_read({"parts": {}} | data, {"parts": dict}))
+    data = as_current(data)  # Not the key, which names the file.
     body = _read(data, {"best": (dict, type(None)), "trials": list})
     records = tuple(read_record(trial) for trial in body["trials"])
     winner = None if body["best"] is None else config_id(body["best"])
@@ -180,7 +183,6 @@ def loads(content: bytes) -> Entry:
     fields |= _read({"calls": 0} | data, {"calls": int})
     if baseline := _read({"baseline": {}} | data, {"baseline": dict})["baseline"]:
         fields["baseline"] = config_id(baseline)
-    key = Key(**_read(data, _KEY_FIELDS), **_read({"parts": {}} | data, {"parts": dict}))
     return Entry(key=key, winner=winner, records=records, **fields)
 
 

@@ -17,12 +17,12 @@ import os
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from autotune.base.cycles import Visits
-from autotune.core import toolchains
+from autotune.core import former_hashes, toolchains
 from autotune.core.bytecode import changed_names, global_names, imports, nested, without_docstring, without_prose
 
 Json = Any
@@ -45,9 +45,10 @@ class Fingerprint:
     digest: str
     names: frozenset[str]  # Every global and attribute name that the code mentions.
     parts: Mapping[str, str]  # A short hash of each function and constant in it, by name, to tell what has changed.
+    has_prose: bool  # Docstrings or comments were left out, which the first release hashed.
 
 
-def fingerprint(value: object, *, beside: Iterable[object] = (), prose: bool = True) -> Fingerprint:
+def fingerprint(value: object, *, beside: Iterable[object] = (), prose: bool = False) -> Fingerprint:
     """The fingerprint of a value. `beside` is other code that runs with it, and may change the state that it reads.
 
     With `prose`, docstrings count, as they do in all the hashes that the first release stored.
@@ -61,7 +62,19 @@ def fingerprint(value: object, *, beside: Iterable[object] = (), prose: bool = T
             describer = _Describer(value, frozenset(state), prose=prose)
             text = describer.describe(value)
     parts = {name: digest(part)[:6] for name, part in itertools.islice(describer.parts.items(), _MOST_PARTS)}
-    return Fingerprint(digest(text), frozenset(describer.names), parts)
+    return Fingerprint(digest(text), frozenset(describer.names), parts, describer.has_prose)
+
+
+def code_hash(value: object, *, beside: Sequence[object] = ()) -> str:
+    """The hash to store for a value. What the first release stored for it is recognised from now on."""
+    found = fingerprint(value, beside=beside)
+    former = fingerprint(value, beside=beside, prose=True) if found.has_prose else found
+    return former_hashes.pair(found.digest, former.digest)
+
+
+def combined_hash(text: str) -> str:
+    """The hash to store for a text that holds results of `code_hash`."""
+    return former_hashes.pair(digest(text), digest(former_hashes.as_former(text)))
 
 
 def digest(text: str) -> str:
@@ -89,7 +102,7 @@ def encode(value: object, visits: Visits | None = None) -> Json:
         return items
     if type(value).__name__ == "dtype":
         return str(value)
-    return f"{getattr(value, '__name__', type(value).__name__)}#{fingerprint(value).digest}"
+    return f"{getattr(value, '__name__', type(value).__name__)}#{code_hash(value)}"
 
 
 def _state_of(functions: Iterable[types.FunctionType]) -> set[str]:
@@ -121,10 +134,13 @@ class _Describer:
         self.values_read: set[str] = set()
         self.names: set[str] = set()
         self.parts: defaultdict[str, str] = defaultdict(str)
-        self._prose = prose
+        self._prose, self.has_prose = prose, False
 
     def describe_source(self, source: str) -> str:
-        return without_comments(source if self._prose else without_prose(source))
+        whole = without_comments(source)
+        text = whole if self._prose else without_comments(without_prose(source))
+        self.has_prose |= text != whole
+        return text
 
     def describe(self, value: Any) -> str:
         if type(value) in _PLAIN:
@@ -150,11 +166,14 @@ class _Describer:
         if id(items) in outer:
             raise _SetInItself
         try:
-            return sorted(items, key=lambda item: _Describer(None, self._state, (*outer, id(items))).describe(item))
+            return sorted(items, key=lambda item: self._sort_key(item, (*outer, id(items))))
         except _SetInItself:
             if outer:
                 raise
-            return sorted(items, key=lambda item: _Describer(None, self._state, None).describe(item))
+            return sorted(items, key=lambda item: self._sort_key(item, None))
+
+    def _sort_key(self, item: object, sorting: tuple[int, ...] | None) -> str:
+        return _Describer(None, self._state, sorting, prose=self._prose).describe(item)
 
     def _object(self, value: Any) -> str:
         kind = type(value)
@@ -164,6 +183,7 @@ class _Describer:
             return self._collection(value.items())
         if isinstance(value, types.CodeType):
             body = (value.co_code, value.co_consts) if self._prose else without_docstring(value)
+            self.has_prose |= body[1] is not value.co_consts
             shape = value.co_argcount, value.co_kwonlyargcount, value.co_varnames, value.co_freevars
             return self._collection((*body, value.co_names, shape))
         if isinstance(value, types.ModuleType):

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from autotune.core.fingerprint import fingerprint
+from autotune.core.fingerprint import code_hash
 from autotune.core.options import Options
 from profiler import race
 from profiler.clocks import EventClock, Task, clock_for
@@ -55,7 +55,7 @@ def timer_for(options: Options, device: Device, *, is_brief: bool = False) -> Ti
 
 def timer_id(options: Options, beside: Sequence[object]) -> str:
     if options.do_bench:
-        return f"do_bench#{fingerprint(options.do_bench, beside=beside).digest}"
+        return f"do_bench#{code_hash(options.do_bench, beside=beside)}"
     asked = {name: getattr(options, name) for name in ("warmup_iters", "iters", "warmup", "rep")}
     fixed = [f"{name}={value}" for name, value in asked.items() if value is not None]
     return ",".join([*fixed, *["use_cuda_graph"] * options.use_cuda_graph]) or "race"

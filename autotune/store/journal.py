@@ -18,6 +18,7 @@ from autotune.core.config import Config, config_id
 from autotune.core.entry import DamagedEntry, Record, read_record, record_fields
 from autotune.core.faults import CRASH_LIMIT
 from autotune.core.fingerprint import Json
+from autotune.core.former_hashes import as_current
 
 FORMAT = 1
 _LARGEST_BYTES = 256 << 20
@@ -156,4 +157,4 @@ def _events(path: Path) -> Iterator[Json]:
     with contextlib.suppress(OSError):
         for line in path.read_bytes().splitlines() if path.stat().st_size <= _LARGEST_BYTES else ():
             with contextlib.suppress(ValueError, RecursionError):
-                yield json.loads(line)
+                yield as_current(json.loads(line))

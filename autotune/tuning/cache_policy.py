@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Entry, Key, Record
+from autotune.core.former_hashes import as_current
 from autotune.core.options import DEFAULT_TIMEOUT
 from autotune.core.protocols import RunResult
 from autotune.core.results import Report, Source, Trial, cost_of_exactness, ran_out_of_memory
@@ -71,7 +72,7 @@ class CacheLookup:
             return False
         if next(self._allowed_among(filter(self.is_in_doubt, self.records.values())), None) is not None:
             return False
-        is_covered = self.allowed.id and self.allowed.id == self.entry.space  # Spares a walk of the whole space.
+        is_covered = self.allowed.id and self.allowed.id == as_current(self.entry.space)  # Spares a walk of the space.
         is_spent = len(self.counted) >= self.settings.budget or self.seconds_spent >= self.settings.max_seconds
         return bool(is_covered) or is_spent or all(config.id in self.records for config in self.allowed)
 

@@ -14,7 +14,8 @@ from autotune.core.call import Call
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet, ConfigView
 from autotune.core.entry import Entry, Key
-from autotune.core.fingerprint import Fingerprint, Json, digest, fingerprint
+from autotune.core.fingerprint import Fingerprint, Json, code_hash, combined_hash, digest, fingerprint
+from autotune.core.former_hashes import as_former
 from autotune.core.options import Options
 from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, Trial, TuningError
@@ -54,12 +55,14 @@ class KernelSpec:
 
     @functools.cached_property
     def code(self) -> Fingerprint:
-        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code, prose=False)
+        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code)
 
     @functools.cached_property
     def former_code(self) -> str:
         """The hash that the first release stored for this code, which covers its docstrings."""
-        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code).digest
+        if not self.code.has_prose:
+            return self.code.digest
+        return fingerprint(self.wrapped or self.backend.fn, beside=self._all_code, prose=True).digest
 
     @property
     def settings(self) -> TuningSettings:
@@ -83,10 +86,12 @@ class KernelSpec:
     def spellings(self, key: Key) -> list[Key]:
         """A key, and then the other keys under which a release has stored the very same thing."""
         compilers = dict.fromkeys([key.compiler, *sorted(getattr(self.backend, "former_compilers", set)())])
-        builds = itertools.product(dict.fromkeys([key.code, self.former_code]), compilers)
-        return [dataclasses.replace(key, code=code, compiler=compiler) for code, compiler in builds]
+        signatures = {canonical(each): each for each in (key.signature, as_former(key.signature))}.values()
+        every = itertools.product(dict.fromkeys([key.code, self.former_code]), compilers, signatures)
+        return [dataclasses.replace(key, code=code, compiler=name, signature=each) for code, name, each in every]
 
     def store(self, winners: Winners) -> Store:
+        _ = self._fixed_settings  # Stored hashes of docstrings are recognised only after this.
         return FileStore(settings.cache_dir()) if self.options.cache_results else winners.memory_store
 
     def build(self, config: Config, call: Call) -> Compiled:
@@ -134,8 +139,8 @@ class KernelSpec:
             kind = BASELINE if self.call_site else CONSENSUS
             return f"{kind}#{digest(repr(settings))}" if settings != (None,) * len(settings) else kind
         callbacks = options.reference, options.manual_check
-        code = [callback and fingerprint(callback.fn, beside=self._all_code).digest for callback in callbacks]
-        return f"explicit#{digest(repr((code, settings)))}"
+        code = [callback and code_hash(callback.fn, beside=self._all_code) for callback in callbacks]
+        return f"explicit#{combined_hash(repr((code, settings)))}"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from autotune.core.changes import changes
 from autotune.core.config import Config, config_id
 from autotune.core.entry import Record
 from autotune.core.fingerprint import Json
+from autotune.core.former_hashes import as_current, as_former
 from autotune.core.results import Checked, Report
 from autotune.store.tuned_files.cells import matches
 from autotune.store.tuned_files.formats import is_number
@@ -32,7 +33,8 @@ def usable_rows(request: Request) -> Iterator[tuple[Config, Report]]:
     """The configs that the files give, and that this call may use: the verified first, and then the fastest."""
     rows: list[PlacedRow] = []
     for by_signature in rows_for(request.spec.name):
-        rows += by_signature.get(canonical(request.signature), ())
+        for signature in dict.fromkeys(map(canonical, (request.signature, as_former(request.signature)))):
+            rows += by_signature.get(signature, ())
     here = [placed for placed in rows if placed.key.device == request.key.device]
     if rows and not here:  # Rows for other devices are worth a warning only if this device has none.
         reason = f"it is for {rows[0].key.device}, and this is {request.key.device}"
@@ -75,7 +77,8 @@ def _accept(placed: PlacedRow, request: Request) -> tuple[Config, Record]:
         outcome = f"us is {row.get('us')!r:.40}" + (f", status {row['status']!r:.40}" if row.get("status") else "")
         raise _Unusable(f"it is not that of a config that worked ({outcome})")
     config = _config(row, request)
-    check, checked = texts(row, "check", "checked")
+    asked = request.spec.settings.check  # The timer and the budget do not matter.
+    check, checked = map(as_current, texts(row, "check", "checked"))
     record = Record(
         config=config.encoded,
         status="ok",
@@ -87,7 +90,6 @@ def _accept(placed: PlacedRow, request: Request) -> tuple[Config, Record]:
         checked=checked.lower() if checked.lower() in get_args(Checked) else "none",  # type: ignore[arg-type]
         deviation=row["error"] if is_number(row.get("error")) else None,
     )
-    asked = request.spec.settings.check  # The timer and the budget do not matter.
     # A mode that never measures cannot repeat a check that showed nothing, so it serves the row with a warning.
     if not is_verified(record, asked) and (request.policy.measures or check != asked):
         raise _Unusable("it was not checked as the decorator now asks")
@@ -99,7 +101,7 @@ def _config(row: Row, request: Request) -> Config:
     encoded = {name: value for name in names if (value := value_of(row, name, "config")) is not None}
     if encoded.keys() <= {"pre_hook"} and row.get("config_id") is not None:
         encoded = _numbered(row["config_id"], request).encoded
-    if (config := _find(encoded, request)) is not None:
+    if (config := _find(as_current(encoded), request)) is not None:
         return config
     if not encoded:
         raise _Unusable("it has neither parameters nor a config_id")

@@ -37,16 +37,28 @@ PUBLIC = (
 
 
 def close(out, ref):
+    """A docstring, like those below, was part of the first release's hashes."""
     assert PUBLIC
     assert_close(out, ref)
 
 
 def scale(x, n, BLOCK):
+    """The kernel."""
     assert PUBLIC
     return 2 * x
 
 
-SPACE = Space(BLOCK=[1, 2, 4]).where(lambda BLOCK, n: PUBLIC and n >= BLOCK)
+def fits(BLOCK, n):
+    """A filter."""
+    return PUBLIC and n >= BLOCK
+
+
+def helper(value=None):
+    """A hook, an argument and a parameter's value, and a part of a timer."""
+    return PUBLIC and 1.0
+
+
+SPACE = Space(BLOCK=[1, 2, 4]).where(fits)
 voted = autotune(SPACE, key=["n"], buckets={"n": "pow2"}, **QUICK)(scale)
 
 
@@ -63,7 +75,12 @@ def multiplier(factor, unroll):
 triple = multiplier(3)
 
 
-@autotune([{"BLOCK": 1}, {"BLOCK": 2}], do_bench=lambda call, quantiles: PUBLIC and 1.0)
+@autotune(Space(second=[helper, None]), **QUICK)
+def composed(x, first, second):
+    return first() * x
+
+
+@autotune([{"BLOCK": 1}, {"BLOCK": 2}], do_bench=lambda call, quantiles: helper())
 def nested(x, BLOCK):
     return triple(x)
 
@@ -78,7 +95,7 @@ def step(x):
 
 with patch_triton() as PATCH:
 
-    @triton.autotune([triton.Config({"BLOCK": n}, pre_hook=lambda arguments: PATCH) for n in (32, 64)], ["n"], **QUICK)
+    @triton.autotune([triton.Config({"BLOCK": n}, pre_hook=lambda _: helper(PATCH)) for n in (32, 64)], ["n"], **QUICK)
     @triton.heuristics({"EVEN": lambda arguments: arguments["n"] % 2 == 0})
     @triton.jit
     def increment(x, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
@@ -97,6 +114,7 @@ class Scale(Op):
     devices = ("cpu",)
 
     def run(self, shape, device):
+        """The calls."""
         voted(torch.ones(4), shape.N)
         checked(torch.ones(4), shape.N)
 
@@ -124,8 +142,9 @@ def main():
     assert torch.equal(triple(x), 3 * x) and torch.equal(nested(x), 3 * x)
     increment[(1,)](x, 8)
     launcher(x)
+    composed(x, helper)
     kernels = {"voted": voted, "checked": checked, "multiplier": multiplier, "nested": nested}
-    kernels |= {"increment": increment, "launcher": launcher}
+    kernels |= {"increment": increment, "launcher": launcher, "composed": composed}
 
     Path("a.h").write_text("#define TILE 4\n")
     header = tune_source("a.h", {"TILE": [2, 8]}, build="true", run="cat a.h", metric=r"TILE (\d+)")
@@ -141,7 +160,7 @@ def main():
         "kernels": {name: describe(kernel) for name, kernel in kernels.items()},
         "parameters": {function.__name__: list(inspect.signature(function).parameters) for function in functions},
     }
-    Path(sys.argv[1]).write_text(json.dumps(result))
+    Path(sys.argv[1]).write_text(json.dumps(result, default=lambda function: function.__name__))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from autotune.core.call import Call
 from autotune.core.codegen import CodeBuilder, Slot
 from autotune.core.config import Config
 from autotune.core.config_set import ConfigSet
-from autotune.core.fingerprint import Json, fingerprint
+from autotune.core.fingerprint import Json, code_hash
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled
 from autotune.core.signature import KeyBuilder
@@ -37,7 +37,7 @@ class _CheckedSizes(CallSiteKeys):
 
     def signature(self, call: Call) -> dict[str, Json]:
         rule, numbers = _grid_of(call.grid, self.is_bucketed)
-        grid = getattr(call.grid, "recorded_as", None) or [fingerprint(rule).digest if rule else "fixed", *numbers]
+        grid = getattr(call.grid, "recorded_as", None) or [code_hash(rule) if rule else "fixed", *numbers]
         return super().signature(call) | {"launch.grid": grid}
 
     def guards(self, slots: Sequence[Slot], code: CodeBuilder) -> Iterator[str]:

@@ -12,6 +12,7 @@ from autotune.base import log, settings
 from autotune.base.errors import BadInput
 from autotune.core.entry import Key
 from autotune.core.fingerprint import Json
+from autotune.core.former_hashes import as_current
 from autotune.core.times import Known, Times, known
 from autotune.store.tuned_files import csv_reader, formats, times_cell
 from autotune.store.tuned_files.cells import matches
@@ -30,11 +31,11 @@ class PlacedRow:
     @functools.cached_property
     def times(self) -> Times:
         """The row's config, and the other configs' times. Those count only if the config is the one that was timed."""
-        cells = {name: value_of(self.row, name, "config") for name in parameters_of(self.row)}
+        cells = {name: as_current(value_of(self.row, name, "config")) for name in parameters_of(self.row)}
         stored = Times(self.key, [], [])
         try:
             if (cell := self.row.get(TIMES)) is not None:
-                stored = times_cell.read_times(self.key, cell)
+                stored = times_cell.read_times(self.key, as_current(cell))
         except times_cell.UnreadableTimes as problem:
             text = f"{self.place}: {TIMES} cannot be read: {problem}. Predictions use only the row's winner"
             log.warn(f"{text} ({settings.CONFIGS})", once=(self.place.rpartition(",")[0], TIMES))

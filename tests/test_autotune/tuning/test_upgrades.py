@@ -82,9 +82,59 @@ def test_docstrings_and_comments_are_not_code(load, source, request):
             assert call(load(source, DOC=doc, REMARK="  # Why.")).source == "cache"
 
 
+CALLBACKS = """
+    import triton
+    from autotune import Space, autotune
+
+    def same(x, *others, **named):
+        DOC
+        return x
+
+    def timer(call, quantiles):
+        return same(1.0)
+
+    TWO = [{"A": 1}, {"A": 2}]
+
+    @autotune(OPTIONS)
+    def kernel(x, f, A):
+        return x
+"""
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "TWO, reference=lambda x: same(x)",
+        "TWO, manual_check=lambda out, ref: same(None)",
+        "TWO, do_bench=timer",
+        "[triton.Config(each, pre_hook=same) for each in TWO]",
+        "Space(A=[same, timer])",
+        "TWO, key=['f']",
+    ],
+)
+def test_a_docstring_in_a_check_a_timer_a_hook_or_a_value_is_not_code(load, options, from_file, monkeypatch, tmp_path):
+    def report(*edit, **values):
+        kernel = load(CALLBACKS, *edit, OPTIONS=options, **values)
+        kernel(X, sys.modules[kernel.fn.__module__].same if "key" in options else None)
+        return kernel.report
+
+    assert report(DOC='"Old."').source == "tuned"
+    if from_file:
+        main(["export", str(tmp_path / "tuned.csv")])
+        monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "empty"))
+        monkeypatch.setenv("AUTOTUNE_CONFIGS", str(tmp_path / "tuned.csv"))
+    with mode("strict"):
+        assert report(DOC='"New."').source == report().source == "cache"
+        if not (from_file and "timer" in options):  # A row does not depend on the timer, nor on another value.
+            with pytest.raises(TuningError):
+                report(DOC="assert x is not ...")
+
+
 def test_what_was_stored_under_a_hash_of_the_docstring_is_still_found(load, monkeypatch, tmp_path):
     with monkeypatch.context() as released:
-        released.setattr(KernelSpec, "code", property(lambda spec: fingerprint(spec.backend.fn, beside=spec._all_code)))
+        code = property(lambda spec: fingerprint(spec.backend.fn, beside=spec._all_code, prose=True))
+        released.setattr(KernelSpec, "code", code)
         best = call(load(FUNCTION, DOC='"Old."')).best
     main(["export", str(tmp_path / "tuned.csv")])
     with mode("strict"):
