@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from profiler.offload import Offloader
-from profiler.tensors import bits, flat, memory_of
+from profiler.tensors import bits, flat, memory_of, same_bits
 from profiler.tolerance import Tolerance, mismatches
 
 # A function that restores the arguments, calls the function that it is given, launches, and returns the outputs.
@@ -119,8 +119,8 @@ def _is_stale(before: torch.Tensor, after: torch.Tensor) -> bool:
 
 def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two results differ as they do after reading poison, by more than the order of atomics explains."""
-    if first.shape != second.shape:
-        return True
+    if first.shape != second.shape or same_bits(first, second):
+        return first.shape != second.shape
     tolerance = Tolerance(relative=0.1) if first.is_floating_point() else Tolerance()
     return bool(mismatches(first, second, tolerance).any())
 

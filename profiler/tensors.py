@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import operator
 import types
 import warnings
 from collections import deque
@@ -98,7 +99,7 @@ def map_arrays(change: Callable[[Any], Any], value: Any, _inside: tuple[int, ...
 
 def memory_of(value: Any) -> list[torch.Tensor]:
     """Plain, non-complex views of the writable memory in `value`. Autograd does not see writes to these views."""
-    return [view for array in arrays_in(value) for view in _views(array)]
+    return list(map(_plain_view, _parts_of(value)))
 
 
 def dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -113,18 +114,23 @@ def dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
 
 
-def _views(array: torch.Tensor | np.ndarray[Any, Any]) -> Iterator[torch.Tensor]:
-    if isinstance(array, np.ndarray):
-        if not array.flags.writeable or array.dtype.hasobject:
-            return
-        array = _from_numpy(array)
-    for part in dense_parts(array):
-        if not part.numel() or part.untyped_storage().nbytes() < span(part)[1]:  # Its storage has been freed.
-            continue
-        dtype = _INTEGERS[part.element_size()] if _is_opaque(part.dtype) else part.dtype
-        view = torch.empty(0, dtype=dtype, device=part.device)
-        view.set_(part.untyped_storage(), part.storage_offset(), part.shape, part.stride())
-        yield torch.view_as_real(view) if view.is_complex() else view
+def _parts_of(value: Any) -> Iterator[torch.Tensor]:
+    """The strided tensors in a value that have writable memory."""
+    for array in arrays_in(value):
+        if isinstance(array, np.ndarray):
+            if not array.flags.writeable or array.dtype.hasobject:
+                continue
+            array = _from_numpy(array)
+        for part in dense_parts(array):
+            if part.numel() and part.untyped_storage().nbytes() >= span(part)[1]:  # Its storage has not been freed.
+                yield part
+
+
+def _plain_view(part: torch.Tensor) -> torch.Tensor:
+    dtype = _INTEGERS[part.element_size()] if _is_opaque(part.dtype) else part.dtype
+    view = torch.empty(0, dtype=dtype, device=part.device)
+    view.set_(part.untyped_storage(), part.storage_offset(), part.shape, part.stride())
+    return torch.view_as_real(view) if view.is_complex() else view
 
 
 def _is_opaque(dtype: torch.dtype) -> bool:
@@ -160,14 +166,15 @@ def as_tensor(value: Any) -> torch.Tensor:
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
     """The byte offsets, within its storage, of a tensor's first element and of the end of its last."""
-    first = int(tensor.storage_offset())
-    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return first * tensor.element_size(), (last + 1) * tensor.element_size()
+    first, strides, size = int(tensor.storage_offset()), tensor.stride(), tensor.element_size()
+    last = first + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+    return first * size, (last + 1) * size
 
 
 def addresses(tensor: torch.Tensor) -> range:
     start, stop = span(tensor)
-    return range(tensor.data_ptr(), tensor.data_ptr() + stop - start)
+    base = tensor.untyped_storage().data_ptr()
+    return range(base + start, base + stop)
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -177,7 +184,8 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def shares_memory(first: Any, second: Any) -> bool:
-    return any(overlap(one, other) for one in memory_of(first) for other in memory_of(second))
+    ours = list(_parts_of(first))
+    return bool(ours) and any(overlap(one, other) for other in _parts_of(second) for one in ours)
 
 
 def blocks(shape: Sequence[int], limit: int) -> Iterator[Block]:
@@ -221,6 +229,8 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if _is_words(first) and _is_words(second):
         first, second = first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)
+    if first.numel() <= _BLOCK_ELEMENTS:
+        return _equal(first, second)
     return all(_equal(first[block], second[block]) for block in blocks(first.shape, _BLOCK_ELEMENTS))
 
 

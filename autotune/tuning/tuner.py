@@ -134,7 +134,7 @@ class Tuner:
     def _slice(self, request: Request) -> Selection | None:
         """As `_tune`, but it waits for no other process. None if nothing was stored."""
         assert request.slice is not None
-        key, store, settings, cached = request.key, request.store, request.spec.settings, request.look_up(reload=True)
+        key, store, settings, cached = request.key, request.store, request.spec.settings, request.look_up(reload=False)
         with self.winners.tuning_lock(key), store.lease(key, wait=False) as has_lease:
             if not has_lease or request.look_up(reload=True).revision != cached.revision:
                 return None
