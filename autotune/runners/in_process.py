@@ -83,16 +83,19 @@ class InProcessRunner:
 
     def evaluate(self, configs: Sequence[Config], cutoff: float) -> Iterator[Trial]:
         untimed: list[Config] = []
-        since, last = time.monotonic(), configs[-1] if configs else None
+        since, left = time.monotonic(), len(configs)
+        position = {config.id: at for at, config in enumerate(configs)}
         # Triton keeps its binaries on disk, so a crash would cost less than the pause.
         while_compiling = math.inf if self._backend.kind == "triton" else _CHECKPOINT_SECONDS_WHILE_COMPILING
-        for config, is_compiling in self._load_each(configs):
+        for config, is_compiling in self._load_each(self._longest_first(configs)):
+            left -= 1
             if config.id in self._trials:
                 yield self._trial(config)
             else:
                 untimed.append(config)
             timeout = while_compiling if is_compiling else _CHECKPOINT_SECONDS
-            if untimed and (config is last or time.monotonic() - since > timeout):
+            if untimed and (not left or time.monotonic() - since > timeout):
+                untimed.sort(key=lambda config: position[config.id])
                 leader = fastest(self._trials.values())
                 yield from self._measure(untimed, min(cutoff, leader.us if leader and leader.us else math.inf))
                 untimed, since = [], time.monotonic()
@@ -141,6 +144,11 @@ class InProcessRunner:
 
     def _is_baseline(self, config: Config) -> bool:
         return self._request.baseline is not None and config.id == self._request.baseline.id
+
+    def _longest_first(self, configs: Sequence[Config]) -> Sequence[Config]:
+        """An order in which the compile threads end together. The first config, which may be the baseline, stays."""
+        effort = getattr(self._backend, "effort", None)
+        return [*configs[:1], *sorted(configs[1:], key=effort, reverse=True)] if effort else configs
 
     def _load_each(self, configs: Sequence[Config]) -> Iterator[tuple[Config, bool]]:
         """Load and check each config. Yields the config, and whether other configs are still compiling."""

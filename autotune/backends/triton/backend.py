@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -102,6 +103,14 @@ class TritonBackend:
         """The target and compiler backend. Asking creates the device's caches, which threads would race to do."""
         _, _, target, backend, _ = self.jit.device_caches[device]
         return target, backend
+
+    def effort(self, config: Config) -> float:
+        """A guess at which configs compile longest. Each warp's share of a tile is unrolled, and stages add to it."""
+        if self.interpreted:
+            return 0
+        powers = dict.fromkeys(compiler_options(), 0.0) | {"num_warps": -1.0, "num_stages": 0.5}
+        sizes = {name: value for name, value in config.items() if type(value) is int and value > 0}
+        return sum(powers.get(name, 1.0) * math.log2(size) for name, size in sizes.items())
 
     def build(self, config: Config, call: Call, *, in_full: bool = False) -> CompiledTriton:
         """Unless `in_full`, a config that cannot fit the device raises as soon as that is known."""

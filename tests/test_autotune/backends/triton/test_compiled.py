@@ -18,6 +18,7 @@ from triton.runtime._async_compile import AsyncCompileMode
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune import Space, TuningError, autotune
+from autotune.backends.triton.backend import TritonBackend
 from profiler.saved import Region
 from tests.support import InOrder, blocks, statuses
 
@@ -210,13 +211,26 @@ def test_during_capture_nothing_is_measured_and_the_fallback_is_not_remembered(c
     assert second.report.source == "cache"
 
 
+def test_the_longest_compiles_start_first_and_timing_keeps_the_declared_order(cuda, monkeypatch):
+    @triton.jit
+    def fill(out, BLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, BLOCK), 1.0)
+
+    built, build = [], TritonBackend.build
+    monkeypatch.setattr(TritonBackend, "build", lambda *args: built.append(tuple(args[1].values())) or build(*args))
+    space = Space(BLOCK=[64, 256], num_warps=[2, 1])
+    report = autotune(space, do_bench=InOrder(step=1), workers=1)(fill).tune(torch.ones(256), grid=(1,))
+    assert built == [(64, 2), (256, 1), (256, 2), (64, 1)]
+    assert [trial.config for trial in sorted(report.trials, key=lambda trial: trial.us)] == list(space)
+
+
 def test_the_same_binary_and_launch_is_measured_once(cuda):
     @triton.jit
     def fill(out, value, SPLIT: tl.constexpr):
         tl.store(out + tl.program_id(0), value)
 
     timer = InOrder()
-    space = Space(value=[2, 3], SPLIT=[1, 2], num_stages=[2, 3])
+    space = Space(value=[2, 3], SPLIT=[1, 2], num_stages=[3, 2])
     report = autotune(space, do_bench=timer, workers=1)(fill).tune(torch.ones(2), grid=lambda meta: (meta["SPLIT"],))
     assert (timer.calls, cuda.loads[0]) == (4, 2)
     assert ["same binary" in trial.message for trial in report.trials] == [False, True] * 4
