@@ -15,7 +15,7 @@ from autotune.core.times import known
 from autotune.prediction.subset import best_subsets
 from autotune.store.tuned_files.export import Kept
 from autotune.store.tuned_files.rows import Row
-from autotune.store.tuned_files.times_cell import record_to_serve, with_times
+from autotune.store.tuned_files.times_cell import add_bugs, record_to_serve, with_times
 
 _CANDIDATES_FOR_EACH_KEPT = 4
 
@@ -61,7 +61,10 @@ def run(drive: Callable[[Plan, Collected], Summary], plan: Plan, output: Output,
     # Of the shapes that share a signature, the row is that of the one that was tuned.
     first = {(group, shape) for group, shape, result in tuned.results if result.measured}
     results = sorted(timed.results, key=lambda each: each[:2] not in first)
-    output.replace_kernels([(group, shape, r.row, _limited_row(r, kept)) for group, shape, r in results if r.row])
+    rows = [(group, shape, r.row, _limited_row(r, kept)) for group, shape, r in results if r.row]
+    unserved = (e for e in timed.entries if record_to_serve(e, kept[e.key.kernel, e.key.build]) is None)
+    add_bugs((row for *_, row in rows if row), unserved)
+    output.replace_kernels(rows)
     return summary
 
 

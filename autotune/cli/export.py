@@ -43,11 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"Wrote {path}")
         return 0
     formats.require_suffix(arguments.out)
-    entries = export.winners(arguments.kernel)
+    stored = export.stored(arguments.kernel)
+    entries = [entry for entry in stored if entry.winner is not None]
     if not entries:
         print(f"autotune export: the cache in {settings.cache_dir()} has no winners", file=sys.stderr)
     kept = max_configs.choose(entries, arguments.max_configs) if arguments.max_configs else None
     # An empty cache more often means the wrong folder than a wish to empty the file.
-    rows = export.export(arguments.out, entries, append=arguments.append or not entries, kept=kept)
+    rows = export.export(arguments.out, stored, append=arguments.append or not entries, kept=kept)
     print(f"Exported {len(entries)} winners. {arguments.out} has {rows} rows.")
     return 0

@@ -26,6 +26,7 @@ class Times:
     key: Key
     configs: Sequence[Known]
     outcomes: Sequence[Outcome]
+    bugs_elsewhere: Sequence[Known] = ()  # In a tuned file: those of the signatures that have no row.
 
     @classmethod
     def of(cls, entry: Entry) -> Times:

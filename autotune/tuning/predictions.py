@@ -117,7 +117,7 @@ class _Stored:
         for times in itertools.chain(from_files, map(Times.of, itertools.chain(entries, own))):
             if times.key.code in (key.code, request.spec.former_code):
                 self.wrong.update(config.id for config in times.bugs())
-            self.risky.update(config.id for config in times.bugs(self._statuses))
+            self.risky.update(config.id for config in (*times.bugs(self._statuses), *times.bugs_elsewhere))
             if times.winner and not request.is_built_alike(times.key) and times.key.device == key.device:
                 builds[times.key.build].setdefault(canonical(times.key.signature), times)
             elif times.winner and times.key.device == key.device:

@@ -11,7 +11,7 @@ from autotune.core.fingerprint import Json
 from autotune.store import query
 from autotune.store.tuned_files import formats, updating
 from autotune.store.tuned_files.rows import BUILD, TIMES, Row, key_of, row_for, slot, texts, value_of
-from autotune.store.tuned_files.times_cell import record_to_serve, with_times
+from autotune.store.tuned_files.times_cell import add_bugs, record_to_serve, with_times
 
 Kept = Mapping[tuple[str, tuple[str, str, str]], Collection[str]]  # Ids of configs, by a kernel's name and build.
 
@@ -19,10 +19,14 @@ _NAMED_FOR_A_KERNEL = 10
 
 
 def winners(kernel: str | None) -> list[Entry]:
-    """The cache's entries that have a winner, oldest first."""
+    return [entry for entry in stored(kernel) if entry.winner is not None]
+
+
+def stored(kernel: str | None) -> list[Entry]:
+    """The cache's entries, oldest first."""
     found = sorted(query.survey(settings.cache_dir()), key=lambda each: (each.written, each.path))
-    entries = [each.entry for each in found if each.winner is not None]
-    names = sorted({entry.key.kernel for entry in entries})
+    entries = [each.entry for each in found]
+    names = sorted({entry.key.kernel for entry in entries if entry.winner is not None})
     if kernel is not None and kernel not in names:
         raise BadInput(f"the cache in {settings.cache_dir()} has no winner for {kernel!r}. {suggestion(kernel, names)}")
     return [entry for entry in entries if kernel in (None, entry.key.kernel)]
@@ -31,13 +35,16 @@ def winners(kernel: str | None) -> list[Entry]:
 def export(path: Path, entries: Iterable[Entry], *, append: bool, kept: Kept | None = None) -> int:
     """Write these entries' winners to a tuned file, and return how many rows the file has."""
     updating.require_writable(path)
-    winning, fresh = [], {}
+    winning, fresh, without_row = [], {}, []
     for entry in entries:
         limit = (kept or {}).get((entry.key.kernel, entry.key.build))
         if (record := record_to_serve(entry, limit)) is not None:
             row = with_times(row_for(entry.key, record, _shape(entry.key.signature)), entry, limit)
             winning.append((entry.key, record))
             fresh[_identity(row)] = row
+        else:
+            without_row.append(entry)
+    add_bugs(fresh.values(), without_row)
     with updating.locked(path):
         present = updating.to_update(path, updating.present_bytes(path))  # Only a tuned file is ever replaced.
         contents = present if append else formats.Contents()

@@ -43,7 +43,7 @@ class PlacedRow:
         if timed is not None and timed.keys() == cells.keys() and all(matches(cells[n], [timed[n]]) for n in timed):
             return stored
         bugs = list(stored.bugs())
-        return Times(self.key, [known(cells), *bugs], [1.0, *["wrong"] * len(bugs)])
+        return Times(self.key, [known(cells), *bugs], [1.0, *["wrong"] * len(bugs)], stored.bugs_elsewhere)
 
 
 class KernelRows(dict[str, list[PlacedRow]]):

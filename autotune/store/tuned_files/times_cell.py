@@ -5,7 +5,7 @@ It has a format number of its own, so that a release that cannot read it still s
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from autotune.core.entry import Entry, Key, Record
 from autotune.core.fingerprint import Json
@@ -32,12 +32,26 @@ def with_times(row: Row, entry: Entry, limit: Collection[str] | None = None) -> 
         failed = [r for r in entry.records if r.status in BUGS or (r.status != "ok" and known(r.config).id in limit)]
         entry = dataclasses.replace(entry, winner=usable[0].id, records=(*usable, *failed))
     times = Times.of(entry)
-    trials = zip(times.configs, times.outcomes, strict=True)
-    tables = [
+    tables = _tables(zip(times.configs, times.outcomes, strict=True))
+    return row | {TIMES: {"format": FORMAT, **({} if limit is None else {"limited": True}), "tables": tables}}
+
+
+def add_bugs(rows: Iterable[Row], without_row: Iterable[Entry]) -> None:
+    """Note the bugs of signatures that get no row in the first row of their kernel, so that they are not predicted."""
+    bugs: dict[str, dict[str, tuple[Known, Outcome]]] = {}
+    for entry in without_row:
+        found = ((known(record.config), record.status) for record in entry.records if record.status in BUGS)
+        bugs.setdefault(entry.key.kernel, {}).update({config.id: (config, status) for config, status in found})
+    for row in rows:
+        if trials := bugs.pop(row["kernel"], None):
+            row[TIMES] |= {"elsewhere": _tables(trials.values())}
+
+
+def _tables(trials: Iterable[tuple[Known, Outcome]]) -> list[Json]:
+    return [
         [list(names), *([*config.encoded.values(), outcome] for config, outcome in alike)]
         for names, alike in itertools.groupby(trials, key=lambda trial: tuple(trial[0].encoded))
     ]
-    return row | {TIMES: {"format": FORMAT, **({} if limit is None else {"limited": True}), "tables": tables}}
 
 
 def is_limited(row: Row) -> bool:
@@ -51,6 +65,11 @@ def read_times(key: Key, cell: Json) -> Times:
         raise UnreadableTimes(f"it has format {version}, and this release reads {FORMAT}")
     if not isinstance(tables := cell.get("tables"), list):
         raise UnreadableTimes("it has no list of tables")
+    others = cell.get("elsewhere")
+    return Times(key, *_read_tables(tables), _read_tables(others)[0] if isinstance(others, list) else ())
+
+
+def _read_tables(tables: list[Json]) -> tuple[list[Known], list[Outcome]]:
     configs, outcomes = list[Known](), list[Outcome]()
     for table in tables:
         names = table[0] if isinstance(table, list) and table else None
@@ -61,7 +80,7 @@ def read_times(key: Key, cell: Json) -> Times:
                 raise UnreadableTimes(f"{trial!r:.60} is not a value for each parameter, and then a time or a status")
             configs.append(known(dict(zip(names, trial, strict=False))))
             outcomes.append(trial[-1])
-    return Times(key, configs, outcomes)
+    return configs, outcomes
 
 
 def _is_outcome(value: Json) -> bool:

@@ -2,6 +2,7 @@ import itertools
 import os
 import shutil
 import signal
+import textwrap
 
 import pytest
 
@@ -18,6 +19,7 @@ from tests.test_autotune.batch.running import (
     wait_for,
     write_shapes,
 )
+from tests.test_autotune.batch.test_limiting import OP, RUN
 
 pytest.importorskip("distributed")
 
@@ -54,3 +56,17 @@ def test_a_killed_workers_shape_is_tuned_elsewhere_and_no_row_is_lost_or_doubled
     timings = sorted(tuple(map(float, line.split())) for line in (folder / "timings").read_text().splitlines())
     assert all(first[1] <= second[0] for first, second in itertools.pairwise(timings))  # They share one CPU.
     wait_for(lambda: all(is_dead(pid) for _, pid, _ in begun(folder)))
+
+
+def test_max_configs_times_the_candidates_on_a_cluster(folder, cluster):
+    (folder / "limited_op.py").write_text(textwrap.dedent(OP))
+    (folder / "shapes.csv").write_text("n\n1\n3\n6\n9\n12\n")
+    cluster.scale(2)
+    process = start(folder, [*RUN, "--max-configs", "2", "--scheduler", cluster.scheduler_address])
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == 0, output
+    kept = set(blocks := column("tuned.csv", "BLOCK"))
+    assert len(kept) == 2
+    assert [abs(block - n) for block, n in zip(blocks, (1, 3, 6, 9, 12), strict=True)] == [
+        min(abs(block - n) for block in kept) for n in (1, 3, 6, 9, 12)
+    ]

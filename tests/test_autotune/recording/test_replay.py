@@ -65,6 +65,29 @@ def test_kernels_of_a_script_are_tuned_without_it_the_costliest_first_and_then_s
     assert served == "{'SLOW': 0} {'SLOW': 0}"
 
 
+TWO_SHAPES = """
+    import os
+    from autotune import Space, autotune
+
+    def timer(call, quantiles):
+        call()
+        return float(os.environ["LATEST"])
+
+    @autotune(Space(BLOCK=[1, 2]), key=["n"], do_bench=timer, check=False)
+    def pick(n, BLOCK):
+        os.environ["LATEST"] = str({(1, 2): 1.5, (2, 1): 9}.get((n, BLOCK), 1))
+
+    list(map(pick, [2] + [1] * CALLS))
+"""
+
+
+@pytest.mark.parametrize(("calls", "kept"), [(1, "2"), (10, "1")])
+def test_max_configs_weighs_signatures_by_their_calls(python, command, tmp_path, calls, kept):
+    python(TWO_SHAPES.replace("CALLS", str(calls)), AUTOTUNE_RECORD="calls", AUTOTUNE_MODE="off")
+    assert command("run", "calls", "-o", "tuned.csv", "--max-configs", "1").returncode == 0
+    assert [row["BLOCK"] for row in csv.DictReader((tmp_path / "tuned.csv").read_text().splitlines())] == [kept] * 2
+
+
 LIBRARY = """
     import triton, triton.language as tl
 

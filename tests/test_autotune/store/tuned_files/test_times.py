@@ -113,6 +113,28 @@ def test_a_signature_that_no_kept_config_serves_gets_no_row(ship, logged):
         kernel()(9)
 
 
+def test_a_bug_at_a_signature_with_no_row_still_comes_last(tmp_path, monkeypatch):
+    def make(**options):
+        legal = Space(tile=["fast", "slow", "rare"]).where(lambda n, tile: tile != ("slow" if n == 9 else "rare"))
+
+        @autotune(legal, key=["n"], do_bench=WATCH, reference=lambda: 1.0, **options)
+        def pick(n, tile):
+            WATCH.note({"fast": 1, "slow": 1.5, "rare": 3}[tile])
+            return float(n != 9 or tile != "fast")
+
+        return pick
+
+    list(map(make(), [1, 2, 9]))
+    main(["export", str(path := tmp_path / "tuned.json"), "--max-configs", "1"])
+    rows = json.loads(path.read_text())
+    assert [row["trial.times"].get("elsewhere") for row in rows] == [[[["tile"], ["fast", "wrong"]]], None]
+    path.write_text(json.dumps([row | {"tile": "fast"} for row in rows]))
+    monkeypatch.setenv("AUTOTUNE_CONFIGS", str(path))
+    with mode("cached"):
+        (served := make(cache_results=False))(5)
+    assert served.report.best == {"tile": "slow"}
+
+
 def test_weights_decide_what_is_kept_and_more_configs_than_help_are_not(ship):
     entries = export.winners("pick")
     heavy = {entry.key.id: 1000 for entry in entries if entry.key.signature["n"] == 1}
