@@ -140,11 +140,15 @@ def _served(
 
 
 def _nearest_winners_share(ms: Mapping[Shape, float], shape: Shape, winners: Mapping[Shape, Shape]) -> float:
+    """The first release's rule. It broke ties by a hash, so each of the equally near winners counts alike."""
+
     def key(shape: Shape) -> Key:
         return Key(kernel="", code="", device="", compiler="", signature={"shape": list(shape)})
 
-    nearest = sorted(winners, key=lambda other: distance(key(shape), key(other)))
-    return min(ms.values()) / next(ms[config] for config in (*map(winners.get, nearest), *ms) if config in ms)
+    usable = [(distance(key(shape), key(other)), config) for other, config in winners.items() if config in ms]
+    least = min((apart for apart, _ in usable), default=0)
+    nearest = [config for apart, config in usable if apart == least] or [next(iter(ms))]
+    return mean(min(ms.values()) / ms[config] for config in nearest)
 
 
 def _read(path: Path) -> dict[Shape, dict[Shape, float]]:
