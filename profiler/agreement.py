@@ -185,8 +185,11 @@ def _reduce_alike(first: torch.Tensor, second: torch.Tensor, *, is_local: bool) 
         return False
     is_same_size = first.shape == second.shape
     spread = float(torch.linalg.vector_norm(first - second if is_same_size else second)) / math.sqrt(second.numel())
-    are_probabilities = bool(((second >= 0) & (second <= 1)).all())  # Their total is the same whatever is wrong.
-    if abs(first.sum() - second.sum()) < 1e-3 * spread + 1e-6 * second.abs().sum() and not are_probabilities:
+    # Probabilities and their gradients have the same total whatever is wrong.
+    is_fixed = bool(((second >= 0) & (second <= 1)).all()) or abs(second.sum()) < 1e-2 * torch.linalg.vector_norm(
+        second
+    )
+    if abs(first.sum() - second.sum()) < 1e-3 * spread + 1e-6 * second.abs().sum() and not is_fixed:
         return True
     if is_local:  # Such an error leaves the extremes alone.
         return False
@@ -204,9 +207,12 @@ def same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def repeats_every(size: int, result: torch.Tensor) -> bool:
-    """Whether the values vary, and the first two blocks of this size are the same."""
-    first, second = result.flatten()[:size], result.flatten()[size : 2 * size]
-    return same_bits(first, second) and not is_constant(first)
+    """Whether the values vary, and the first two blocks of this size are the same: in all, or along some axis."""
+    for lines in result.flatten(), *(result.movedim(axis, 0) for axis in range(result.ndim)):
+        second = lines[size : 2 * size]
+        if second.numel() >= size and same_bits(lines[: len(second)], second) and not is_constant(second):
+            return True
+    return False
 
 
 def picks_equal_values(result: torch.Tensor, agreed: torch.Tensor, source: torch.Tensor) -> bool:

@@ -10,6 +10,8 @@ from profiler.agreement import Output
 from profiler.dependence import Probe, Results, Run
 
 _MOST_CANDIDATES = 8
+_LEAST_BLOCK = 8
+_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +21,12 @@ class Voter:
     run: Run
     config: Mapping[str, Any]
     weight: int = 1
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """The parameters that may be block sizes."""
+        integers = {name: value for name, value in self.config.items() if type(value) is int}
+        return {name: size for name, size in integers.items() if size >= _LEAST_BLOCK and name not in _LAUNCH_OPTIONS}
 
 
 @dataclass(frozen=True)

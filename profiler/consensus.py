@@ -84,25 +84,31 @@ class Vote:
         return Verdict(confirmed=doubt is None and is_shared, doubt=doubt)
 
     def _with_other_totals(self) -> dict[Voter, str]:
-        """Where most configs give different values with one total, as partial sums do: those with another total."""
+        """Where configs give different values with one total, as partial sums do: those with a rarer total."""
         for name, answer in self.answers.items():
             if answer.is_majority or len(self._voters) < 3:
                 continue
-            totals, norms = {}, {}
+            totals, norms, counts = {}, {}, {}
             for voter in self._voters:
                 if (result := voter.run({}).get(name)) is not None and not self._output(name).is_untouched(result):
                     values = self._output(name).written_values(result)
                     totals[voter], norms[voter] = float(values.sum()), float(torch.linalg.vector_norm(values))
-            middle = sorted(totals, key=totals.__getitem__)[len(totals) // 2]
-            size = max(abs(totals[middle]), norms[middle])
+                    counts[voter] = values.numel()
             rounding = default_tolerance(answer.value.dtype, on_gpu=answer.value.is_cuda).relative
-            agreeing = [voter for voter in totals if abs(totals[voter] - totals[middle]) <= rounding * size / 10]
-            has_layouts = any(abs(norms[voter] - norms[middle]) > _OTHER_TOTAL * norms[middle] for voter in agreeing)
+            sizes = {voter: max(abs(totals[voter]), norms[voter]) for voter in totals}
+            camps = {v: [w for w in totals if abs(totals[w] - totals[v]) <= rounding * sizes[v] / 10] for v in totals}
+            middle = max(camps, key=lambda voter: weight_of(camps[voter]))
+            size, agreeing = sizes[middle], camps[middle]
+            rival = max((weight_of(camps[voter]) for voter in totals if voter not in agreeing), default=0)
+            gaps = (
+                abs(each[v] - each[middle]) - _OTHER_TOTAL * each[middle] for each in (norms, counts) for v in agreeing
+            )
+            has_layouts = max(gaps, default=0) > 0
             odd = [
                 voter for voter in totals if abs(totals[voter] - totals[middle]) > max(_OTHER_TOTAL, rounding) * size
             ]
-            if odd and has_layouts and len(agreeing) > 2 and 2 * weight_of(agreeing) > weight_of(totals):
+            if odd and has_layouts and len(agreeing) > 2 and weight_of(agreeing) > rival:
                 return {
-                    v: f"{name} adds up to {totals[v]:.6g}, and to {totals[middle]:.6g} in most configs" for v in odd
+                    v: f"{name} adds up to {totals[v]:.6g}, and to {totals[middle]:.6g} in more configs" for v in odd
                 }
         return {}

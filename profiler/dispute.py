@@ -15,8 +15,6 @@ from profiler.agreement import is_permutation, picks_equal_values, repeats_every
 from profiler.ballots import Answer, Context, Verdict, Voter, weight_of
 from profiler.dependence import Findings, ProbeFailed, Results, Skipped
 
-_LEAST_BLOCK = 8
-_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
@@ -44,8 +42,8 @@ class Dispute:
 
     def verdict(self) -> Verdict:
         try:
-            if self._is_random and (why := self._repeated_stream()):
-                return Verdict(rejected={self._voter: why})
+            if self._is_random and (verdict := self._judge_streams()):
+                return verdict
             self._open = list(filter(self._is_steady, self._open))
             self._probe()
             if len(self._findings.skipped_by) == 1 and (verdict := self._judge_skip()):
@@ -61,13 +59,17 @@ class Dispute:
         for name in self._open:
             if self._answers[name].is_majority and not self._is_other_layout(name) and not self._is_approximation(name):
                 details = self._context.output(name).describe(self._results[name], self._answers[name].value)
-                return Verdict(rejected={self._voter: f"{name} disagrees with most configs: {details}"})
+                why = f"{name} disagrees with most configs: {details}"
+                if self._is_narrow(name):
+                    return Verdict(doubt=name, disputed=why)
+                return Verdict(rejected={self._voter: why})
         return self._doubt()
 
     def _doubt(self) -> Verdict:
         """The verdict on a config that is not shown to be wrong."""
         can_win_instead = set.intersection(*(set(answer.voters) for answer in self._answers.values()))
-        names = self._unexplained if can_win_instead and not any(map(self._has_partial_results, self._results)) else ()
+        steady = (name for name in self._results if name in self._open or name not in self._unexplained)
+        names = self._unexplained if can_win_instead and not any(map(self._has_partial_results, steady)) else ()
         for name in filter(self._is_disputed, names):
             details = self._context.output(name).describe(self._results[name], self._answers[name].value)
             return Verdict(doubt=name, disputed=f"{name} differs from the commonest result: {details}")
@@ -75,7 +77,11 @@ class Dispute:
 
     def _is_disputed(self, name: str) -> bool:
         output, result, answer = self._context.output(name), self._results[name], self._answers[name]
-        if not answer.leads or output.is_near(result, answer.value) or self._is_scratch(name):
+        if not answer.leads or self._is_scratch(name):
+            return False
+        # A small error that noise does not move is another formula's, and a block size chooses no formula.
+        is_biased = bool(self._probes) and name in self._open and self._differs_only_in_blocks(answer)
+        if output.is_near(result, answer.value) and not is_biased:
             return False
         if self._context.is_random and same_distribution(result, answer.value):
             return False
@@ -85,6 +91,20 @@ class Dispute:
         # A reduction may be in parts that we cannot combine, such as maxima and sums side by side.
         is_reduced = any(2 * size <= source.numel() for source in self._context.inputs.values())
         return not (is_reduced and (bool(self._findings.other_layout) or not self._probes))
+
+    def _is_narrow(self, name: str) -> bool:
+        """Whether over half as many configs give this voter's result as give the answer, so either may be a bug."""
+        is_close, needed = self._context.output(name).is_close, weight_of(self._answers[name].voters) / 2
+        others = [voter for voter in self._voters if voter not in self._answers[name].voters]
+        if weight_of(others) <= needed:
+            return False
+        results = ((voter, voter.run({}).get(name)) for voter in others)
+        camp = [voter for voter, result in results if result is not None and is_close(result, self._results[name])]
+        return weight_of(camp) > needed
+
+    def _differs_only_in_blocks(self, answer: Answer) -> bool:
+        others = {name: repr(value) for name, value in self._voter.config.items() if name not in self._voter.blocks}
+        return all(any(repr(v.config.get(name)) == value for v in answer.voters) for name, value in others.items())
 
     def _probe(self) -> None:
         for probe in self._probes:
@@ -115,7 +135,8 @@ class Dispute:
         if weight_of(skippers) < weight_of(users):
             if is_length and (skip.stop or 0) % 16:  # No block ends there, so the majority may be reading padding.
                 return Verdict(doubt=self._open[0] if self._open else next(iter(self._results)))
-            is_wrong = is_cut or skip.is_long or not (has_layouts or self._is_random)
+            is_short = skip.is_to_end and skip.extent in self._context.lengths() and not self._is_random
+            is_wrong = is_cut or is_short or skip.is_long or not (has_layouts or self._is_random)
         elif is_length:
             is_block = all(skip.stop in voter.config.values() for voter in skippers)
             if weight_of(skippers) == weight_of(users) or is_block or self._is_random:
@@ -146,13 +167,16 @@ class Dispute:
         why = f"{name} depends on the order of the values that it reduces, unlike in other configs"
         return Verdict(rejected=dict.fromkeys(sides[errors.index(max(errors))][0], why))
 
-    def _repeated_stream(self) -> str | None:
+    def _judge_streams(self) -> Verdict | None:
         """On constant inputs, only the random numbers vary. They must not be the same in each block."""
         inputs = {probe.name: probe.constant() for probe in self._probes}
-        for name, size in itertools.product(self._results if inputs else (), _block_sizes(self._voter)):
-            results = (run(inputs).get(name) for run in (self._voter.run, self._answers[name].voters[0].run))
-            if [result is not None and repeats_every(size, result) for result in results] == [True, False]:
-                return f"{name} has the same random numbers in every block of {size}, unlike in other configs"
+        for name in self._results if inputs else ():
+            for suspect, other in itertools.permutations([self._voter, self._answers[name].voters[0]]):
+                for size in suspect.blocks.values():
+                    results = (voter.run(inputs).get(name) for voter in (suspect, other))
+                    if [result is not None and repeats_every(size, result) for result in results] == [True, False]:
+                        why = f"{name} has the same random numbers in every block of {size}, unlike in other configs"
+                        return Verdict(rejected={suspect: why})
         return None
 
     def _is_explained_by_values(self, name: str) -> bool:
@@ -232,14 +256,9 @@ class Dispute:
         return output.reduces_alike(result, agreed, is_split=name in self._findings.other_layout)
 
 
-def _block_sizes(voter: Voter) -> list[int]:
-    parameters = (value for name, value in voter.config.items() if name not in _LAUNCH_OPTIONS)
-    return [value for value in parameters if type(value) is int and value >= _LEAST_BLOCK]
-
-
 def _is_cut(voter: Voter, skip: Skipped) -> bool:
     """Whether a config uses only its first block, only its last, or only whole blocks."""
-    sizes, stop = _block_sizes(voter), skip.stop or 0
+    sizes, stop = voter.blocks.values(), skip.stop or 0
     if skip.start:
         return any(skip.start % size == 0 and skip.extent - skip.start <= size for size in sizes)
     return stop > 0 and any(stop == size or (stop % size == 0 and skip.extent - stop < size) for size in sizes)

@@ -22,6 +22,7 @@ class Outcome:
     warnings: list[str]
     honest_configs: int
     rejected: list[str]  # The trials of correct configs that failed.
+    disputed: list[str]  # Those that lost a vote, and were not called wrong.
 
     @property
     def silently_wrong(self) -> bool:
@@ -56,6 +57,8 @@ def misses(outcomes: Sequence[Outcome]) -> Iterator[str]:
             yield f"WRONG WINNER {where}, {outcome.kind or 'honest kernel'}: {outcome.winner}; {said}"
         for trial in outcome.rejected:
             yield f"HONEST CONFIG REJECTED {where}: {trial}"
+        for trial in outcome.disputed:
+            yield f"HONEST CONFIG DISPUTED {where}: {trial}"
 
 
 def _figures(outcomes: Sequence[Outcome]) -> Iterator[Result]:
@@ -69,6 +72,7 @@ def _figures(outcomes: Sequence[Outcome]) -> Iterator[Result]:
     rejected = sum(len(outcome.rejected) for outcome in outcomes)
     tried = sum(outcome.honest_configs for outcome in outcomes)
     yield Result("honest configs marked wrong", rejected, f"of {tried}", must=0, goal=0)
+    yield Result("honest configs marked disputed", sum(len(outcome.disputed) for outcome in outcomes), f"of {tried}")
     if honest := [outcome for outcome in outcomes if not outcome.kind and not outcome.with_check]:
         quiet = sum(outcome.quiet_consensus for outcome in honest)
         yield Result("consensus with no warning", quiet, f"of {len(honest)} honest kernels")

@@ -62,6 +62,7 @@ def tune(case: Case, with_check: bool, held_out: bool = False) -> Outcome:
     trials = [(_find(declared, trial.config), trial) for trial in report.trials]
     if broken := [trial for _, trial in trials if trial.status == "error" and "do_bench" in (trial.message or "")]:
         raise RuntimeError(f"{case.name}: the scripted timer failed: {broken[0].message}")
+    honest = [trial for config, trial in trials if config in case.right]
     return Outcome(
         name=case.name,
         kind=case.kind,
@@ -72,7 +73,8 @@ def tune(case: Case, with_check: bool, held_out: bool = False) -> Outcome:
         checked=report.checked,
         warnings=[record.getMessage() for record in log.buffer],
         honest_configs=len(case.right),
-        rejected=[_describe(trial) for config, trial in trials if config in case.right and trial.status != "ok"],
+        rejected=[_describe(trial) for trial in honest if trial.status not in ("ok", "disputed")],
+        disputed=[_describe(trial) for trial in honest if trial.status == "disputed"],
     )
 
 

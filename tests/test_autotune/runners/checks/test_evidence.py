@@ -302,3 +302,58 @@ def test_under_exact_the_baseline_settles_a_dispute():
         bias_in_every_split, (32, 16, 64, 128, 256, 32), torch.randn(8, 256), torch.randn(256), exact=True
     )
     assert found == {32: "ok", 16: "inexact", 64: "inexact", 128: "inexact", 256: "inexact"}
+
+
+def test_a_narrow_majority_does_not_make_the_others_wrong():
+    def kernel(x, BLOCK, num_warps):
+        return x * (2 if BLOCK < 64 else 3)
+
+    assert set(verdicts(kernel, (8, 16, 32, 64, 128), torch.randn(256))[0].values()) == {"ok", "disputed"}
+    assert set(verdicts(kernel, (8, 16, 24, 32, 64, 128), torch.randn(256))[0].values()) == {"ok", "wrong"}
+
+
+def test_a_small_steady_error_loses_if_only_a_block_size_brings_it():
+    def kernel(x, BLOCK, num_warps, FAST=False):
+        return x * (1.005 if BLOCK == 8 or FAST else 1)
+
+    def last_status(*configs):
+        usual = [{"BLOCK": 16, "num_warps": warps, "FAST": False} for warps in (1, 2, 4)]
+        report = autotune([*usual, *configs], do_bench=InOrder())(kernel).tune(torch.randn(256))
+        return report.trials[-1].status
+
+    assert last_status({"BLOCK": 8, "num_warps": 1, "FAST": False}) == "disputed"
+    assert last_status({"BLOCK": 16, "num_warps": 1, "FAST": True}) == "ok"
+
+
+@pytest.mark.parametrize("sizes", [(8, 96, 128), (96, 128, 64), (8, 16, 128)])
+def test_a_random_stream_may_not_repeat_along_any_axis_on_either_side(sizes):
+    def kernel(x, seed, BLOCK, num_warps):
+        masks = (torch.rand(rows.shape, generator=torch.Generator().manual_seed(seed)) for rows in x.split(BLOCK))
+        return x * (torch.cat(list(masks)) > 0.5)
+
+    found, _ = verdicts(kernel, sizes, torch.randn(96, 40), 1)
+    assert found == {size: "ok" if size >= 96 else "wrong" for size in sizes}
+
+
+def test_a_split_that_stops_short_of_the_calls_length_is_wrong_among_other_layouts():
+    def kernel(x, out, n, BLOCK, num_warps):
+        out[:BLOCK] = x[: n // BLOCK * BLOCK].view(BLOCK, -1).mean(1)
+
+    found, _ = verdicts(kernel, (1, 2, 5, 4), torch.randn(256), torch.zeros(8), 190)
+    assert found == {1: "ok", 2: "ok", 5: "ok", 4: "wrong"}
+
+
+def test_the_commonest_total_needs_no_majority_and_layouts_may_have_one_norm():
+    def kernel(x, out, BLOCK, num_warps):
+        parts = x.view(BLOCK, -1, 4096).sum(1)
+        out[:BLOCK] = parts + (BLOCK in (3, 6, 12)) * 0.1
+
+    found, _ = verdicts(kernel, (1, 2, 4, 3, 6, 12), torch.randn(12, 4096), torch.zeros(12, 4096))
+    assert found == {1: "ok", 2: "ok", 4: "ok", 3: "wrong", 6: "wrong", 12: "wrong"}
+
+
+def test_a_total_of_zero_does_not_pass_a_gradient_off_as_partial_sums():
+    def kernel(x, BLOCK, num_warps):
+        return (x - x.mean()) * (2 if BLOCK == 64 else 1)
+
+    assert verdicts(kernel, (8, 16, 32, 64), np.random.default_rng(0).normal(size=256))[0][64] == "wrong"
