@@ -33,22 +33,23 @@ def _pytest(*files):
 def _steps():
     size = ["--size", "64"] if emulation.ACTIVE else []
     benchmarks = [] if emulation.ACTIVE else [Step("benchmarks", 130, ["-m", "benchmarks", "gpu"])]
-    measured = [("a first step", 120, "first-step"), ("tuning in the background", 90, "background")]
-    serving = (
-        [] if emulation.ACTIVE else [Step(name, most, ["-m", "benchmarks", each]) for name, most, each in measured]
-    )
+    serving = [
+        Step("tuning in the background", 90, ["-m", "benchmarks", "background"]),
+        # Last, since Triton's own first step takes minutes. One process measures that once for both.
+        Step("a first step, also precompiled", TOTAL_SECONDS, ["-m", "benchmarks", "first-step", "precompiled"]),
+    ]
     named = [
         Step("the demo", 60, ["-m", "autotune", "demo", *size]),
         Step("tuning, checking and launching", 60, _pytest("tests/gpu/test_on_gpu.py")),
         *benchmarks,
         Step("faults", 90, _pytest("tests/gpu/test_faults_on_gpu.py")),
         Step("torch.compile", 90, _pytest("tests/gpu/test_compile_on_gpu.py")),
-        *serving,
         Step("the bundled kernels", 90, _pytest("tests/gpu/test_kernels_on_gpu.py")),
     ]
     done = {step.arguments[-1] for step in named}
     files = sorted(str(file.relative_to(ROOT)) for file in (ROOT / "tests" / "gpu").glob("test_*.py"))
-    return [*named, Step("the other tests", TOTAL_SECONDS, _pytest(*(file for file in files if file not in done)))]
+    others = Step("the other tests", TOTAL_SECONDS, _pytest(*(file for file in files if file not in done)))
+    return [*named, others, *([] if emulation.ACTIVE else serving)]
 
 
 def run(steps, total_seconds):

@@ -1,6 +1,5 @@
 """What `@autotune`, and `triton.autotune` under the patch, return for a Triton kernel."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -8,18 +7,16 @@ from types import MethodType
 from typing import Any
 
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import MockTensor
 
 from autotune.backends.triton.backend import TritonBackend
 from autotune.base.import_hooks import when_imported
 from autotune.core.options import Options
 from autotune.core.results import Report
 from autotune.core.toolchains import Reduction
-from autotune.frontend.kernel import warmup_policy
 from autotune.frontend.torch_compile import patches
 from autotune.frontend.triton.copying import reduce_kernel
 from autotune.frontend.triton.hooks import is_replaced, keep_autotuner_hooked
-from autotune.frontend.triton.steering import LeftToTriton, SteeredKernel
+from autotune.frontend.triton.steering import SteeredKernel
 from autotune.runners.compile_pool import build_all
 from autotune.tuning.policy import default_policy
 from profiler.untraced import untraced
@@ -68,10 +65,9 @@ class TritonAutotuner(SteeredKernel, Autotuner):  # type: ignore[misc]
 
         Under "cached" and "strict", only the config that would be launched is compiled.
         """
-        call = self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
-        if policy := warmup_policy():
-            with contextlib.suppress(LeftToTriton):
-                return [self._resolve(call, policy, may_measure=False)[1].kernel]
+        call = self.warmup_call(grid, args, kwargs)
+        if chosen := self.build_choice(call):
+            return chosen
         self._backend.identity(call)
         configs = self.tuner.config_set.allowed(call)
         return [built.kernel for built in build_all(self._backend, configs, call, self._options.workers)]

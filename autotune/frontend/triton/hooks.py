@@ -147,6 +147,8 @@ def _hook_autotuner(module: ModuleType) -> None:
         run.__code__ = _trampoline.__code__
         for hook in _trampoline, _autotuner_run:
             _installed.callback(when_imported("torch._dynamo", functools.partial(_keep_from_dynamo, hook)))
+    if _adopt_autotuner:
+        _replace(module.Autotuner, "warmup", _autotuner_warmup)
     for name in copying.METHODS.keys() - vars(module.Autotuner).keys() if _adopt_autotuner else ():
         setattr(module.Autotuner, name, copying.METHODS[name])
         _installed.callback(delattr, module.Autotuner, name)
@@ -174,6 +176,18 @@ def _autotuner_run(host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         if type(kernel) is not Left:
             return kernel.run_tuned(*args, **kwargs)
     return tritons_run(host, *args, **kwargs)
+
+
+def _autotuner_warmup(before: Callable[..., Any]) -> Callable[..., Any]:
+    def warmup(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _adopt_autotuner and not hasattr(self, "run_tuned"):
+            kernel, keywords = _adopt(self, _adopt_autotuner[0], warns=True), dict(kwargs)
+            call = type(kernel) is not Left and kernel.warmup_call(keywords.pop("grid", None), args, keywords)
+            if call and (chosen := kernel.build_choice(call)):
+                return chosen
+        return before(self, *args, **kwargs)
+
+    return warmup
 
 
 def _replace(cls: type, name: str, make: Callable[[Any], Any]) -> None:

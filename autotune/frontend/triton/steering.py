@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import triton
 from triton import knobs
+from triton.runtime.jit import MockTensor
 
 from autotune.backends.triton.backend import CONFIG_OPTIONS, TritonBackend
 from autotune.base import bounded, forks, log, tally
@@ -21,7 +22,7 @@ from autotune.core.config_set import ConfigSet
 from autotune.core.options import Options
 from autotune.core.protocols import Compiled
 from autotune.core.results import Report
-from autotune.frontend.kernel import TritonCache, validate
+from autotune.frontend.kernel import TritonCache, validate, warmup_policy
 from autotune.frontend.triton import hooks
 from autotune.frontend.triton.attributes import is_tritons, options_of, state_of
 from autotune.frontend.triton.kernel import Lines, TritonKernel
@@ -72,6 +73,16 @@ class SteeredKernel(TritonKernel):
         with contextlib.suppress(LeftToTriton):
             return self._resolve(self._call(grid, args, kwargs), default_policy(), may_measure=False)[1].kernel
         return hooks.tritons_run(self._host, *args, grid=grid, warmup=True, **kwargs)
+
+    def warmup_call(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return self._call(grid or (1,), tuple(map(MockTensor.wrap_dtype, args)), kwargs)
+
+    def build_choice(self, call: Call) -> list[Any]:
+        """Under "cached" and "strict", the binary of the config that would be launched. Otherwise nothing."""
+        with contextlib.suppress(LeftToTriton):
+            if policy := warmup_policy():
+                return [self._resolve(call, policy, may_measure=False)[1].kernel]
+        return []
 
     def pins(self) -> dict[Hashable, Any]:
         with self._cache_lock:

@@ -320,6 +320,14 @@ def test_under_strict_a_stored_winner_serves_a_subclass(logged):
     assert kernel.report.source == "cache" and not any("left to Triton" in warning for warning in logged())
 
 
+@pytest.mark.parametrize("name", ["cached", "strict"])
+def test_while_serving_warmup_builds_only_the_winner(kernel, name):
+    winner = kernel[(16,)](torch.zeros(1024), 64)
+    with mode(name):
+        assert [each.hash for each in kernel.warmup(torch.zeros(1024), 64, grid=(1,))] == [winner.hash]
+    assert len(kernel.warmup(torch.zeros(1024), 64, grid=(1,))) == 3
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda kernel: pickle.loads(pickle.dumps(kernel))])
 def test_a_copy_has_the_pins_and_the_stored_winners_and_is_independent(duplicate, kernel):
     kernel.cache[65, "torch.float32"] = triton.Config({"BLOCK": 16})
