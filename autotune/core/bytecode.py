@@ -122,7 +122,9 @@ def without_docstring(code: CodeType) -> tuple[bytes, tuple[object, ...]]:
 def without_prose(source: str) -> str:
     """Source code with no docstrings, and no comments at the ends of lines."""
     try:
-        tree, tokens = ast.parse(source), list(tokenize.generate_tokens(io.StringIO(source).readline))
+        # Each takes a millisecond or two of a process's first call, and most kernels have no use for one of them.
+        tree = ast.parse(source if "'" in source or '"' in source else "")
+        tokens = list(tokenize.generate_tokens(io.StringIO(source if "#" in source else "").readline))
     except (SyntaxError, ValueError, tokenize.TokenError):
         return source
     lines = source.split("\n")

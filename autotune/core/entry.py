@@ -13,7 +13,7 @@ from typing import Any, get_args
 from autotune.base.text import bounded
 from autotune.core.config import Config, config_id
 from autotune.core.fingerprint import Json, digest
-from autotune.core.former_hashes import as_current
+from autotune.core.former_hashes import as_current, has_former
 from autotune.core.results import RESOURCES, Checked, Status, Trial, resources_of
 
 # 2 adds these statuses, and the check "baseline". An entry without them is written as format 1.
@@ -172,7 +172,7 @@ def loads(content: bytes) -> Entry:
     if version < 1:
         raise DamagedEntry(f"there is no format {version}")
     key = Key(**_read(data, _KEY_FIELDS), **_read({"parts": {}} | data, {"parts": dict}))
-    data = as_current(data)  # Not the key, which names the file.
+    data = as_current(data) if has_former(content) else data  # Not the key, which names the file.
     body = _read(data, {"best": (dict, type(None)), "trials": list})
     records = tuple(read_record(trial) for trial in body["trials"])
     winner = None if body["best"] is None else config_id(body["best"])

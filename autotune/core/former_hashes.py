@@ -26,6 +26,11 @@ def as_current(stored: _Stored) -> _Stored:
     return _replaced(stored, _current) if _current else stored
 
 
+def has_former(text: bytes) -> bool:
+    """A quick test, for what is read by the thousand."""
+    return any(former.encode() in text for former in list(_current))
+
+
 def as_former(value: _Stored) -> _Stored:
     return _replaced(value, _former) if _former else value
 

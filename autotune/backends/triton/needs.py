@@ -77,10 +77,10 @@ def needs_of(module: Any, ttgir: str, target: Any, options: Any) -> Needs:
     return Needs(shared, tensor_memory, threads, accumulators(ttgir, threads * options.num_ctas))
 
 
-def needs_of_binary(kernel: Any) -> Needs:
+def needs_of_binary(kernel: Any, *, with_accumulators: bool = True) -> Needs:
     metadata = kernel.metadata
     threads = metadata.num_warps * metadata.target.warp_size
-    held = accumulators(kernel.asm.get("ttgir", ""), threads * metadata.num_ctas)
+    held = accumulators(kernel.asm.get("ttgir", ""), threads * metadata.num_ctas) if with_accumulators else 0
     return Needs(metadata.shared, getattr(metadata, "tmem_size", None) or 0, threads, held)
 
 

@@ -58,7 +58,7 @@ class StagedCompile:
             if self._promised:
                 self._promised.set_result(kernel)
         if kernel is not None:  # The verdict does not depend on what Triton had cached.
-            self._judge(needs_of_binary(kernel))
+            self._judge(needs_of_binary(kernel, with_accumulators=self.may_skip))
         return kernel
 
     def intercept(self, stages: dict[str, Stage], options: Any) -> None:
