@@ -21,7 +21,7 @@ STEP = Subject(
     expected=lambda p, g: p - 1e-4 * g,
     in_place=True,
 )
-LOST = score.Outcome("bug", "kind", False, False, "BLOCK=1 is ok", True, "consensus", [], 3, [])
+LOST = score.Outcome("bug", "kind", False, False, "BLOCK=1 is ok", True, "consensus", [], 3, [], [])
 
 
 def figures(*outcomes):
