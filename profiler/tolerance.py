@@ -192,12 +192,13 @@ def _compare_block(
         got -= expected
         del expected
         return got != 0, got.double().abs_()
-    error = _abs(got.sub_(expected))
-    least_bound = tolerance.absolute + tolerance.relative * min(overall, torch.finfo(dtype).max)
-    if error.numel() and float(error.max()) <= min(0.99 * least_bound, torch.finfo(dtype).max):  # Most blocks.
-        return torch.zeros_like(error, dtype=torch.bool), error
-    del error
-    same = got.copy_(out).isnan().logical_and_(expected.isnan()).logical_or_(got == expected)
+    if out.is_cpu and out.numel():  # The host pays for each pass over a block, and a GPU for each launch.
+        least_bound = tolerance.absolute + tolerance.relative * min(overall, torch.finfo(dtype).max)
+        if float((error := _abs(got.sub_(expected))).max()) <= min(0.99 * least_bound, torch.finfo(dtype).max):
+            return torch.zeros_like(error, dtype=torch.bool), error
+        del error
+        got.copy_(out)
+    same = got.isnan().logical_and_(expected.isnan()).logical_or_(got == expected)
     error = _abs(got.sub_(expected)).nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0.0)
     size = _abs(expected).nan_to_num_(nan=0.0, posinf=0.0).clamp_(min=min(overall, torch.finfo(dtype).max))
     return error > _bound(size, tolerance), error
@@ -217,8 +218,8 @@ def _row_rms(ref: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def _normalise(values: torch.Tensor) -> float:
     """Divide `values` by their largest magnitude, so that their squares stay in range, and return that divisor."""
-    lowest, highest = torch.aminmax(values)
-    scale = max(float(torch.maximum(-lowest, highest)), torch.finfo(values.dtype).tiny)
+    ends = torch.stack(torch.aminmax(values)) if values.is_cpu else values  # The host's infinity norm is slow.
+    scale = max(float(torch.linalg.vector_norm(ends, math.inf)), torch.finfo(values.dtype).tiny)
     values.div_(scale)
     return scale
 
