@@ -88,6 +88,12 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True)
+def inductor_cache(tmp_path, monkeypatch):
+    """A graph that an earlier run left would be loaded without its source, which the emulation needs."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+
+
 @pytest.fixture
 def cuda():
     from tests import standin

@@ -61,8 +61,7 @@ def model_on(add):
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+def fresh_compiler():
     torch.compiler.reset()
     counters.clear()
     yield

@@ -465,8 +465,7 @@ def test_tritons_own_autotuner_is_traced_as_before():
 
 
 @pytest.fixture
-def inductor(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+def inductor():
     with torch._inductor.config.patch(compile_threads=1):
         yield
 
