@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 _COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3  # A CUdevice_attribute and a CUcomputemode, as in cuda.h.
+_STACK_SIZE = 0  # A CUlimit.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Host:
         return False
 
     def selected(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def keeping_stack_size(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def pin(self) -> Callable[[], None]:
@@ -79,10 +83,10 @@ class Gpu:
     @property
     def is_exclusive(self) -> bool:
         """Whether only one process at a time may use this GPU. Only NVIDIA has that mode, and torch cannot tell."""
-        if not self._backed_by_torch or torch.version.hip:
+        if not self._is_nvidia:
             return False
         mode = ctypes.c_int()
-        ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, self.index)
+        _libcuda().cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, self.index)
         return mode.value == _EXCLUSIVE_PROCESS
 
     @property
@@ -158,6 +162,26 @@ class Gpu:
             if previous != self.index:
                 self.api.set_device(previous)
 
+    @contextlib.contextmanager
+    def keeping_stack_size(self) -> Iterator[None]:
+        """Give back the memory that the current context reserves for spills inside a `with` block.
+
+        NVIDIA's driver grows the stack of every possible thread to suit a launch, and never shrinks it.
+        """
+        before = self._stack_size()
+        try:
+            yield
+        finally:
+            if before and self._stack_size() > before:
+                _libcuda().cuCtxSetLimit(_STACK_SIZE, ctypes.c_size_t(before))
+
+    def _stack_size(self) -> int:
+        """Bytes for each thread, or 0 if that is unknown, as after a fault."""
+        size = ctypes.c_size_t()
+        if self._is_nvidia:
+            _libcuda().cuCtxGetLimit(ctypes.byref(size), _STACK_SIZE)
+        return size.value
+
     def pin(self) -> Callable[[], None]:
         """A function that puts another thread on this device and on this thread's stream."""
         stream = self.api.current_stream(self.index) if self._backed_by_torch else None
@@ -173,6 +197,10 @@ class Gpu:
     def _backed_by_torch(self) -> bool:
         """Whether torch has streams and properties for this GPU. False under a Triton driver that takes CPU tensors."""
         return self.memory.type != "cpu"
+
+    @property
+    def _is_nvidia(self) -> bool:
+        return self._backed_by_torch and not torch.version.hip
 
     @property
     def _properties(self) -> Any:
@@ -211,6 +239,11 @@ def _triton_driver() -> Any:
     from triton.runtime import driver
 
     return driver.active
+
+
+@functools.cache
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _torch_gpu(index: int) -> Gpu:

@@ -62,6 +62,7 @@ class InProcessRunner:
             self._pool = stack.enter_context(CompilePool(self._device, self._options.workers))
             name, observer = self._request.name, self._observer
             launcher = TrialLauncher(name, self._device, self._call, self._options, observer, self._guard)
+            stack.enter_context(self._device.keeping_stack_size())
             self._launcher = stack.enter_context(launcher)
             under_way = {**tunings_under_way.get(), self._request.key_id: launcher}
             stack.callback(tunings_under_way.reset, tunings_under_way.set(under_way))

@@ -1,5 +1,6 @@
 """Tuning on a GPU that has room for a plain call and little more."""
 
+import ctypes
 import threading
 
 import pytest
@@ -250,3 +251,27 @@ def test_an_isolated_worker_moves_its_copies_too(python):
     """
     output = python(source, EMULATED_CUDA_MEMORY_MIB="120")
     assert "ok ok wrong reference" in output and "kept in host memory" in output
+
+
+@triton.jit
+def centre_rows(x, out, n, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    row = tl.load(x + i, i < n, 0.0)
+    tl.store(out + i, row - tl.sum(row) / n, i < n)
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="only NVIDIA's driver keeps the stack")
+def test_the_stack_that_a_spilling_loser_grew_is_given_back():
+    def stack_bytes():
+        ctypes.CDLL("libcuda.so.1").cuCtxGetLimit(ctypes.byref(size := ctypes.c_size_t()), 0)
+        return size.value
+
+    def in_order(call, quantiles):
+        seen.append(stack_bytes())
+        return len(seen)
+
+    x, seen = torch.randn(100, device="cuda"), []
+    before, configs = stack_bytes(), [triton.Config({"BLOCK": size}, num_warps=1) for size in (128, 16384)]
+    kernel = autotune(configs, ["n"], do_bench=in_order, strategy="exhaustive")(centre_rows)
+    kernel[(1,)](x, torch.empty_like(x), 100)
+    assert kernel.report.best["BLOCK"] == 128 and seen[-1] > before == stack_bytes()

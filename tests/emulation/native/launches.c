@@ -101,6 +101,18 @@ STOPS_DRY_RUN(cufftCreate)
 STOPS_DRY_RUN(cusolverDnCreate)
 STOPS_DRY_RUN(cusparseCreate)
 
+static size_t stack_bytes[DEVICES] = {1024, 1024};  // Of each thread. A launch grows it, and nothing but a call shrinks it.
+
+CUresult cuCtxGetLimit(size_t *value, CUlimit limit) {
+  *value = limit == CU_LIMIT_STACK_SIZE ? stack_bytes[standin_device] : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
+  if (limit == CU_LIMIT_STACK_SIZE) stack_bytes[standin_device] = value;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
   const Module *module = (const Module *)function;
   const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ,  // Then the block.
@@ -109,6 +121,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535) return CUDA_ERROR_INVALID_VALUE;
   int error = queue_operation(config->hStream);
   if (error || dry_run.kind) return error;
+  if (module->local_bytes > stack_bytes[standin_device]) stack_bytes[standin_device] = module->local_bytes;
   if (!emulation_launch) return unsupported("a kernel that Triton did not compile");
   return emulation_launch(module->hash, module->device, config->hStream, grid, module->count, module->sizes, parameters);
 }
