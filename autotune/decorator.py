@@ -67,7 +67,7 @@ def autotune(
         warmup: Milliseconds of warm-up for each config, instead of adaptive timing.
         rep: Milliseconds of timed runs for each config, instead of adaptive timing.
         use_cuda_graph: Time replays of a captured graph.
-        do_bench: `f(call, quantiles=...)` giving milliseconds. It is then the only judge of speed.
+        do_bench: `f(call, quantiles=...)` giving milliseconds. It is the only judge, unless it wraps Triton's own.
         cache_results: Keep winners on disk.
         buckets: `{name: "pow2" | [edges] | function}`. Values in one bucket share a winner.
         factory: The function builds a callable. Automatic for `@tilelang.jit`.

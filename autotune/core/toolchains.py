@@ -3,6 +3,7 @@
 Hooks are chosen by which libraries are loaded, and not by a kernel's backend, since a plain function may call Triton.
 """
 
+import contextlib
 import functools
 import sys
 import types
@@ -54,6 +55,10 @@ class Toolchain:
 
     def capture_user_state(self, can_send: Callable[[object], bool]) -> Callable[[], None] | None:
         """A function that gives a worker the user's settings for this library. It is sent with the kernel."""
+
+    def default_timer_replaced(self, timer: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        """Inside the `with` block, this thread gets `timer` when it asks for the library's default `do_bench`."""
+        return contextlib.nullcontext()
 
     def reduce(self, value: Any, pickler: Pickler) -> Reduction | None:
         """How to pickle one of this library's objects for a worker, or None for the usual way."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from autotune.core.fingerprint import code_hash
 from autotune.core.options import Options
+from autotune.runners.wrapped_clock import QUANTILES, WrappedClock, only_wraps_default
 from profiler import race
 from profiler.clocks import EventClock, Task, clock_for
 from profiler.device import Device
@@ -48,9 +49,10 @@ class Timer(Protocol):
 
 
 def timer_for(options: Options, device: Device, *, is_brief: bool = False) -> Timer:
-    if options.do_bench or schedule_of(options):
+    is_chosen = not only_wraps_default(options.do_bench) if options.do_bench else schedule_of(options) is not None
+    if is_chosen:
         return _FixedTimer(options, device)
-    return _BriefTimer(device) if is_brief else _RaceTimer(device)
+    return (_BriefTimer if is_brief else _RaceTimer)(device, options.do_bench)
 
 
 def timer_id(options: Options, beside: Sequence[object]) -> str:
@@ -89,7 +91,7 @@ class _FixedTimer:
     def _time(self, task: Task) -> Time:
         options, in_full = self._options, not self.is_simplified
         if options.do_bench and in_full:
-            return _from_do_bench(options.do_bench(task, quantiles=(0.5, 0.2, 0.8)))
+            return _from_do_bench(options.do_bench(task, quantiles=QUANTILES))
         # A clock for each task, so that no graph holds memory afterwards.
         clock = clock_for(self._device, flush_l2=in_full, cuda_graph=in_full and options.use_cuda_graph)
         timing = measure(clock, task, schedule_of(options) or Schedule())
@@ -99,8 +101,8 @@ class _FixedTimer:
 class _RaceTimer:
     margin, is_simplified = race.STEADY_MARGIN, False
 
-    def __init__(self, device: Device) -> None:
-        self._clock = clock_for(device)
+    def __init__(self, device: Device, wrapper: Callable[..., Any] | None) -> None:
+        self._clock, self._wrapper = clock_for(device), wrapper
         self._lanes: dict[Job, race.Lane] = {}
 
     def time(self, jobs: Sequence[Job], cutoff: float) -> Iterator[tuple[Job, Time]]:
@@ -124,7 +126,7 @@ class _RaceTimer:
         race.run_heats([self._lanes[job] for job in jobs], cutoff)
 
     def _lane(self, job: Job) -> race.Lane:
-        sample = self._clock.sample
+        sample = (WrappedClock(self._clock, self._wrapper) if self._wrapper else self._clock).sample
         return race.Lane(lambda count: job.attempt(lambda: sample(job.task, count)) or [])
 
     def _times(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Time]]:

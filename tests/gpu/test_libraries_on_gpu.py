@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton.testing
 
 import profiler
 from tests.test_libraries import (  # noqa: F401 (pytest finds these fixtures and tests here, under this file's marks)
@@ -37,3 +38,14 @@ def test_ligers_mlp_forward_and_backward(tuned):  # noqa: F811
         torch.autograd.grad(actual, inputs, upstream), torch.autograd.grad(expected, wide, upstream.float())
     )
     assert tuned() == {"_swiglu_kernel_forward", "_swiglu_kernel_backward_dI"}
+
+
+def test_flas_wrapper_of_tritons_timer_leaves_the_timing_to_the_race(tuned, monkeypatch):  # noqa: F811
+    from fla.modules.norm.l2norm import l2norm
+    from fla.utils import autotune_cache_kwargs
+
+    assert autotune_cache_kwargs["do_bench"]
+    monkeypatch.delattr(triton.testing, "do_bench")
+    x = torch.randn(2, 600)
+    profiler.assert_close(l2norm(x), F.normalize(x, dim=1))
+    assert tuned() == {"l2norm_fwd_kernel_row"}

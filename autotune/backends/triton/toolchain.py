@@ -4,6 +4,7 @@ import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from threading import RLock
 from typing import Any
 
@@ -13,6 +14,7 @@ from triton.runtime import _allocation, _async_compile, driver
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable, KernelInterface
 
+from autotune.backends.triton import default_timer
 from autotune.backends.triton.backend import TritonBackend
 from autotune.backends.triton.interception import ADOPTED, Redirect
 from autotune.base import forks
@@ -75,6 +77,9 @@ class TritonToolchain(Toolchain):
         # Inductor leaves an allocator that cannot be pickled. It only supplies scratch memory, so any other will do.
         allocator = _allocation._allocator.get()
         return functools.partial(_allocation.set_allocator, allocator if can_send(allocator) else _allocate)
+
+    def default_timer_replaced(self, timer: Callable[..., Any]) -> AbstractContextManager[None]:
+        return default_timer.replaced_by(timer)
 
     def reduce(self, value: Any, pickler: Pickler) -> Reduction | None:
         if id(value) in _DTYPES:  # Kernels may compare them with `is`.

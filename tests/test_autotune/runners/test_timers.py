@@ -1,8 +1,10 @@
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from triton.runtime import driver
 
 from autotune import TuningError, autotune
 from tests.support import blocks, statuses
@@ -88,6 +90,75 @@ def test_do_bench_gets_tritons_arguments_and_is_the_only_judge(clock):
         ("ok", 2000, 1500),
         ("ok", 1000, None),
     ]
+
+
+@pytest.fixture
+def tritons_timer(monkeypatch):
+    """The keywords of each call of the driver's timer, which answers 7 ms."""
+    calls = []
+
+    def do_bench(call, **keywords):
+        calls.append(keywords)
+        return [7.0] * 3
+
+    class Driver:
+        def get_benchmarker(self):
+            return do_bench
+
+        def get_current_device(self):
+            return 0
+
+    monkeypatch.setattr(driver, "_active", Driver())
+    return calls
+
+
+def test_a_do_bench_that_only_wraps_tritons_timer_has_the_race_run_inside_it(clock, tritons_timer):
+    inside, timed_inside = [], []
+
+    def do_bench(call, quantiles):
+        inside.append(driver.active.get_benchmarker())
+        try:
+            return inside[-1](call, quantiles=quantiles)
+        finally:
+            inside.append(None)
+
+    def cost(us, runs):
+        timed_inside.append(bool(inside and inside[-1]))
+        return us
+
+    report, runs = run(clock, cost, [50_000, 1000, 2000], do_bench=do_bench)
+    assert [trial.us for trial in report.trials] == [50_000, 1000, 2000]
+    assert runs == run(clock, lambda us, runs: us, [50_000, 1000, 2000])[1]
+    assert timed_inside == [False] * 3 + [True] * (runs.total() - 3) and not tritons_timer
+    assert inside[0](None) == driver.active.get_benchmarker()(None) == [7.0] * 3
+    assert "get_benchmarker" not in vars(driver.active)
+
+
+@pytest.mark.parametrize(
+    ("do_bench", "us"),
+    [
+        (lambda call, quantiles: driver.active.get_benchmarker()(call, quantiles=quantiles, rep=500), 7000),
+        (lambda call, quantiles: driver.active.get_benchmarker()(call, quantiles=(0.1, 0.1, 0.1)), 7000),
+        (lambda call, quantiles: driver.active.get_benchmarker()(lambda: call(), quantiles=quantiles), 7000),
+        (lambda call, quantiles: 2 * driver.active.get_benchmarker()(call, quantiles=quantiles)[0], 14_000),
+        (lambda call, quantiles: driver.active.get_benchmarker() and 3.0, 3000),
+    ],
+    ids=["longer", "other quantiles", "other call", "other result", "other timer"],
+)
+def test_a_do_bench_that_does_more_than_wrap_tritons_timer_is_obeyed(clock, tritons_timer, do_bench, us):
+    assert [trial.us for trial in run(clock, lambda us, runs: us, [1, 2], do_bench=do_bench)[0].trials] == [us] * 2
+
+
+def test_another_thread_gets_tritons_timer_while_a_wrapper_runs(clock, tritons_timer):
+    original, seen = driver.active.get_benchmarker(), set()
+
+    def do_bench(call, quantiles):
+        with ThreadPoolExecutor(1) as pool:
+            seen.add(pool.submit(driver.active.get_benchmarker).result())
+        return driver.active.get_benchmarker()(call, quantiles=quantiles)
+
+    assert run(clock, lambda us, runs: us, [20, 10], do_bench=do_bench)[0].best == {"BLOCK": 10}
+    assert seen == {original}
 
 
 def test_a_do_bench_that_returns_nothing_is_named(clock):
