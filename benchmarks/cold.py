@@ -19,7 +19,7 @@ from tests import standin
 _KEY = ["M", "N", "K"]
 
 
-def tuning(rounds: int = 3) -> Iterator[Result]:
+def tuning(rounds: int = 9) -> Iterator[Result]:
     seconds: dict[str, list[float]] = {"ours": [], "triton": []}
     for _ in range(rounds):
         for tuner, times in seconds.items():

@@ -189,7 +189,8 @@ class TrialLauncher:
         tracker, graphs = WriteTracker(snapshot, follows_addresses=True), graphs_compiled()
         with snapshot.keeping_changes():
             snapshot.save_margins_in_case(loaded.memory(loaded.saved), self._margin_bytes)
-            snapshot.save_objects(lambda array: tracker.made(array) or shares_memory(array, named))
+            if compiled.writes is None or compiled.writes_indirectly or self._has_hooks(loaded):
+                snapshot.save_objects(lambda array: tracker.made(array) or shares_memory(array, named))
             result = self._launch(loaded, lambda: None, tracker)
         self._margin_bytes, loaded.uses_torch_compile = _LATER_MARGIN_BYTES, graphs_compiled() != graphs
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.
@@ -275,6 +276,9 @@ class TrialLauncher:
         prepare()
         task = self._task(loaded, lambda: None, around_launch, lambda: self.undoing_writes(loaded))
         return self.attempt(loaded.config, task)
+
+    def _has_hooks(self, loaded: LoadedConfig) -> bool:
+        return bool(loaded.config.pre_hook or self._options.pre_hook or self._options.post_hook)
 
     def _kept(self, loaded: LoadedConfig, result: Any) -> Any:
         self.expect_results_like(result)

@@ -6,11 +6,13 @@ A pointer is read-only only if every use of it is a known load. Any operation no
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from triton._C.libtriton import ir
+
+from autotune.core.fingerprint import digest
 
 _LOADS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
 _STORES = {"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"}
@@ -24,6 +26,7 @@ _CONTROL = {"scf.for", "scf.if", "scf.while", "scf.yield", "scf.condition"}
 _FROM_MEMORY = ""  # The origin of a pointer that was made from an integer.
 
 _thread = threading.local()
+_known: dict[str, "Access"] = {}
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,23 @@ def access_of(kernel: Any) -> Access:
     path = next((path for name, path in kernel.metadata_group.items() if name.endswith(".ttir")), None)
     if path is None or getattr(kernel.metadata, "ir_override", None):  # Gluon has no TTIR.
         return Access()
+    # Configs that differ only in warps or stages have the same TTIR.
+    key = digest(f"{kernel.src.signature}{kernel.asm['ttir']}")
+    if key not in _known:
+        _known[key] = _trace(path, kernel.src.signature)
+    return _known[key]
+
+
+def _trace(path: object, signature: Mapping[str, Any]) -> Access:
     if not hasattr(_thread, "context"):
         _thread.context = ir.context()
         ir.load_dialects(_thread.context)
     module = ir.parse_mlir_module(str(path), _thread.context)
     function = module.get_function(module.get_entry_func_name())
-    owners = [name for name, kind in kernel.src.signature.items() for _ in _lowered(kind)]
+    owners = [name for name, kind in signature.items() for _ in _lowered(kind)]
     if len(owners) != function.get_num_args():
         return Access()
-    kinds = [part for kind in kernel.src.signature.values() for part in _lowered(kind)]
+    kinds = [part for kind in signature.values() for part in _lowered(kind)]
     flow = _Flow()
     module.walk(flow.visit)
     pointers = {function.args(i).id(): owner for i, owner in enumerate(owners) if kinds[i]}

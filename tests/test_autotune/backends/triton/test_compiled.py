@@ -19,6 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from autotune import Space, TuningError, autotune
 from autotune.backends.triton.backend import TritonBackend
+from profiler.offload import Offloader
 from profiler.saved import Region
 from tests.support import InOrder, blocks, statuses
 
@@ -424,6 +425,14 @@ def test_tritons_listener_hears_of_each_signature_once(monkeypatch):
         for offset in 0, 1:
             kernel[grid](torch.ones(9)[offset:], torch.ones(8), 8)
     assert heard == [False, True]
+
+
+def test_a_small_read_only_input_is_not_copied(monkeypatch):
+    copied, clone = set(), Offloader.clone
+    monkeypatch.setattr(Offloader, "clone", lambda self, tensor: copied.add(tensor.data_ptr()) or clone(self, tensor))
+    x, out, n = arguments()
+    tuned(blocks(128, 256)).tune(x, out, n, grid=grid)
+    assert out.data_ptr() in copied and x.data_ptr() not in copied
 
 
 def test_a_large_read_only_input_is_not_copied(python):

@@ -146,6 +146,17 @@ def test_tuples_descriptors_and_constants_keep_their_names():
     assert access_of(compiled) == Access(frozenset({"source"}), frozenset({"pair", "target"}))
 
 
+def test_equal_ir_is_traced_once_and_other_ir_of_the_same_kernel_again():
+    @triton.jit
+    def one_of_two(a, b, FIRST: tl.constexpr):
+        tl.store(a if FIRST else b, 1.0)
+
+    builds = [one_of_two.warmup(torch.float32, torch.float32, first, num_warps=warps, grid=(1,))
+              for first, warps in ((True, 1), (False, 1), (True, 2))]  # fmt: skip
+    first, second, third = map(access_of, builds)
+    assert (first.writes, second.writes) == ({"a"}, {"b"}) and third is first
+
+
 def test_a_write_through_a_table_of_pointers_brings_one_warning(logged):
     assert access_of(through_a_table.warmup(*[torch.float32] * 3, 5, grid=(1,))).writes is None
     configs = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
