@@ -22,6 +22,8 @@ _ROUGH = 0.1
 _TIPPED = 0.001  # The share of elements that rounding may tip over a threshold, and so change entirely.
 _WIDE_RANGE = 16  # Integers that span this many values may be rounded reals.
 _OTHER_PLACES = 0.05
+_LEAST_REPEAT = 256  # Of a block that the end cuts short. Fewer values could be equal by chance.
+_TIE = 2.0**-7  # Values this close are equal in bfloat16.
 _MOST_PARTS = 16  # Along a longer axis, a local error would leave the maximum as it is.
 
 
@@ -210,23 +212,31 @@ def repeats_every(size: int, result: torch.Tensor) -> bool:
     """Whether the values vary, and the first two blocks of this size are the same: in all, or along some axis."""
     for lines in result.flatten(), *(result.movedim(axis, 0) for axis in range(result.ndim)):
         second = lines[size : 2 * size]
-        if second.numel() >= size and same_bits(lines[: len(second)], second) and not is_constant(second):
+        is_long = second.numel() >= min(size, _LEAST_REPEAT)
+        if is_long and same_bits(lines[: len(second)], second) and not is_constant(second):
             return True
     return False
 
 
-def picks_equal_values(result: torch.Tensor, agreed: torch.Tensor, source: torch.Tensor) -> bool:
-    """Whether two results are indices of the least or greatest values along an axis, and differ only in ties."""
+def extremes_at(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor | None:
+    """The values that a result indexes, if those are the least or the greatest of each line along some axis."""
     if result.dtype not in (torch.int32, torch.int64) or not source.numel():
-        return False
-    first, second = (indices.long().to(source.device) for indices in (result, agreed))
+        return None
+    indices = result.long().to(source.device)
     for axis, size in enumerate(source.shape):
         rows = source.movedim(axis, -1).reshape(-1, size)
-        is_in_range = all(indices.min() >= 0 and indices.max() < size for indices in (first, second))
-        if is_in_range and first.numel() % len(rows) == 0 and size > 2:
-            ours, theirs = (rows.double().gather(1, each.reshape(len(rows), -1)) for each in (first, second))
-            picked, ordered = ours.sort().values, rows.double().sort().values
-            ends = ordered[:, : picked.shape[1]], ordered[:, -picked.shape[1] :]
-            if torch.equal(ours, theirs) and any(torch.equal(picked, end) for end in ends):
-                return bool(first.reshape(len(rows), -1).sort().values.diff().all())
-    return False
+        if size <= 2 or indices.numel() % len(rows) or indices.min() < 0 or indices.max() >= size:
+            continue
+        places = indices.reshape(len(rows), -1)
+        picked, ordered = rows.double().gather(1, places), rows.double().sort().values
+        ends = ordered[:, : places.shape[1]], ordered[:, -places.shape[1] :]
+        are_distinct = bool(places.sort().values.diff().all())
+        if are_distinct and any(torch.allclose(picked.sort().values, end, rtol=_TIE, atol=0.0) for end in ends):
+            return picked
+    return None
+
+
+def picks_equal_values(result: torch.Tensor, agreed: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether two results are indices of the least or greatest values, and differ only in ties."""
+    ours, theirs = extremes_at(result, source), extremes_at(agreed, source)
+    return ours is not None and theirs is not None and torch.equal(ours, theirs)

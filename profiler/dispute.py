@@ -1,7 +1,8 @@
 """Decides whether a config's disagreement with the others shows that either side is wrong.
 
 1. Configs that stop short of input which others use are wrong, however many they are.
-2. Configs whose blocks show in a result are wrong: a random stream repeats, or a reduction depends on the order.
+2. Configs whose blocks show in a result are wrong: a random stream repeats, a reduction depends on the order, or
+   indices miss the extremes that other configs' point at.
 3. A config that differs from a majority is wrong, unless rounding, chance or another layout explains the difference.
 
 To win, a config needs more than the lack of such evidence: its values must show why they differ from the commonest.
@@ -11,12 +12,15 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from profiler.agreement import is_permutation, picks_equal_values, repeats_every, same_distribution
+import torch
+
+from profiler.agreement import extremes_at, is_permutation, picks_equal_values, repeats_every, same_distribution
 from profiler.ballots import Answer, Context, Verdict, Voter, weight_of
 from profiler.dependence import Findings, ProbeFailed, Results, Skipped
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
+_LEAST_INDICES = 4  # Fewer integers could point at extremes by chance.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
 
 
@@ -43,6 +47,8 @@ class Dispute:
     def verdict(self) -> Verdict:
         try:
             if self._is_random and (verdict := self._judge_streams()):
+                return verdict
+            if verdict := next(filter(None, map(self._judge_indices, self._open)), None):
                 return verdict
             self._open = list(filter(self._is_steady, self._open))
             self._probe()
@@ -79,8 +85,9 @@ class Dispute:
         output, result, answer = self._context.output(name), self._results[name], self._answers[name]
         if not answer.leads or self._is_scratch(name):
             return False
-        # A small error that noise does not move is another formula's, and a block size chooses no formula.
-        is_biased = bool(self._probes) and name in self._open and self._differs_only_in_blocks(answer)
+        # A small error from integers, or one that noise does not move, is another formula's. A block chooses none.
+        is_steady = name in self._open if self._probes else answer.is_close and not output.is_from_floats
+        is_biased = is_steady and self._differs_only_in_blocks(answer)
         if output.is_near(result, answer.value) and not is_biased:
             return False
         if self._context.is_random and same_distribution(result, answer.value):
@@ -157,7 +164,7 @@ class Dispute:
         if is_excused or any(map(self._has_partial_results, self._results)):
             return None
         inputs = {probe.name: probe.reversed(max(self._probes[0].shape)) for probe in self._probes}
-        sides, errors = [([self._voter], self._results[name]), (answer.voters, answer.value)], []
+        sides, errors = self._sides(name), []
         for voters, before in sides:
             if (after := voters[0].run(inputs).get(name)) is None or after.shape != before.shape:
                 return None
@@ -166,6 +173,21 @@ class Dispute:
             return None
         why = f"{name} depends on the order of the values that it reduces, unlike in other configs"
         return Verdict(rejected=dict.fromkeys(sides[errors.index(max(errors))][0], why))
+
+    def _sides(self, name: str) -> list[tuple[list[Voter], torch.Tensor]]:
+        answer = self._answers[name]
+        return [([self._voter], self._results[name]), (answer.voters, answer.value)]
+
+    def _judge_indices(self, name: str) -> Verdict | None:
+        """If one side's indices are those of an input's greatest or least values, the other's must be too."""
+        if self._context.is_random or self._results[name].numel() < _LEAST_INDICES:
+            return None
+        for source, values in self._context.inputs.items():
+            missing = [voters for voters, indices in self._sides(name) if extremes_at(indices, values) is None]
+            if len(missing) == 1:
+                why = f"{name} does not point at the extremes of {source}, unlike in other configs"
+                return Verdict(rejected=dict.fromkeys(missing[0], why))
+        return None
 
     def _judge_streams(self) -> Verdict | None:
         """On constant inputs, only the random numbers vary. They must not be the same in each block."""

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from autotune import autotune, mode
-from tests.support import InOrder, statuses
+from tests.support import InOrder, blocks, statuses
 
 
 @pytest.fixture(autouse=True)
@@ -357,3 +357,32 @@ def test_a_total_of_zero_does_not_pass_a_gradient_off_as_partial_sums():
         return (x - x.mean()) * (2 if BLOCK == 64 else 1)
 
     assert verdicts(kernel, (8, 16, 32, 64), np.random.default_rng(0).normal(size=256))[0][64] == "wrong"
+
+
+def test_a_stream_may_not_repeat_in_a_last_block_that_is_cut_short():
+    def dropout(x, seed, BLOCK, num_warps):
+        draws = (torch.rand(len(part), generator=torch.Generator().manual_seed(seed)) for part in x.split(BLOCK))
+        return x * (torch.cat(list(draws)) > 0.5)
+
+    assert verdicts(dropout, (4096, 2048), torch.randn(3000), 1)[0] == {4096: "ok", 2048: "wrong"}
+
+
+@pytest.mark.parametrize(("sizes", "keeps_start"), [((256, 128, 128, 128), False), ((256, 128, 64), True)])
+def test_indices_must_point_at_the_extremes_if_another_configs_do(sizes, keeps_start):
+    def best_three(x, BLOCK, num_warps):
+        order = x.flip(1) if BLOCK == 64 else x  # Ties go the other way.
+        places = order.sort(descending=True, stable=True).indices[:, :3]
+        places = 255 - places if BLOCK == 64 else places
+        return places if keeps_start else places % BLOCK
+
+    found, _ = verdicts(best_three, sizes, torch.randn(6, 256).mul(2).round())
+    assert found == {size: "ok" if keeps_start or size == 256 else "wrong" for size in sizes}
+
+
+def test_integers_give_no_rounding_that_would_explain_a_few_percent():
+    @autotune(blocks(50, 100, 200, 64), do_bench=InOrder())
+    def mean(x, BLOCK):
+        return x.sum(1) / (-(-x.shape[1] // BLOCK) * BLOCK)
+
+    report = mean.tune(torch.randint(100, 1000, (8, 1000), dtype=torch.int16))
+    assert statuses(report) == {50: "ok", 100: "ok", 200: "ok", 64: "disputed"}
