@@ -27,7 +27,7 @@ class Vote:
         self.answers = count(voters, self._context, closely=True)
         if len(settled := [name for name, answer in self.answers.items() if answer.is_majority]) < len(self.answers):
             rough = count(voters, self._context, closely=False, skip=settled)
-            self.answers |= {name: answer for name, answer in rough.items() if self._is_steady(name, answer)}
+            self.answers |= {name: answer for name, answer in rough.items() if self._counts_roughly(name, answer)}
             del rough
         verdicts, rejected = {}, self._with_other_totals()
         for voter in voters if not rejected else ():
@@ -37,7 +37,7 @@ class Vote:
                 break
         else:
             if verdicts:
-                return verdicts
+                return _leaving_a_winner(verdicts)
         # The rejected configs may have made the majority, so the others vote again.
         rest = self.hold([voter for voter in voters if voter not in rejected])
         return rest | {voter: Verdict(rejected={voter: why}) for voter, why in rejected.items()}
@@ -68,9 +68,9 @@ class Vote:
             return Verdict(doubt=dissent[0])
         return Dispute(self._context, self._voters, self.answers, voter, written, may_probe=not has_agreed).verdict()
 
-    def _is_steady(self, name: str, answer: Answer) -> bool:
+    def _counts_roughly(self, name: str, answer: Answer) -> bool:
         runs, is_near = (answer.voters[0].run({}).get(name) for _ in range(2)), self._output(name).is_near
-        return answer.is_majority and all(result is not None and is_near(result, answer.value) for result in runs)
+        return answer.is_over_half and all(result is not None and is_near(result, answer.value) for result in runs)
 
     def _dissent(self, results: Results) -> list[str]:
         answers = self.answers.items()
@@ -112,3 +112,11 @@ class Vote:
                     v: f"{name} adds up to {totals[v]:.6g}, and to {totals[middle]:.6g} in more configs" for v in odd
                 }
         return {}
+
+
+def _leaving_a_winner(verdicts: dict[Voter, Verdict]) -> dict[Voter, Verdict]:
+    """Each output has its own majority, and together they may outvote every config. Then they prove nothing."""
+    if not all(verdict.rejected or verdict.disputed for verdict in verdicts.values()):
+        return verdicts
+    spared = [voter for voter, verdict in verdicts.items() if verdict.disputed] or verdicts
+    return verdicts | {voter: Verdict(doubt=verdicts[voter].doubt or "its outputs") for voter in spared}

@@ -139,10 +139,13 @@ class Dispute:
         users = [voter for voter in self._voters if voter not in skippers]
         is_cut = all(_is_cut(voter, skip) or _is_cut(voter, skip.as_skipped_by(voter.run)) for voter in skippers)
         is_length = skip.is_to_end and skip.stop in self._context.lengths()
+        is_short = skip.is_to_end and skip.extent in self._context.lengths() and not self._is_random
+        why = f"no output depends on {skip}, which other configs use"
         if weight_of(skippers) < weight_of(users):
             if is_length and (skip.stop or 0) % 16:  # No block ends there, so the majority may be reading padding.
                 return Verdict(doubt=self._open[0] if self._open else next(iter(self._results)))
-            is_short = skip.is_to_end and skip.extent in self._context.lengths() and not self._is_random
+            if is_length and not is_cut and self._voter in skippers:
+                return Verdict(doubt=next(iter(self._results)), disputed=why)
             is_wrong = is_cut or is_short or skip.is_long or not (has_layouts or self._is_random)
         elif is_length:
             is_block = all(skip.stop in voter.config.values() for voter in skippers)
@@ -151,8 +154,8 @@ class Dispute:
             return Verdict(rejected=dict.fromkeys(users, f"reads {skip}, and most configs stop at {skip.stop}"))
         else:
             ignores_all = (not probe.is_used_by(voter.run) for voter in skippers for probe in self._probes)
+            is_cut = is_cut or (is_short and skip.is_long and not (skip.stop or 0) % 16)
             is_wrong = is_cut or (weight_of(skippers) == weight_of(users) and all(ignores_all))
-        why = f"no output depends on {skip}, which other configs use"
         return Verdict(rejected=dict.fromkeys(skippers, why)) if is_wrong and skippers and users else None
 
     def _judge_order(self, name: str) -> Verdict | None:
@@ -234,6 +237,8 @@ class Dispute:
         return kept >= _STEADY_SHARE * wrong * jitters
 
     def _is_approximation(self, name: str) -> bool:
+        if self._voter in self._answers[name].voters:  # It is one of a majority that agrees only roughly.
+            return True
         output, result, agreed = self._context.output(name), self._results[name], self._answers[name].value
         depends_otherwise = any(name in names for names in self._findings.only_in.values())
         is_small = output.is_near(result, agreed) and output.relative_error(result, agreed) < _APPROXIMATION

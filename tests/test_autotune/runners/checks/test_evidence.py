@@ -386,3 +386,31 @@ def test_integers_give_no_rounding_that_would_explain_a_few_percent():
 
     report = mean.tune(torch.randint(100, 1000, (8, 1000), dtype=torch.int16))
     assert statuses(report) == {50: "ok", 100: "ok", 200: "ok", 64: "disputed"}
+
+
+def test_majorities_that_together_outvote_every_config_leave_a_winner(logged):
+    def kernel(x, BLOCK, num_warps):
+        return tuple(x * (2 if size == BLOCK else 1) for size in (8, 16, 32, 64))
+
+    found, checked = verdicts(kernel, (8, 16, 32, 64), torch.randn(256))
+    assert (set(found.values()), checked) == ({"ok"}, "none") and logged()
+
+
+@pytest.mark.parametrize("gains", [(1, 1.03, 2, 3, 4), (1, 1.02, 1.04, 1.06, 1.08)], ids=["a pair", "all"])
+def test_configs_that_agree_only_roughly_make_none_wrong_on_that_alone(gains):
+    def kernel(x, BLOCK, num_warps):
+        return x * gains[num_warps]
+
+    found, checked = verdicts(kernel, (8, 16, 32, 64, 128), torch.randn(256))
+    assert "wrong" not in found.values() and checked == "none"
+
+
+def test_a_majority_that_stops_far_short_of_the_calls_length_is_wrong():
+    def two_blocks(x, n, BLOCK, num_warps):
+        return x[:, : min(n, 2 * BLOCK)].sum(1)
+
+    assert verdicts(two_blocks, (128, 32, 32, 32), torch.randn(8, 200), 200)[0] == {128: "ok", 32: "wrong"}
+
+
+def test_a_minority_that_stops_at_the_calls_length_is_not_called_wrong():
+    assert verdicts(padded_sum, (256, 256, 256, 32), torch.randn(4, 256), 96)[0] == {256: "ok", 32: "disputed"}
