@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from profiler.tolerance import BlockErrors, Tolerance, compare, count
+from profiler.tolerance import BlockErrors, Tolerance, compare, count, has_any
 
 _RUNS_SHOWN = 4
 _BINS = 1 << 16  # A longer axis is reported in ranges, which bounds the memory.
@@ -35,7 +35,7 @@ class Summary:
         self._hits = [np.zeros(min(size, _BINS), dtype=bool) for size in out.shape]
 
     def add(self, piece: BlockErrors) -> None:
-        if not piece.bad.any():
+        if not has_any(piece.bad):
             return
         self.bad += count(piece.bad)
         error, position = piece.error.where(piece.bad, -1.0).flatten().max(0)

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from profiler.offload import Offloader
 from profiler.tensors import bits, flat, memory_of, same_bits
-from profiler.tolerance import Tolerance, mismatches
+from profiler.tolerance import Tolerance, has_any, mismatches
 
 # A function that restores the arguments, calls the function that it is given, launches, and returns the outputs.
 Rerun = Callable[[Callable[[], object]], Mapping[str, torch.Tensor]]
@@ -85,9 +85,9 @@ class Poisoner:
     def _learn_one(
         self, name: str, tensor: torch.Tensor, before: torch.Tensor, plain: Mapping[str, torch.Tensor], rerun: Rerun
     ) -> None:
-        suspect = ~is_poisoned(before) & ((before != 0) & ~is_poisoned(before)).any()
+        suspect = (has_value := ~is_poisoned(before)) & has_any((before != 0) & has_value)
         known = self._masks[name][1] if name in self._masks else torch.zeros_like(suspect)
-        if not can_poison(tensor) or not (suspect & ~known).any():
+        if not can_poison(tensor) or not has_any(suspect & ~known):
             self._decided.add(name)
             return
         untouched = suspect & (bits(plain[name]) == bits(before))
@@ -105,10 +105,10 @@ class Poisoner:
             self._decided.add(name)
             self.read.add(name)
             return
-        if (suspect & ~left & ~known).any():
+        if has_any(suspect & ~left & ~known):
             self._masks[name] = tensor, self._offloader.adopt(known | (suspect & ~left), tensor.device)
             self.version += 1
-        if not (left & ~known).any():
+        if not has_any(left & ~known):
             self._decided.add(name)
 
 

@@ -41,6 +41,7 @@ _from_gpu = contextvars.ContextVar("from_gpu", default=False)
 _MASK_VALUE = -1e4
 _CHANGE_TOLERANCE = 0.1
 _GARBAGE_FACTOR = 100.0
+_SAFE_SCALE = 1e10  # Squares of values within this factor of 1 neither overflow nor vanish in float32.
 # A comparison holds two widened blocks and a few masks. GPU blocks are large, since each operation is a launch.
 # Host blocks are small, since the host's allocator is slow to reuse what each block has freed.
 _GPU_BLOCK_BYTES, _HOST_BLOCK_ELEMENTS = 32 << 20, 1 << 18
@@ -106,7 +107,7 @@ def compare(
     overall = (rms(ref) if ref_rms is None else ref_rms) if tolerance.scaled and tolerance.relative else 0.0
     for block in _blocks_of(out, ref):
         piece = BlockErrors(block, *_compare_block(out[block], ref[block], tolerance, overall))
-        if overall and ref.ndim > 1 and ref.shape[-1] > 1 and piece.bad.any():  # A row can only widen the bound.
+        if overall and ref.ndim > 1 and ref.shape[-1] > 1 and has_any(piece.bad):  # A row can only widen the bound.
             piece.bad &= piece.error > _bound(_row_rms(ref[block], piece.error), tolerance)
         yield piece
         del piece.bad, piece.error
@@ -159,6 +160,11 @@ def is_blank(tensor: torch.Tensor) -> bool:
     return not any(_ordinary(tensor[block]).any() for block in parts)
 
 
+def has_any(mask: torch.Tensor) -> bool:
+    """`mask.any()`, which is several times slower on the host."""
+    return mask.numel() > 0 and bool(mask.view(torch.uint8).max() if mask.is_cpu else mask.any())
+
+
 def count(mask: torch.Tensor) -> int:
     """The number of true elements in one block's mask. A plain `sum` would first copy the mask to int64."""
     return int(mask.sum(dtype=torch.float32))
@@ -166,8 +172,15 @@ def count(mask: torch.Tensor) -> int:
 
 def rms(tensor: torch.Tensor) -> float:
     """The root mean square of the finite elements that are not mask values, without overflow at any scale."""
-    norms = (norm(_ordinary(tensor[block]), over=math.sqrt(tensor.numel())) for block in _blocks_of(tensor))
-    return math.hypot(*norms)
+    return math.hypot(*(_ordinary_norm(tensor[block], over=math.sqrt(tensor.numel())) for block in _blocks_of(tensor)))
+
+
+def _ordinary_norm(values: torch.Tensor, over: float) -> float:
+    if values.is_cpu and values.dtype == torch.float32:  # The host pays for each pass, and most data needs only two.
+        low, high = map(float, torch.aminmax(values))
+        if low > 0.99 * _MASK_VALUE and 1 / _SAFE_SCALE < max(-low, high) < _SAFE_SCALE:
+            return float(torch.linalg.vector_norm(values)) / over
+    return norm(_ordinary(values), over)
 
 
 def norm(values: torch.Tensor, over: float) -> float:

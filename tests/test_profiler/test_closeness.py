@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from profiler import Mismatch, assert_close, manual_check
 from profiler.tensors import blocks
-from profiler.tolerance import default_tolerance, mismatches
+from profiler.tolerance import default_tolerance, mismatches, rms
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -252,3 +252,11 @@ class TestManualCheck:
     def test_an_index_that_selects_nothing_is_refused(self):
         with pytest.raises(ValueError, match="selects nothing"):
             manual_check(torch.ones(2), torch.ones(2), index=np.s_[5:])
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e-11, 1e-9, 1, 1e9, 1e11, 1e30])
+@pytest.mark.parametrize("extra", [0, math.nan, math.inf, -math.inf, -1e38])
+def test_the_rms_leaves_out_what_is_not_ordinary_at_any_scale(scale, extra):
+    values = torch.rand(100_000, generator=torch.Generator().manual_seed(0)) * scale
+    expected = float(values.double().square().sum() / (len(values) + 2)) ** 0.5
+    assert rms(torch.cat([values, torch.full((2,), extra)])) == pytest.approx(expected, rel=1e-4, abs=0)

@@ -55,7 +55,7 @@ class ComparedOutputs:
     def why_no_check(self, inputs: Inputs, winner: LoadedConfig, *, has_outputs: bool) -> str | None:
         """Why a wrong config could have agreed with the others, or None."""
         if has_outputs:
-            return inputs.why_no_check(winner)
+            return inputs.why_no_check(winner, inputs.run(winner, {}).values())
         # A kernel that writes through a table of pointers has had a warning of its own.
         is_idle = not winner.compiled.writes_indirectly and holds_arrays(winner.call.named)
         return "no config changed any output" if is_idle else None

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -94,9 +94,8 @@ class Inputs:
             results[name] = (out := bits(results[name])).where(out != bits(values[name]), 0).view(values[name].dtype)
         return results
 
-    def why_no_check(self, winner: LoadedConfig) -> str | None:
+    def why_no_check(self, winner: LoadedConfig, outputs: Collection[torch.Tensor]) -> str | None:
         """Why a wrong config could have given the winner's outputs on these inputs, or None."""
-        outputs = self.run(winner, {}).values()
         has_no_values = all(map(is_blank, outputs))
         is_uniform = all(is_constant(out) and out.numel() > 1 for out in outputs)
         self._launcher.reset(winner)

@@ -81,12 +81,14 @@ class ExplicitCheck(Check):
                 return f"on repeat {run}, after passing before: {problem}"
         if self._is_given_up:
             return None
+        result = self._launcher.run(winner, self._outputs.poisoner.apply)
+        out, names = self._select(winner, result)
         if not self._options.manual_check and most_rechecks.get() != 0:
-            pair = self._comparable(self._select(winner, self._launcher.run(winner))[0])
-            self._deviations[winner] = self._where_it_fits(lambda move: deviation(*move(pair)))
+            self._deviations[winner] = self._where_it_fits(lambda move: deviation(*move(self._comparable(out))))
         inputs = Inputs(self._launcher, self._outputs, winner, self._read_outputs)
-        is_idle = not self._has_rejected and self._passes_without_launch(winner)
-        reason = inputs.why_no_check(winner) or ("these arguments already hold the answer" if is_idle else None)
+        reason = inputs.why_no_check(winner, self._outputs.results(winner, names, out).values())
+        if not reason and not self._has_rejected and names and self._passes_without_launch(winner, out):
+            reason = "these arguments already hold the answer"
         self._can_fail, self.recheck_on = reason is None, inputs.placeholders() if reason else ()
         if reason:
             self.was_in_vain = True
@@ -227,10 +229,9 @@ class ExplicitCheck(Check):
             return False
         return holds_numbers(result) or not (written or holds_arrays(self._expected))
 
-    def _passes_without_launch(self, winner: LoadedConfig) -> bool:
+    def _passes_without_launch(self, winner: LoadedConfig, out: Any) -> bool:
         """Whether a kernel that did nothing would pass."""
-        out, names = self._select(winner, self._launcher.run(winner))
-        if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)) or not names:
+        if not all(shares_memory(array, winner.call.named) for array in arrays_in(out)):
             return False  # A new result holds NaN if nothing is written to it.
         self._launcher.reset(winner)
         self._outputs.poisoner.apply()
