@@ -89,6 +89,9 @@ class Background:
         job.follow(cached := request.look_up(reload=True))
         if request.accepts(cached) or job.is_exhausted:  # Another rank has finished it, or there is no more to try.
             return self._tune(request)
+        if cached.entry is not None and cached.revision != request.cached.revision:  # Another rank has made a slice.
+            with request.winners.tuning_lock(request.key):
+                request.winners.replace_entry(request.key, cached.entry, own=False)
         assert fallback.compiled is not None
         if fallback.compiled.kernel is not job.binary:  # Its sizes or alignments need other binaries.
             job.unlike += 1

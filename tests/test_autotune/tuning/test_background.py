@@ -134,6 +134,15 @@ def test_another_process_goes_on_from_there_and_ranks_do_not_repeat_a_trial():
     assert sorted(slices) == [4, 5, 6, 7]
 
 
+def test_a_rank_goes_on_after_another_has_made_a_slice_and_left():
+    runs = []
+    stays, leaves = (doubling([8, 7, 6, 5, 4, 3, 2, 1], runs=runs) for _ in range(2))
+    until(lambda: 3 in runs, lambda: stays(X))
+    until(lambda: 4 in runs, lambda: leaves(X))
+    until_tuned(stays, right(stays))
+    assert stays.report.best == {"BLOCK": 7}
+
+
 def test_a_new_signature_waits_for_no_refit_and_avoids_a_bug_that_was_found_since(monkeypatch):
     def make():
         watch = Stopwatch()
