@@ -114,6 +114,13 @@ def leave_free():
     def fill(mib):
         gc.collect()
         torch.cuda.empty_cache()
+        # A tensor may sit in a large segment that an earlier test left cached. The driver does not see the gaps there.
+        segments = (each for each in torch.cuda.memory_snapshot() if each["segment_type"] == "large")
+        here = torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+        blocks = (block for each in segments if (each["device"], each["stream"]) == here for block in each["blocks"])
+        gaps = [block["size"] for block in blocks if block["state"] == "inactive" and block["size"] > 1 << 20]
+        filler.extend(torch.empty(size, dtype=torch.uint8, device="cuda") for size in gaps)
+        torch.cuda.empty_cache()
         excess = torch.cuda.mem_get_info()[0] - (mib << 20)
         assert excess >= 10 << 20, "below 10 MiB, torch would reserve more than it is asked for"
         filler.append(torch.empty(excess >> 21 << 21, dtype=torch.uint8, device="cuda"))
