@@ -20,6 +20,7 @@ from profiler.dependence import Findings, ProbeFailed, Results, Skipped
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
+_BLOCK_MULTIPLE = 16
 _LEAST_INDICES = 4  # Fewer integers could point at extremes by chance.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
 
@@ -140,9 +141,10 @@ class Dispute:
         is_cut = all(_is_cut(voter, skip) or _is_cut(voter, skip.as_skipped_by(voter.run)) for voter in skippers)
         is_length = skip.is_to_end and skip.stop in self._context.lengths()
         is_short = skip.is_to_end and skip.extent in self._context.lengths() and not self._is_random
+        could_end_a_block = (skip.stop or 0) % _BLOCK_MULTIPLE == 0
         why = f"no output depends on {skip}, which other configs use"
         if weight_of(skippers) < weight_of(users):
-            if is_length and (skip.stop or 0) % 16:  # No block ends there, so the majority may be reading padding.
+            if is_length and not could_end_a_block:  # The majority may be reading padding.
                 return Verdict(doubt=self._open[0] if self._open else next(iter(self._results)))
             if is_length and not is_cut and self._voter in skippers:
                 return Verdict(doubt=next(iter(self._results)), disputed=why)
@@ -154,8 +156,8 @@ class Dispute:
             return Verdict(rejected=dict.fromkeys(users, f"reads {skip}, and most configs stop at {skip.stop}"))
         else:
             ignores_all = (not probe.is_used_by(voter.run) for voter in skippers for probe in self._probes)
-            is_cut = is_cut or (is_short and skip.is_long and not (skip.stop or 0) % 16)
-            is_wrong = is_cut or (weight_of(skippers) == weight_of(users) and all(ignores_all))
+            is_far_short = is_short and skip.is_long and could_end_a_block
+            is_wrong = is_cut or is_far_short or (weight_of(skippers) == weight_of(users) and all(ignores_all))
         return Verdict(rejected=dict.fromkeys(skippers, why)) if is_wrong and skippers and users else None
 
     def _judge_order(self, name: str) -> Verdict | None:

@@ -38,7 +38,7 @@ class Tolerance:
 
 
 _from_gpu = contextvars.ContextVar("from_gpu", default=False)
-_MASK_VALUE = -1e4
+_MASK_VALUE, _NEAR_MASK = -1e4, 0.99
 _CHANGE_TOLERANCE = 0.1
 _GARBAGE_FACTOR = 100.0
 _SAFE_SCALE = 1e10  # Squares of values within this factor of 1 neither overflow nor vanish in float32.
@@ -178,7 +178,7 @@ def rms(tensor: torch.Tensor) -> float:
 def _ordinary_norm(values: torch.Tensor, over: float) -> float:
     if values.is_cpu and values.dtype == torch.float32:  # The host pays for each pass, and most data needs only two.
         low, high = map(float, torch.aminmax(values))
-        if low > 0.99 * _MASK_VALUE and 1 / _SAFE_SCALE < max(-low, high) < _SAFE_SCALE:
+        if low > _NEAR_MASK * _MASK_VALUE and 1 / _SAFE_SCALE < max(-low, high) < _SAFE_SCALE:
             return float(torch.linalg.vector_norm(values)) / over
     return norm(_ordinary(values), over)
 
@@ -244,7 +244,7 @@ def _ordinary(tensor: torch.Tensor, device: torch.device | None = None) -> torch
     """
     values = _copy(tensor, _wide_dtype(tensor), device or tensor.device).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
     if tensor.is_floating_point():
-        limit = 0.99 * min(lowest := float(values.min()), _MASK_VALUE)
+        limit = _NEAR_MASK * min(lowest := float(values.min()), _MASK_VALUE)
         if lowest <= limit and float((values <= limit).sum(dtype=torch.bfloat16)) > 1:  # The smallest copy.
             torch.threshold_(values, limit, 0.0)
     return values.abs() if values.is_complex() else values

@@ -86,7 +86,7 @@ class ExplicitCheck(Check):
         if not self._options.manual_check and most_rechecks.get() != 0:
             self._deviations[winner] = self._where_it_fits(lambda move: deviation(*move(self._comparable(out))))
         inputs = Inputs(self._launcher, self._outputs, winner, self._read_outputs)
-        reason = inputs.why_no_check(winner, self._outputs.results(winner, names, out).values())
+        reason = inputs.why_no_check(winner, self._read_outputs(winner, result).values())
         if not reason and not self._has_rejected and names and self._passes_without_launch(winner, out):
             reason = "these arguments already hold the answer"
         self._can_fail, self.recheck_on = reason is None, inputs.placeholders() if reason else ()
