@@ -55,6 +55,14 @@ class Output:
         """Whether rounding could explain the difference, in a kernel that computes in low precision."""
         return result.shape == agreed.shape and self._is_few(self._disputed(result, agreed), result, agreed)
 
+    def resembles(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
+        """Whether most elements are close, or the errors are smaller than the values."""
+        if result.shape != agreed.shape:
+            return False
+        return (
+            2 * self.errors(result, agreed).count_nonzero() < result.numel() or self.relative_error(result, agreed) < 1
+        )
+
     def is_tipped(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether the only differences are those of a value that rounding tipped over a threshold."""
         if self._is_rounded_integer(result, agreed, share=0.75):
@@ -93,22 +101,22 @@ class Output:
 
     def only_writes_more(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result differs only where `agreed` has no answer: in padding, or where `agreed` overflowed."""
-        return not self.errors(result, agreed).where(self._written(agreed) & (agreed == agreed), 0.0).any()
+        return not self.errors(result, agreed).where(self.written(agreed) & (agreed == agreed), 0.0).any()
 
     def destroys(self, result: torch.Tensor, agreed: torch.Tensor, is_unusual: bool) -> bool:
         """Whether the extra writes change data: by updating it, or, if that `is_unusual`, by replacing it."""
-        extra = (self.errors(result, agreed) != 0) & ~self._written(agreed)
+        extra = (self.errors(result, agreed) != 0) & ~self.written(agreed)
         return self.before is not None and (self.is_updated or is_unusual) and bool((extra & (self.before != 0)).any())
 
     def has_other_values(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result differs in what it writes, and not just in what it leaves out."""
-        both = self._written(result) & self._written(agreed) & (result != 0)
-        is_elsewhere = (self._written(result) & ~self._written(agreed)).any() and (self._written(agreed) & ~both).any()
+        both = self.written(result) & self.written(agreed) & (result != 0)
+        is_elsewhere = (self.written(result) & ~self.written(agreed)).any() and (self.written(agreed) & ~both).any()
         return bool(is_elsewhere or self.errors(result, agreed).where(both, 0.0).any())
 
     def writes_elsewhere(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result has other values in another set of places."""
-        ours, theirs = self._written(result), self._written(agreed)
+        ours, theirs = self.written(result), self.written(agreed)
         is_moved = int((ours != theirs).sum()) > _OTHER_PLACES * int(theirs.sum())
         return is_moved and self.has_other_values(result, agreed)
 
@@ -121,7 +129,7 @@ class Output:
         is_local = 2 * int(differing.sum()) <= max(ours.numel(), theirs.numel())
         if _reduce_alike(ours, theirs, is_local=is_local):
             return True
-        parts = [each.double().where(self._written(each) & (each == each), -math.inf) for each in (result, agreed)]
+        parts = [each.double().where(self.written(each) & (each == each), -math.inf) for each in (result, agreed)]
         # One equal maximum says little, unless probes have shown that the input `is_split` otherwise.
         most = min(_MOST_PARTS, result.numel() // (1 if is_split else 4))
         axes = [axis for axis, size in enumerate(result.shape) if 1 < size <= most]
@@ -129,9 +137,9 @@ class Output:
 
     def written_values(self, result: torch.Tensor) -> torch.Tensor:
         # As bits, since CUDA cannot index uint16, uint32 or uint64.
-        return bits(result)[self._written(result)].view(result.dtype).double()
+        return bits(result)[self.written(result)].view(result.dtype).double()
 
-    def _written(self, result: torch.Tensor) -> torch.Tensor:
+    def written(self, result: torch.Tensor) -> torch.Tensor:
         if self.before is None or self.before.shape != result.shape:
             return torch.ones_like(result, dtype=torch.bool)
         return (bits(result) != bits(self.before)) & (result != self.before)  # Each misjudges one of NaN and -0.0.
@@ -141,8 +149,8 @@ class Output:
 
     def _is_few(self, wrong: torch.Tensor, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         share = max(self.max_mismatch, _TIPPED * self.is_from_floats)
-        is_few = int(wrong.sum()) <= share * int(self._written(agreed).sum())
-        return is_few and not (wrong & (~self._written(result) | (result != result))).any()
+        is_few = int(wrong.sum()) <= share * int(self.written(agreed).sum())
+        return is_few and not (wrong & (~self.written(result) | (result != result))).any()
 
     def _disputed(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
         if self._is_rounded_integer(result, agreed, share=0.75):
@@ -150,7 +158,7 @@ class Output:
         pair, close = self._compared(result, agreed), self._tolerance(result)
         is_rough = result.is_floating_point() and self.rtol is None and self.atol is None
         rough = dataclasses.replace(close, relative=max(_ROUGH, close.relative)) if is_rough else close
-        one_sided = mismatches(*pair, close) & (self._written(result) != self._written(agreed))
+        one_sided = mismatches(*pair, close) & (self.written(result) != self.written(agreed))
         return mismatches(*pair, rough) | one_sided | self._wrong_changes(result, agreed)
 
     def _tolerance(self, result: torch.Tensor) -> Tolerance:
@@ -239,4 +247,4 @@ def extremes_at(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor | No
 def picks_equal_values(result: torch.Tensor, agreed: torch.Tensor, source: torch.Tensor) -> bool:
     """Whether two results are indices of the least or greatest values, and differ only in ties."""
     ours, theirs = extremes_at(result, source), extremes_at(agreed, source)
-    return ours is not None and theirs is not None and torch.equal(ours, theirs)
+    return ours is not None and theirs is not None and torch.equal(ours.sort().values, theirs.sort().values)

@@ -23,10 +23,14 @@ class Voter:
     weight: int = 1
 
     @property
+    def parameters(self) -> dict[str, Any]:
+        """The kernel's own parameters, without the compiler's options."""
+        return {name: value for name, value in self.config.items() if name not in _LAUNCH_OPTIONS}
+
+    @property
     def blocks(self) -> dict[str, int]:
         """The parameters that may be block sizes."""
-        integers = {name: value for name, value in self.config.items() if type(value) is int}
-        return {name: size for name, size in integers.items() if size >= _LEAST_BLOCK and name not in _LAUNCH_OPTIONS}
+        return {name: size for name, size in self.parameters.items() if type(size) is int and size >= _LEAST_BLOCK}
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Context:
     inputs: Results
     probes: Callable[[], Sequence[Probe]]  # None if the kernel must not be run on altered inputs.
     lengths: Callable[[], Collection[int]]  # The call's integers. Any may be the length of a padded tensor's data.
+    sizes: Collection[int]  # The integer arguments and the tensors' sizes. Blocks may divide any of them.
     is_random: bool
     no_scratch: bool
 
@@ -58,14 +63,16 @@ class Answer:
     is_close: bool  # False if those configs agree only roughly.
     is_majority: bool = False
     is_over_half: bool = False  # Of all the configs. A smaller camp also counts as a majority if it has no rival.
-    leads: bool = False  # Several configs give it, and fewer give any other value.
+    leads: bool = False  # It is likelier to be right than any other value.
+    is_likeliest: bool = False
+    camps: Sequence[list[Voter]] = ()  # The configs that give each value, this one among them.
 
     def is_independent_of(self, voter: Voter) -> bool:
         """Whether most configs agree, and vary in each parameter in which this voter differs from all of them."""
         configs = [other.config for other in self.voters]
         seen = {name: {repr(config.get(name)) for config in configs} for name in {*voter.config, *configs[0]}}
         varies = (len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
-        return self.is_over_half and all(varies)
+        return (self.is_over_half or self.is_likeliest) and all(varies)
 
 
 def weight_of(voters: Collection[Voter]) -> int:
@@ -109,7 +116,9 @@ def count(voters: Sequence[Voter], context: Context, *, closely: bool, skip: Col
             best.leads = weight > max(1, uncounted, *rivals)
             stands_out = best.leads and not uncounted and max(rivals, default=1) == 1
             best.is_majority = stands_out or weight > sum(rivals) + uncounted
-            best.is_over_half = 2 * weight > weight_of(voters)
-        if not (waiting := {name: rest for name, rest in others.items() if not answers[name].is_majority}):
+            best.is_over_half, best.camps = 2 * weight > weight_of(voters), camps[name]
+        if not (waiting := others):
             break
+    for name, rest in (waiting or {}).items():
+        camps[name] += [[voter] for voter in rest]
     return answers

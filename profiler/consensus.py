@@ -1,16 +1,14 @@
 """The vote, which compares configs with each other when there is no reference. It rejects a config only on evidence."""
 
-from collections.abc import Sequence
-
-import torch
+from collections.abc import Mapping, Sequence
 
 from profiler.ballots import Answer, Context, Verdict, Voter, count, weight_of
 from profiler.dependence import Results
 from profiler.dispute import Dispute
-from profiler.tolerance import default_tolerance
+from profiler.layouts import LayoutVote
+from profiler.triggers import likeliest
 
 _RERUNS = 6
-_OTHER_TOTAL = 0.03
 
 
 class Vote:
@@ -29,18 +27,39 @@ class Vote:
             rough = count(voters, self._context, closely=False, skip=settled)
             self.answers |= {name: answer for name, answer in rough.items() if self._counts_roughly(name, answer)}
             del rough
-        verdicts, rejected = {}, self._with_other_totals()
-        for voter in voters if not rejected else ():
-            agrees = all(answer.is_close and voter in answer.voters for answer in self.answers.values())
-            verdicts[voter] = self._agreement() if agrees else self.judge(voter)
-            if (rejected := dict(verdicts[voter].rejected)).keys() - {voter}:
-                break
-        else:
-            if verdicts:
-                return _leaving_a_winner(verdicts)
-        # The rejected configs may have made the majority, so the others vote again.
-        rest = self.hold([voter for voter in voters if voter not in rejected])
+        commonest = self.answers
+        for answers in filter(None, [self._likeliest_answers(), commonest]):
+            self.answers, verdicts = answers, {}
+            for voter in voters:
+                agrees = all(answer.is_close and voter in answer.voters for answer in answers.values())
+                verdicts[voter] = self._agreement() if agrees else self.judge(voter)
+                if verdicts[voter].rejected.keys() - {voter}:
+                    return self._hold_without(verdicts[voter].rejected)
+            if answers is commonest or any(verdict.disputed for verdict in verdicts.values()):
+                left = [voter for voter, verdict in verdicts.items() if not (verdict.rejected or verdict.disputed)]
+                return _leaving_a_winner(verdicts | LayoutVote(self._context, answers, left).objections())
+        return {voter: self._agreement() for voter in voters}
+
+    def _hold_without(self, rejected: Mapping[Voter, str]) -> dict[Voter, Verdict]:
+        """The rejected configs may have made the majority, so the others vote again."""
+        rest = self.hold([voter for voter in self._voters if voter not in rejected])
         return rest | {voter: Verdict(rejected={voter: why}) for voter, why in rejected.items()}
+
+    def _likeliest_answers(self) -> dict[str, Answer]:
+        """The answers, if for some output a value other than the commonest is likelier to be right."""
+        changed = {}
+        if any(len(answer.camps) > 1 and not answer.value.is_floating_point() for answer in self.answers.values()):
+            return {}  # Ties and quantising groups vary with the blocks in just the way that a bug does.
+        for name, answer in self.answers.items():
+            if len(answer.camps) < 2 or (place := likeliest(answer.camps, self._context.sizes)) is None:
+                continue
+            if (camp := answer.camps[place]) is answer.voters and answer.is_over_half:
+                continue
+            if (value := camp[0].run({}).get(name)) is not None:
+                changed[name] = Answer(
+                    value.clone(), camp, answer.is_close, leads=True, is_likeliest=True, camps=answer.camps
+                )
+        return self.answers | changed if changed else {}
 
     def judge(self, voter: Voter, *, has_agreed: bool = False) -> Verdict:
         """Run one config, compare its outputs with the answers, and return the verdict."""
@@ -64,9 +83,13 @@ class Vote:
             )
             if has_agreed := written.keys().isdisjoint(self._dissent(again)):
                 break
-        if not written or not (is_steady or has_agreed):
+        # A data race leaves a damaged copy of the answer, and chance leaves something unrelated.
+        is_damaged = any(self._output(name).resembles(written[name], self.answers[name].value) for name in written)
+        if not written or not (is_steady or has_agreed or is_damaged):
             return Verdict(doubt=dissent[0])
-        return Dispute(self._context, self._voters, self.answers, voter, written, may_probe=not has_agreed).verdict()
+        may_probe = is_steady and not has_agreed
+        dispute = Dispute(self._context, self._voters, self.answers, voter, written, may_probe=may_probe)
+        return dispute.verdict() if is_steady or has_agreed else dispute.doubt()
 
     def _counts_roughly(self, name: str, answer: Answer) -> bool:
         runs, is_near = (answer.voters[0].run({}).get(name) for _ in range(2)), self._output(name).is_near
@@ -82,36 +105,6 @@ class Vote:
         doubt = next((name for name, each in self.answers.items() if not (each.is_majority and each.is_close)), None)
         is_shared = any(weight_of(answer.voters) > 1 for answer in self.answers.values())
         return Verdict(confirmed=doubt is None and is_shared, doubt=doubt)
-
-    def _with_other_totals(self) -> dict[Voter, str]:
-        """Where configs give different values with one total, as partial sums do: those with a rarer total."""
-        for name, answer in self.answers.items():
-            if answer.is_majority or len(self._voters) < 3:
-                continue
-            totals, norms, counts = {}, {}, {}
-            for voter in self._voters:
-                if (result := voter.run({}).get(name)) is not None and not self._output(name).is_untouched(result):
-                    values = self._output(name).written_values(result)
-                    totals[voter], norms[voter] = float(values.sum()), float(torch.linalg.vector_norm(values))
-                    counts[voter] = values.numel()
-            rounding = default_tolerance(answer.value.dtype, on_gpu=answer.value.is_cuda).relative
-            sizes = {voter: max(abs(totals[voter]), norms[voter]) for voter in totals}
-            camps = {v: [w for w in totals if abs(totals[w] - totals[v]) <= rounding * sizes[v] / 10] for v in totals}
-            middle = max(camps, key=lambda voter: weight_of(camps[voter]))
-            size, agreeing = sizes[middle], camps[middle]
-            rival = max((weight_of(camps[voter]) for voter in totals if voter not in agreeing), default=0)
-            gaps = (
-                abs(each[v] - each[middle]) - _OTHER_TOTAL * each[middle] for each in (norms, counts) for v in agreeing
-            )
-            has_layouts = max(gaps, default=0) > 0
-            odd = [
-                voter for voter in totals if abs(totals[voter] - totals[middle]) > max(_OTHER_TOTAL, rounding) * size
-            ]
-            if odd and has_layouts and len(agreeing) > 2 and weight_of(agreeing) > rival:
-                return {
-                    v: f"{name} adds up to {totals[v]:.6g}, and to {totals[middle]:.6g} in more configs" for v in odd
-                }
-        return {}
 
 
 def _leaving_a_winner(verdicts: dict[Voter, Verdict]) -> dict[Voter, Verdict]:

@@ -70,13 +70,15 @@ class Dispute:
                 if self._is_narrow(name):
                     return Verdict(doubt=name, disputed=why)
                 return Verdict(rejected={self._voter: why})
-        return self._doubt()
+        return self.doubt()
 
-    def _doubt(self) -> Verdict:
+    def doubt(self) -> Verdict:
         """The verdict on a config that is not shown to be wrong."""
-        can_win_instead = set.intersection(*(set(answer.voters) for answer in self._answers.values()))
+        can_win_instead = set(self._voters).intersection(*(a.voters for a in self._answers.values() if a.leads))
         steady = (name for name in self._results if name in self._open or name not in self._unexplained)
-        names = self._unexplained if can_win_instead and not any(map(self._has_partial_results, steady)) else ()
+        findings = self._findings
+        divided = (name for name in steady if name not in findings.responsive or findings.other_layout)
+        names = self._unexplained if can_win_instead and not any(map(self._has_partial_results, divided)) else ()
         for name in filter(self._is_disputed, names):
             details = self._context.output(name).describe(self._results[name], self._answers[name].value)
             return Verdict(doubt=name, disputed=f"{name} differs from the commonest result: {details}")
@@ -102,13 +104,9 @@ class Dispute:
 
     def _is_narrow(self, name: str) -> bool:
         """Whether over half as many configs give this voter's result as give the answer, so either may be a bug."""
-        is_close, needed = self._context.output(name).is_close, weight_of(self._answers[name].voters) / 2
-        others = [voter for voter in self._voters if voter not in self._answers[name].voters]
-        if weight_of(others) <= needed:
-            return False
-        results = ((voter, voter.run({}).get(name)) for voter in others)
-        camp = [voter for voter, result in results if result is not None and is_close(result, self._results[name])]
-        return weight_of(camp) > needed
+        answer = self._answers[name]
+        camps = (camp for camp in answer.camps if self._voter in camp and camp is not answer.voters)
+        return any(2 * weight_of(camp) > weight_of(answer.voters) for camp in camps)
 
     def _differs_only_in_blocks(self, answer: Answer) -> bool:
         others = {name: repr(value) for name, value in self._voter.config.items() if name not in self._voter.blocks}
@@ -146,6 +144,8 @@ class Dispute:
         if weight_of(skippers) < weight_of(users):
             if is_length and not could_end_a_block:  # The majority may be reading padding.
                 return Verdict(doubt=self._open[0] if self._open else next(iter(self._results)))
+            if is_length and any(a.is_likeliest and {*a.voters} <= {*skippers} for a in self._answers.values()):
+                return None
             if is_length and not is_cut and self._voter in skippers:
                 return Verdict(doubt=next(iter(self._results)), disputed=why)
             is_wrong = is_cut or is_short or skip.is_long or not (has_layouts or self._is_random)

@@ -94,6 +94,7 @@ class ConsensusCheck(Check):
             inputs=inputs.read_only,
             probes=functools.cache(lambda: inputs.probes(configs)),
             lengths=lambda: inputs.lengths,
+            sizes=inputs.sizes,
             is_random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
             no_scratch=bool(options.outputs),
         )

@@ -61,6 +61,13 @@ class Inputs:
         values = leaves_in([self._loaded.call.named, *(t.tolist() for t in integers if t.numel() <= _MOST_LENGTHS)])
         return {value for value in values if type(value) is int}
 
+    @property
+    def sizes(self) -> set[int]:
+        """The integer arguments and the tensors' dimensions."""
+        named = self._loaded.call.named
+        shapes = [tuple(view.shape) for value in named.values() for view in memory_of(value)]
+        return {size for size in leaves_in([named, shapes]) if type(size) is int and size > 1}
+
     def probes(self, configs: Sequence[LoadedConfig]) -> list[Probe]:
         """A probe for each of the largest inputs that may be altered."""
         if self._launcher.offloader.on_host or not all(loaded.is_contained for loaded in configs):

@@ -1,0 +1,143 @@
+"""The vote among configs that lay out partial results differently. It compares what the caller would merge them to."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from profiler.ballots import Answer, Context, Verdict, Voter
+from profiler.merges import Merge, Parts, merges_of
+from profiler.tolerance import default_tolerance
+from profiler.triggers import likeliest
+
+_SAMPLE = 4096  # The elements of each merged result that are kept.
+_MANY = 16  # Fewer merged values could agree by chance.
+_NEAR = 0.25  # If no merge makes two layouts agree, one that brings them this close is taken to be the caller's.
+_GROSS = 0.03
+
+
+class _Merged(NamedTuple):
+    """A sample of one layout's merged result."""
+
+    values: torch.Tensor
+    size: float
+
+    def gap(self, other: _Merged) -> float:
+        if self.values.shape != other.values.shape or not other.size:
+            return math.inf
+        return float(torch.linalg.vector_norm(self.values - other.values)) / other.size
+
+
+class LayoutVote:
+    """`voters` are the configs that may still win, and `answers` say which of them give the same values."""
+
+    def __init__(self, context: Context, answers: Mapping[str, Answer], voters: Sequence[Voter]) -> None:
+        self._context, self._answers, self._voters = context, answers, voters
+        floats = [name for name, answer in answers.items() if answer.value.is_floating_point()]
+        self._varying = [name for name in floats if len(self._layouts([name])) > 1]
+        self._may_be_scratch = len(self._varying) < len(floats) and not context.no_scratch
+        self._axes = {name: axis for name in self._varying if (axis := self._axis_of_parts(name)) is not None}
+
+    def objections(self) -> dict[Voter, Verdict]:
+        """The verdicts on the configs whose merged results differ from the likeliest."""
+        weights = {name: self._weights(name) for name in self._varying}
+        names = (name for name in self._varying if not any(name in others for others in weights.values()))
+        return next(filter(None, (self._judge(name, weights[name]) for name in names)), {})
+
+    def _judge(self, name: str, weights: Sequence[str]) -> dict[Voter, Verdict]:
+        layouts, value = self._layouts([name, *weights]), self._answers[name].value
+        merged: dict[Merge, list[_Merged]] = {merge: [] for merge in merges_of(name, self._axes.get(name), weights)}
+        for layout in layouts:
+            parts = self._parts(layout[0], [name, *weights])
+            for merge, results in merged.items():
+                results.append(_sample(merge.apply(parts), parts[name]))
+        dtypes = (tensor.dtype for tensor in (value, *self._context.inputs.values()))
+        tolerance = default_tolerance(*dtypes, on_gpu=value.is_cuda).relative
+        if any(all(each.gap(results[0]) <= tolerance for each in results) for results in merged.values()):
+            return {}
+        camps = {merge: _camps(results, tolerance / 10) for merge, results in merged.items() if merge.is_distinct}
+        is_alone = self._axes.keys() <= {name, *weights}  # Sums of squares beside means come near to adding up.
+        if not (fitting := [merge for merge in camps if self._fits(merged[merge], camps[merge], is_alone)]):
+            return {}
+        merge = min(fitting, key=lambda each: (len(camps[each]), _nearest(merged[each])))
+        sides = [[voter for layout in camp for voter in layouts[layout]] for camp in camps[merge]]
+        if (side := likeliest(sides, self._context.sizes)) is None:
+            return {}
+        agreed, verdicts = camps[merge][side], {}
+        for layout, result in zip(layouts, merged[merge], strict=True):
+            gap = result.gap(merged[merge][agreed[0]])
+            why = f"the {merge.name} of the parts of {name} differs by {gap:.2%} from that of other configs"
+            if gap > max(tolerance, _GROSS) and len(agreed) > 2:
+                verdicts |= {voter: Verdict(rejected={voter: why}) for voter in layout}
+            elif gap > tolerance and len(result.values) >= _MANY:
+                verdicts |= dict.fromkeys(layout, Verdict(doubt=name, disputed=why))
+        return verdicts
+
+    def _fits(self, results: Sequence[_Merged], camps: Sequence[Sequence[int]], is_alone: bool) -> bool:
+        """Whether a merge brings layouts together as only the caller's would."""
+        agreeing = max(map(len, camps))
+        if len(results[0].values) < _MANY or self._may_be_scratch:
+            return agreeing > 2 and 2 * agreeing >= len(results)
+        return agreeing > 1 or (is_alone and _nearest(results) < _NEAR)
+
+    def _layouts(self, names: Sequence[str]) -> list[list[Voter]]:
+        """The configs that write all these outputs, grouped by their values."""
+        places = [{v: place for place, camp in enumerate(self._answers[name].camps) for v in camp} for name in names]
+        layouts: dict[tuple[int, ...], list[Voter]] = {}
+        for voter in self._voters:
+            if all(voter in each for each in places):
+                layouts.setdefault(tuple(each[voter] for each in places), []).append(voter)
+        return list(layouts.values())
+
+    def _axis_of_parts(self, name: str) -> int | None:
+        """The only axis along which configs write different numbers of slices, if there is one."""
+        counts = set()
+        for layout in self._layouts([name]):
+            written = self._context.output(name).written(layout[0].run({})[name])
+            slices = (written.movedim(axis, 0).reshape(size, -1) for axis, size in enumerate(written.shape))
+            counts.add(tuple(int(each.any(1).sum()) for each in slices))
+        axes = [axis for axis, each in enumerate(zip(*counts, strict=False)) if len(set(each)) > 1]
+        return axes[0] if len(axes) == 1 and len(set(map(len, counts))) == 1 else None
+
+    def _weights(self, name: str) -> list[str]:
+        """The outputs that have one value for each row of this one's parts, as a log-sum-exp does."""
+        rows, axis = self._answers[name].value.shape[:-1], self._axes.get(name)
+        voter = self._answers[name].voters[0]
+        shapes = {other: result.shape for other, result in voter.run({}).items()} if axis is not None else {}
+        return [other for other, along in self._axes.items() if along == axis and shapes.get(other) == rows]
+
+    def _parts(self, voter: Voter, names: Sequence[str]) -> Parts:
+        results, output = voter.run({}), self._context.output
+        return {name: results[name].double().where(output(name).written(results[name]), math.nan) for name in names}
+
+
+def _sample(merged: torch.Tensor, parts: torch.Tensor) -> _Merged:
+    values = merged.flatten()
+    if len(values) > _SAMPLE:
+        places = torch.randint(len(values), (_SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu")
+        values = values[places.to(values.device)]
+    values = values.nan_to_num(0.0, 0.0, 0.0).cpu()
+    # A single total may cancel to nearly zero, and still carries the rounding errors of its terms.
+    terms = parts.nan_to_num(0.0, 0.0, 0.0) if len(values) == 1 else values
+    return _Merged(values, max(float(torch.linalg.vector_norm(each)) for each in (values, terms)))
+
+
+def _camps(results: Sequence[_Merged], tolerance: float) -> list[list[int]]:
+    """The indices of the results, grouped by agreement."""
+    camps: list[list[int]] = []
+    for index, result in enumerate(results):
+        if camp := next((camp for camp in camps if result.gap(results[camp[0]]) <= tolerance), None):
+            camp.append(index)
+        else:
+            camps.append([index])
+    return camps
+
+
+def _nearest(results: Sequence[_Merged]) -> float:
+    """The least gap between two results, as a share of the spread of the values."""
+    spreads = [_Merged(values, float(torch.linalg.vector_norm(values - values.mean()))) for values, _ in results]
+    return min(first.gap(second) for first, second in itertools.combinations(spreads, 2))
