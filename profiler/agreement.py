@@ -59,9 +59,8 @@ class Output:
         """Whether most elements are close, or the errors are smaller than the values."""
         if result.shape != agreed.shape:
             return False
-        return (
-            2 * self.errors(result, agreed).count_nonzero() < result.numel() or self.relative_error(result, agreed) < 1
-        )
+        is_local = 2 * int(self.errors(result, agreed).count_nonzero()) < result.numel()
+        return is_local or self.relative_error(result, agreed) < 1
 
     def is_tipped(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether the only differences are those of a value that rounding tipped over a threshold."""
@@ -111,24 +110,29 @@ class Output:
     def has_other_values(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result differs in what it writes, and not just in what it leaves out."""
         both = self.written(result) & self.written(agreed) & (result != 0)
-        is_elsewhere = (self.written(result) & ~self.written(agreed)).any() and (self.written(agreed) & ~both).any()
+        left_out = self.written(agreed) & ~both & (result != agreed)
+        is_elsewhere = (self.written(result) & ~self.written(agreed)).any() and left_out.any()
         return bool(is_elsewhere or self.errors(result, agreed).where(both, 0.0).any())
 
     def writes_elsewhere(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result has other values in another set of places."""
         ours, theirs = self.written(result), self.written(agreed)
+        if self.is_updated and self.before is not None and self.before[ours != theirs].any():
+            return False  # One of the two has left data without its update.
         is_moved = int((ours != theirs).sum()) > _OTHER_PLACES * int(theirs.sum())
         return is_moved and self.has_other_values(result, agreed)
 
-    def reduces_alike(self, result: torch.Tensor, agreed: torch.Tensor, *, is_split: bool) -> bool:
+    def reduces_alike(self, result: torch.Tensor, agreed: torch.Tensor, *, is_split: bool, is_reduced: bool) -> bool:
         """Whether two different results could be partial results of one sum, maximum, minimum or log-sum-exp."""
         ours, theirs = self.written_values(result), self.written_values(agreed)
         if not self.has_other_values(result, agreed) or is_permutation(ours, theirs, result.dtype):
             return False
         differing = mismatches(*self._compared(result, agreed), self._tolerance(result))
         is_local = 2 * int(differing.sum()) <= max(ours.numel(), theirs.numel())
-        if _reduce_alike(ours, theirs, is_local=is_local):
+        if _reduce_alike(ours, theirs, is_local=is_local or not is_reduced):
             return True
+        if not is_reduced:
+            return False
         parts = [each.double().where(self.written(each) & (each == each), -math.inf) for each in (result, agreed)]
         # One equal maximum says little, unless probes have shown that the input `is_split` otherwise.
         most = min(_MOST_PARTS, result.numel() // (1 if is_split else 4))

@@ -61,18 +61,20 @@ class Answer:
     value: torch.Tensor
     voters: list[Voter]
     is_close: bool  # False if those configs agree only roughly.
+    camps: Sequence[list[Voter]] = ()  # The configs that give each value, this one among them.
+    likeliest: list[Voter] | None = None  # The camp that the triggers of bugs favour.
+    rivals: list[Voter] = field(default_factory=list)  # Configs with another value that may well be the right one.
     is_majority: bool = False
     is_over_half: bool = False  # Of all the configs. A smaller camp also counts as a majority if it has no rival.
+    is_spared: bool = False  # Its configs are exactly those that lack some trigger of bugs.
     leads: bool = False  # It is likelier to be right than any other value.
-    is_likeliest: bool = False
-    camps: Sequence[list[Voter]] = ()  # The configs that give each value, this one among them.
 
     def is_independent_of(self, voter: Voter) -> bool:
         """Whether most configs agree, and vary in each parameter in which this voter differs from all of them."""
         configs = [other.config for other in self.voters]
         seen = {name: {repr(config.get(name)) for config in configs} for name in {*voter.config, *configs[0]}}
         varies = (len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
-        return (self.is_over_half or self.is_likeliest) and all(varies)
+        return self.is_over_half and all(varies)
 
 
 def weight_of(voters: Collection[Voter]) -> int:

@@ -1,18 +1,19 @@
 """The vote, which compares configs with each other when there is no reference. It rejects a config only on evidence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from profiler.ballots import Answer, Context, Verdict, Voter, count, weight_of
 from profiler.dependence import Results
-from profiler.dispute import Dispute
+from profiler.disagreement import Disagreement
+from profiler.dispute import decide, doubt
 from profiler.layouts import LayoutVote
-from profiler.triggers import likeliest
+from profiler.triggers import rank
 
 _RERUNS = 6
 
 
 class Vote:
-    """A separate vote on each output. It keeps two copies of an output at most, however many configs there are."""
+    """A separate vote on each output. It keeps three copies of an output at most, however many configs there are."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._output = context, context.output
@@ -20,46 +21,20 @@ class Vote:
         self.answers: dict[str, Answer] = {}
 
     def hold(self, voters: Sequence[Voter]) -> dict[Voter, Verdict]:
-        """Find the majority's value of each output, and return each voter's verdict."""
+        """Find the answer for each output, and return each voter's verdict."""
         self._voters, self.answers = voters, {}
-        self.answers = count(voters, self._context, closely=True)
-        if len(settled := [name for name, answer in self.answers.items() if answer.is_majority]) < len(self.answers):
-            rough = count(voters, self._context, closely=False, skip=settled)
-            self.answers |= {name: answer for name, answer in rough.items() if self._counts_roughly(name, answer)}
-            del rough
-        commonest = self.answers
-        for answers in filter(None, [self._likeliest_answers(), commonest]):
-            self.answers, verdicts = answers, {}
-            for voter in voters:
-                agrees = all(answer.is_close and voter in answer.voters for answer in answers.values())
-                verdicts[voter] = self._agreement() if agrees else self.judge(voter)
-                if verdicts[voter].rejected.keys() - {voter}:
-                    return self._hold_without(verdicts[voter].rejected)
-            if answers is commonest or any(verdict.disputed for verdict in verdicts.values()):
-                left = [voter for voter, verdict in verdicts.items() if not (verdict.rejected or verdict.disputed)]
-                return _leaving_a_winner(verdicts | LayoutVote(self._context, answers, left).objections())
-        return {voter: self._agreement() for voter in voters}
-
-    def _hold_without(self, rejected: Mapping[Voter, str]) -> dict[Voter, Verdict]:
-        """The rejected configs may have made the majority, so the others vote again."""
-        rest = self.hold([voter for voter in self._voters if voter not in rejected])
-        return rest | {voter: Verdict(rejected={voter: why}) for voter, why in rejected.items()}
-
-    def _likeliest_answers(self) -> dict[str, Answer]:
-        """The answers, if for some output a value other than the commonest is likelier to be right."""
-        changed = {}
-        if any(len(answer.camps) > 1 and not answer.value.is_floating_point() for answer in self.answers.values()):
-            return {}  # Ties and quantising groups vary with the blocks in just the way that a bug does.
-        for name, answer in self.answers.items():
-            if len(answer.camps) < 2 or (place := likeliest(answer.camps, self._context.sizes)) is None:
-                continue
-            if (camp := answer.camps[place]) is answer.voters and answer.is_over_half:
-                continue
-            if (value := camp[0].run({}).get(name)) is not None:
-                changed[name] = Answer(
-                    value.clone(), camp, answer.is_close, leads=True, is_likeliest=True, camps=answer.camps
-                )
-        return self.answers | changed if changed else {}
+        self.answers = self._count()
+        self._prefer_likeliest()
+        verdicts = {}
+        for voter in voters:
+            agrees = all(answer.is_close and voter in answer.voters for answer in self.answers.values())
+            verdicts[voter] = self._agreement() if agrees else self.judge(voter)
+            if (rejected := verdicts[voter].rejected).keys() - {voter}:
+                # The rejected configs may have made the majority, so the others vote again.
+                rest = self.hold([other for other in voters if other not in rejected])
+                return rest | {other: Verdict(rejected={other: why}) for other, why in rejected.items()}
+        left = [voter for voter, verdict in verdicts.items() if not (verdict.rejected or verdict.disputed)]
+        return _leaving_a_winner(verdicts | LayoutVote(self._context, self.answers, left).objections())
 
     def judge(self, voter: Voter, *, has_agreed: bool = False) -> Verdict:
         """Run one config, compare its outputs with the answers, and return the verdict."""
@@ -88,8 +63,42 @@ class Vote:
         if not written or not (is_steady or has_agreed or is_damaged):
             return Verdict(doubt=dissent[0])
         may_probe = is_steady and not has_agreed
-        dispute = Dispute(self._context, self._voters, self.answers, voter, written, may_probe=may_probe)
-        return dispute.verdict() if is_steady or has_agreed else dispute.doubt()
+        case = Disagreement(self._context, self._voters, self.answers, voter, written, may_probe=may_probe)
+        return decide(case) if is_steady or has_agreed else doubt(case)
+
+    def _count(self) -> dict[str, Answer]:
+        answers = count(self._voters, self._context, closely=True)
+        if len(settled := [name for name, answer in answers.items() if answer.is_majority]) < len(answers):
+            rough = count(self._voters, self._context, closely=False, skip=settled)
+            answers |= {name: answer for name, answer in rough.items() if self._counts_roughly(name, answer)}
+        for answer in answers.values():
+            ranking, size = rank(answer.camps, self._context.sizes), weight_of(answer.voters)
+            answer.likeliest = None if ranking.likeliest is None else answer.camps[ranking.likeliest]
+            for place, camp in enumerate(answer.camps):
+                answer.is_spared |= camp is answer.voters and place in ranking.plausible
+                if camp is not answer.voters and (place in ranking.plausible or 2 * weight_of(camp) > size):
+                    answer.rivals += camp
+        return answers
+
+    def _prefer_likeliest(self) -> None:
+        """Replace the commonest values by likelier ones, unless the difference between the two has an explanation."""
+        commonest = self.answers
+        varying = {name: answer for name, answer in commonest.items() if len(answer.camps) > 1}
+        # Ties and quantising groups vary with the blocks in just the way that a bug does.
+        if any(self._output(n).is_from_floats and not a.value.is_floating_point() for n, a in varying.items()):
+            return
+        likelier = {}
+        for name, answer in varying.items():
+            if (camp := answer.likeliest) is answer.voters:
+                answer.leads = True
+            elif camp and (value := camp[0].run({}).get(name)) is not None:
+                likelier[name] = Answer(
+                    value.clone(), camp, answer.is_close, answer.camps, camp, is_spared=True, leads=True
+                )
+        if likelier:
+            self.answers = commonest | likelier
+            verdict = self.judge(commonest[next(iter(likelier))].voters[0])
+            self.answers = self.answers if verdict.disputed else commonest
 
     def _counts_roughly(self, name: str, answer: Answer) -> bool:
         runs, is_near = (answer.voters[0].run({}).get(name) for _ in range(2)), self._output(name).is_near
@@ -102,9 +111,11 @@ class Vote:
         ]
 
     def _agreement(self) -> Verdict:
-        doubt = next((name for name, each in self.answers.items() if not (each.is_majority and each.is_close)), None)
+        unsettled = next(
+            (name for name, each in self.answers.items() if not (each.is_majority and each.is_close)), None
+        )
         is_shared = any(weight_of(answer.voters) > 1 for answer in self.answers.values())
-        return Verdict(confirmed=doubt is None and is_shared, doubt=doubt)
+        return Verdict(confirmed=unsettled is None and is_shared, doubt=unsettled)
 
 
 def _leaving_a_winner(verdicts: dict[Voter, Verdict]) -> dict[Voter, Verdict]:

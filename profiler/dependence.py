@@ -10,7 +10,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +50,13 @@ class Skipped:
     def as_skipped_by(self, run: Run) -> Skipped:
         """The same element, with the place where a third config stops or starts."""
         return self.probe.locate(run, self.index, self.is_certain)
+
+    def is_cut_by(self, blocks: Collection[int]) -> bool:
+        """Whether a config with these block sizes uses only its first block, only its last, or only whole blocks."""
+        if start := self.start:
+            return any(start % size == 0 and self.extent - start <= size for size in blocks)
+        stop = self.stop or 0
+        return stop > 0 and any(stop == size or (stop % size == 0 and self.extent - stop < size) for size in blocks)
 
     def __str__(self) -> str:
         return f"{self.probe.name}{self.probe.position(self.index)}"

@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 
 from profiler.ballots import Answer, Context, Verdict, Voter
-from profiler.merges import Merge, Parts, merges_of
+from profiler.merges import Merge, Parts, dequantising, merges_of
 from profiler.tolerance import default_tolerance
-from profiler.triggers import likeliest
+from profiler.triggers import rank
 
 _SAMPLE = 4096  # The elements of each merged result that are kept.
 _MANY = 16  # Fewer merged values could agree by chance.
 _NEAR = 0.25  # If no merge makes two layouts agree, one that brings them this close is taken to be the caller's.
 _GROSS = 0.03
+_LEAST_GROUP = 4
 
 
 class _Merged(NamedTuple):
@@ -25,11 +26,13 @@ class _Merged(NamedTuple):
 
     values: torch.Tensor
     size: float
+    slack: torch.Tensor | float = 0.0  # How far quantising may have moved each value.
 
     def gap(self, other: _Merged) -> float:
         if self.values.shape != other.values.shape or not other.size:
             return math.inf
-        return float(torch.linalg.vector_norm(self.values - other.values)) / other.size
+        excess = ((self.values - other.values).abs() - self.slack - other.slack).clamp(min=0)
+        return float(torch.linalg.vector_norm(excess)) / other.size
 
 
 class LayoutVote:
@@ -49,13 +52,15 @@ class LayoutVote:
         return next(filter(None, (self._judge(name, weights[name]) for name in names)), {})
 
     def _judge(self, name: str, weights: Sequence[str]) -> dict[Voter, Verdict]:
-        layouts, value = self._layouts([name, *weights]), self._answers[name].value
-        merged: dict[Merge, list[_Merged]] = {merge: [] for merge in merges_of(name, self._axes.get(name), weights)}
+        codes = self._codes(name)[:1]
+        layouts, value = self._layouts([name, *weights, *codes]), self._answers[name].value
+        merges = [dequantising(codes[0], name)] if codes else merges_of(name, self._axes.get(name), weights)
+        merged: dict[Merge, list[_Merged]] = {merge: [] for merge in merges}
         for layout in layouts:
-            parts = self._parts(layout[0], [name, *weights])
+            parts = self._parts(layout[0], [name, *weights, *codes])
             for merge, results in merged.items():
-                results.append(_sample(merge.apply(parts), parts[name]))
-        dtypes = (tensor.dtype for tensor in (value, *self._context.inputs.values()))
+                results.append(_sample(merge, parts, name))
+        dtypes = (tensor.dtype for tensor in (value, *(() if codes else self._context.inputs.values())))
         tolerance = default_tolerance(*dtypes, on_gpu=value.is_cuda).relative
         if any(all(each.gap(results[0]) <= tolerance for each in results) for results in merged.values()):
             return {}
@@ -65,9 +70,10 @@ class LayoutVote:
             return {}
         merge = min(fitting, key=lambda each: (len(camps[each]), _nearest(merged[each])))
         sides = [[voter for layout in camp for voter in layouts[layout]] for camp in camps[merge]]
-        if (side := likeliest(sides, self._context.sizes)) is None:
+        if (side := rank(sides, self._context.sizes).likeliest) is None:
             return {}
-        agreed, verdicts = camps[merge][side], {}
+        agreed = camps[merge][side]
+        verdicts: dict[Voter, Verdict] = {}
         for layout, result in zip(layouts, merged[merge], strict=True):
             gap = result.gap(merged[merge][agreed[0]])
             why = f"the {merge.name} of the parts of {name} differs by {gap:.2%} from that of other configs"
@@ -110,20 +116,32 @@ class LayoutVote:
         shapes = {other: result.shape for other, result in voter.run({}).items()} if axis is not None else {}
         return [other for other, along in self._axes.items() if along == axis and shapes.get(other) == rows]
 
+    def _codes(self, name: str) -> list[str]:
+        """The outputs that this one could be the scales of."""
+        least = _LEAST_GROUP * self._answers[name].value.numel()
+        values = ((other, answer.value) for other, answer in self._answers.items())
+        return [other for other, value in values if value.dtype is torch.int8 and value.numel() >= least]
+
     def _parts(self, voter: Voter, names: Sequence[str]) -> Parts:
         results, output = voter.run({}), self._context.output
-        return {name: results[name].double().where(output(name).written(results[name]), math.nan) for name in names}
+        values = {name: results[name].double().where(output(name).written(results[name]), math.nan) for name in names}
+        return Parts(values, voter.blocks.values())
 
 
-def _sample(merged: torch.Tensor, parts: torch.Tensor) -> _Merged:
+def _sample(merge: Merge, parts: Parts, name: str) -> _Merged:
+    values = _kept(merge.apply(parts))
+    # A single total may cancel to nearly zero, and still carries the rounding errors of its terms.
+    terms = parts[name].nan_to_num(0.0, 0.0, 0.0) if len(values) == 1 else values
+    size = max(float(torch.linalg.vector_norm(each)) for each in (values, terms))
+    return _Merged(values, size, _kept(merge.slack(parts)) if merge.slack else 0.0)
+
+
+def _kept(merged: torch.Tensor) -> torch.Tensor:
     values = merged.flatten()
     if len(values) > _SAMPLE:
         places = torch.randint(len(values), (_SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu")
         values = values[places.to(values.device)]
-    values = values.nan_to_num(0.0, 0.0, 0.0).cpu()
-    # A single total may cancel to nearly zero, and still carries the rounding errors of its terms.
-    terms = parts.nan_to_num(0.0, 0.0, 0.0) if len(values) == 1 else values
-    return _Merged(values, max(float(torch.linalg.vector_norm(each)) for each in (values, terms)))
+    return values.nan_to_num(0.0, 0.0, 0.0).cpu()
 
 
 def _camps(results: Sequence[_Merged], tolerance: float) -> list[list[int]]:
@@ -139,5 +157,7 @@ def _camps(results: Sequence[_Merged], tolerance: float) -> list[list[int]]:
 
 def _nearest(results: Sequence[_Merged]) -> float:
     """The least gap between two results, as a share of the spread of the values."""
-    spreads = [_Merged(values, float(torch.linalg.vector_norm(values - values.mean()))) for values, _ in results]
+    spreads = [
+        each._replace(size=float(torch.linalg.vector_norm(each.values - each.values.mean()))) for each in results
+    ]
     return min(first.gap(second) for first, second in itertools.combinations(spreads, 2))

@@ -1,20 +1,31 @@
-"""The ways in which a caller merges partial results: by a sum, an extreme, or the weights of a softmax."""
+"""The ways in which a caller merges partial results: by a sum, an extreme, a softmax's weights or scales."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-Parts = Mapping[str, torch.Tensor]  # Outputs as floats, with NaN where nothing was written.
+
+@dataclass(frozen=True)
+class Parts:
+    """One config's outputs as floats, with NaN where nothing was written, and its block sizes."""
+
+    outputs: Mapping[str, torch.Tensor]
+    blocks: Collection[int]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.outputs[name]
 
 
 class Merge(NamedTuple):
     name: str
     apply: Callable[[Parts], torch.Tensor]
     is_distinct: bool = True  # False if it may make two layouts agree though the caller merges them otherwise.
+    slack: Callable[[Parts], torch.Tensor] | None = None  # The error that the format itself allows in each element.
 
 
 def merges_of(name: str, axis: int | None, weights: Sequence[str]) -> Iterator[Merge]:
@@ -31,6 +42,27 @@ def merges_of(name: str, axis: int | None, weights: Sequence[str]) -> Iterator[M
     states += [(*pair, is_divided) for pair in itertools.permutations(weights, 2) for is_divided in (False, True)]
     for base, state in itertools.product((math.e, 2.0), states):
         yield Merge("softmax-weighted sum", functools.partial(_softmax, name, axis, base, *state))
+
+
+def dequantising(codes: str, scales: str) -> Merge:
+    """Integer codes times the scale of their group, which is right to within half a step."""
+    steps = functools.partial(_steps, codes, scales)
+    return Merge(
+        "dequantised value", lambda parts: parts[codes] * steps(parts), slack=lambda parts: steps(parts).abs() / 2
+    )
+
+
+def _steps(codes: str, scales: str, parts: Parts) -> torch.Tensor:
+    """The scale of each code, if groups run along the rows of the codes. Otherwise NaN."""
+    rows, given = parts[codes].reshape(-1, *parts[codes].shape[-1:] or (1,)), parts[scales]
+    rows = rows.reshape(1, -1) if given.ndim < 2 else rows
+    if given.numel() % len(rows) == 0:
+        given = given.reshape(len(rows), -1)
+        width, count = rows.shape[1], int((~given.isnan()).sum(1).max())
+        for group in (*parts.blocks, width // max(count, 1)):
+            if group and -(-width // group) == count:
+                return given[:, :count].repeat_interleave(group, 1)[:, :width].reshape(parts[codes].shape)
+    return torch.full_like(parts[codes], math.nan)
 
 
 def _softmax(

@@ -1,7 +1,7 @@
-"""Chooses among configs' results by what would trigger a bug in the others. This is a likelihood, and no evidence.
+"""Ranks configs' results by what would trigger a bug in the others. This gives a likelihood, and no evidence.
 
 A bug that depends on the config mostly needs a second block, a partly filled block, a split or an optional path.
-Configs that have such a bug agree only if they divide the work alike, however many of them there are.
+Configs that have such a bug agree if they divide the work alike, so their number says little.
 """
 
 import itertools
@@ -11,57 +11,75 @@ from typing import NamedTuple
 
 from profiler.ballots import Voter, weight_of
 
-# Costs count coincidences. They were fitted to the benchmark `trust`.
-_NO_TRIGGER = 2.5  # The commonest result is right, and nothing says why the others are wrong.
-_SHORT_LENGTH = 0.5  # A length within one block is often that of another axis.
-_PRODUCT = 2.0  # There are many pairs of parameters, so one may fit by chance.
+# Costs count coincidences, such as two unlike configs with the same wrong result. They were fitted to `trust`.
+_WEAK = 0.5  # A trigger with no length, or with a length within one block, which is often another axis's.
+_LOOSE = 1.5  # A trigger that often fits by chance, or under which configs that are exposed alike disagree.
 _MINORITY = 1.0
-_ODDS = 3  # No trigger overturns a majority that is this many times as large.
+_NO_TRIGGER = 2.5  # The commonest result is right, and nothing says why the others are wrong.
+_ODDS = 3  # A trigger does not outweigh a majority that is this many times as large.
+
+Camps = Sequence[Sequence[Voter]]
 
 
-class Trigger(NamedTuple):
-    """How each config is exposed to a possible bug, or None where it is not. Configs exposed alike err alike."""
-
-    exposure: Sequence[Hashable | None]
-    cost: float = 0.0
+class _Trigger(NamedTuple):
+    exposure: Sequence[Hashable | None]  # How each config is exposed to the bug, or None where it is not.
+    cost: float
 
 
-def likeliest(camps: Sequence[Sequence[Voter]], sizes: Collection[int]) -> int | None:
-    """The index of the camp that takes the fewest coincidences to be the right one, or None if camps are level."""
-    voters = [voter for camp in camps for voter in camp]
-    places = [place for place, camp in enumerate(camps) for _ in camp]
+class Ranking(NamedTuple):
+    """Indices of camps."""
+
+    likeliest: int | None  # None if several are level.
+    plausible: set[int]  # A trigger explains why each other camp agrees on a wrong result.
+
+
+def rank(camps: Camps, sizes: Collection[int]) -> Ranking:
+    """Rank camps of agreeing configs by the coincidences that it takes for each to be the right one."""
     weights = [weight_of(camp) for camp in camps]
     most = max(weights)
     costs = [_NO_TRIGGER if weight == most else math.inf for weight in weights]
-    for exposure, cost in _triggers(voters, sizes):
-        spared = {place for place, how in zip(places, exposure, strict=True) if how is None}
-        exposed = {(place, how) for place, how in zip(places, exposure, strict=True) if how is not None}
-        if len(spared) != 1 or any(place in spared for place, _ in exposed):
+    plausible = set()
+    for camp, cost, is_complete in _explanations(camps, sizes):
+        plausible |= {camp} if is_complete else set()
+        is_outnumbered = most >= _ODDS * weights[camp] and 2 * most > sum(weights)
+        costs[camp] = min(costs[camp], cost + (_NO_TRIGGER if is_outnumbered else _MINORITY * (weights[camp] < most)))
+    order = [(cost, -weight) for cost, weight in zip(costs, weights, strict=True)]
+    likeliest = order.index(min(order)) if order.count(min(order)) == 1 else None
+    return Ranking(likeliest, plausible)
+
+
+def _explanations(camps: Camps, sizes: Collection[int]) -> Iterator[tuple[int, float, bool]]:
+    """For each trigger that spares one whole camp and no other config: the camp, the cost, and if it is plausible."""
+    places = [place for place, camp in enumerate(camps) for _ in camp]
+    for exposure, cost in _triggers([voter for camp in camps for voter in camp], sizes):
+        pairs = set(zip(places, exposure, strict=True))
+        spared = [place for place, how in pairs if how is None]
+        if len(spared) == 1 and sum(place == spared[0] for place, _ in pairs) == 1:
+            unlike_but_agreeing, alike_but_differing = len(pairs) - len(camps), len(pairs) > len(set(exposure))
+            yield spared[0], cost + unlike_but_agreeing + _LOOSE * alike_but_differing, not unlike_but_agreeing
+
+
+def _triggers(voters: Sequence[Voter], sizes: Collection[int]) -> Iterator[_Trigger]:
+    blocks = []
+    for name in voters[0].parameters:
+        values = [value for voter in voters if isinstance(value := voter.config.get(name), int)]
+        if len(values) < len(voters):
             continue
-        [place], unlike_but_agreeing = spared, len(exposed) - (len(camps) - 1)
-        if most < _ODDS * weights[place] or 2 * most <= sum(weights):
-            costs[place] = min(costs[place], cost + unlike_but_agreeing + _MINORITY * (weights[place] < most))
-    ranks = [(cost, -weight) for cost, weight in zip(costs, weights, strict=True)]
-    return ranks.index(min(ranks)) if ranks.count(min(ranks)) == 1 else None
+        if all(isinstance(value, bool) for value in values):
+            yield _Trigger([value or None for value in values], _WEAK)
+        if min(values) <= 0:
+            continue
+        if "split" in name.lower():
+            yield _Trigger([None if value == 1 else value for value in values], _WEAK)
+        else:  # A parameter that may be 1 more often counts blocks than measures one.
+            cost = _LOOSE * (min(values) == 1)
+            yield from (_Trigger([value if value < size else None for value in values], cost) for size in sizes)
+        yield from _partly_filled(values, sizes, 0.0)
+        blocks.append(values)
+    for first, second in itertools.combinations(blocks, 2):
+        yield from _partly_filled([a * b for a, b in zip(first, second, strict=True)], sizes, _LOOSE)
 
 
-def _triggers(voters: Sequence[Voter], sizes: Collection[int]) -> Iterator[Trigger]:
-    columns = {name: [voter.config.get(name) for voter in voters] for name in voters[0].parameters}
-    counts = []
-    for name, values in columns.items():
-        if all(type(value) is bool for value in values):
-            yield Trigger([value or None for value in values], _SHORT_LENGTH)
-        elif all(type(value) is int and value > 0 for value in values):
-            counts.append(values)
-            if "split" in name.lower():
-                yield Trigger([None if value == 1 else value for value in values], _SHORT_LENGTH)
-            elif min(values) > 1:
-                yield from (Trigger([None if value >= size else value for value in values]) for size in sizes)
-            yield from _partly_filled(values, sizes, 0.0)
-    for first, second in itertools.combinations(counts, 2):
-        yield from _partly_filled([a * b for a, b in zip(first, second, strict=True)], sizes, _PRODUCT)
-
-
-def _partly_filled(blocks: Sequence[int], sizes: Collection[int], cost: float) -> Iterator[Trigger]:
+def _partly_filled(blocks: Sequence[int], sizes: Collection[int], cost: float) -> Iterator[_Trigger]:
     for size in sizes:
-        yield Trigger([-size % block or None for block in blocks], cost + _SHORT_LENGTH * (size <= max(blocks)))
+        yield _Trigger([-size % block or None for block in blocks], cost + _WEAK * (size <= max(blocks)))
