@@ -117,10 +117,10 @@ class Output:
     def writes_elsewhere(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result has other values in another set of places."""
         ours, theirs = self.written(result), self.written(agreed)
-        if self.is_updated and self.before is not None and self.before[ours != theirs].any():
+        is_moved = ours != theirs
+        if self.is_updated and is_moved.any() and (is_moved & (self.before != 0)).any():
             return False  # One of the two has left data without its update.
-        is_moved = int((ours != theirs).sum()) > _OTHER_PLACES * int(theirs.sum())
-        return is_moved and self.has_other_values(result, agreed)
+        return int(is_moved.sum()) > _OTHER_PLACES * int(theirs.sum()) and self.has_other_values(result, agreed)
 
     def reduces_alike(self, result: torch.Tensor, agreed: torch.Tensor, *, is_split: bool, is_reduced: bool) -> bool:
         """Whether two different results could be partial results of one sum, maximum, minimum or log-sum-exp."""

@@ -69,6 +69,8 @@ def _softmax(
     name: str, axis: int, base: float, top: str, total: str | None, is_divided: bool, parts: Parts
 ) -> torch.Tensor:
     """Attention from each split's output and its log-sum-exp, or its maximum and its sum of exponentials."""
+    if any(parts[weight].shape != parts[name].shape[:-1] for weight in (top, total or top)):
+        return parts[name].new_zeros(0)
     scales = (_or_least(parts[top]) * math.log(base)).softmax(axis)
     shares = scales if total is None else scales * parts[total]
     return (parts[name] * (shares if is_divided else scales)[..., None]).nansum(axis) / shares.nansum(axis)[..., None]

@@ -97,7 +97,7 @@ class Inputs:
             raise ProbeFailed from None
         results = dict(self._read_outputs(loaded, result))
         self._seconds += time.monotonic() - started
-        for name in in_place:  # An element that was left alone does not depend on itself.
+        for name in in_place & results.keys():  # An element that was left alone does not depend on itself.
             results[name] = (out := bits(results[name])).where(out != bits(values[name]), 0).view(values[name].dtype)
         return results
 
