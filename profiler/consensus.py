@@ -1,5 +1,6 @@
 """The vote, which compares configs with each other when there is no reference. It rejects a config only on evidence."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from profiler.ballots import Answer, Context, Verdict, Voter, count, weight_of
@@ -70,7 +71,9 @@ class Vote:
         answers = count(self._voters, self._context, closely=True)
         if len(settled := [name for name, answer in answers.items() if answer.is_majority]) < len(answers):
             rough = count(self._voters, self._context, closely=False, skip=settled)
-            answers |= {name: answer for name, answer in rough.items() if self._counts_roughly(name, answer)}
+            for name, answer in rough.items():
+                if name in answers and self._counts_roughly(name, answer):
+                    answers[name] = dataclasses.replace(answer, camps=answers[name].camps)
         for answer in answers.values():
             ranking, size = rank(answer.camps, self._context.sizes), weight_of(answer.voters)
             answer.likeliest = None if ranking.likeliest is None else answer.camps[ranking.likeliest]
@@ -92,13 +95,13 @@ class Vote:
             if (camp := answer.likeliest) is answer.voters:
                 answer.leads = True
             elif camp and (value := camp[0].run({}).get(name)) is not None:
-                likelier[name] = Answer(
-                    value.clone(), camp, answer.is_close, answer.camps, camp, is_spared=True, leads=True
-                )
-        if likelier:
-            self.answers = commonest | likelier
-            verdict = self.judge(commonest[next(iter(likelier))].voters[0])
-            self.answers = self.answers if verdict.disputed else commonest
+                likelier[name] = Answer(value.clone(), camp, True, answer.camps, camp, is_spared=True, leads=True)
+        self.answers = commonest | likelier
+        for answer in likelier.values():
+            rival = max((camp for camp in answer.camps if camp is not answer.voters), key=weight_of)
+            if self.judge(rival[0]).disputed:
+                return
+        self.answers = commonest
 
     def _counts_roughly(self, name: str, answer: Answer) -> bool:
         runs, is_near = (answer.voters[0].run({}).get(name) for _ in range(2)), self._output(name).is_near

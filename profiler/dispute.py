@@ -25,9 +25,11 @@ def decide(case: Disagreement) -> Verdict:
     finally:
         for probe in case.probes:
             probe.forget_all_but(case.runs[1])
-    # No config loses to an answer that ignores input which it uses, unless that input may be padding.
+    # An answer that ignores input which this config uses is suspect, unless that input may be padding.
     skip = case.findings.skipped_by.get(case.runs[1])
-    if skip and skip.is_certain and not skip.is_to_end and len(case.findings.skipped_by) == 1:
+    skip = skip if skip and skip.probe.name in case.context.inputs else None
+    is_alone = all(case.answers[name].is_independent_of(case.voter) for name in case.results)
+    if skip and skip.is_certain and not (skip.is_to_end or is_alone) and len(case.findings.skipped_by) == 1:
         return Verdict(doubt=next(iter(case.results)))
     for name in case.open:
         answer = case.answers[name]
@@ -55,7 +57,7 @@ def doubt(case: Disagreement) -> Verdict:
 
 def _is_disputed(case: Disagreement, name: str) -> bool:
     output, result, answer = case.context.output(name), case.results[name], case.answers[name]
-    if not answer.leads or case.is_scratch(name):
+    if not answer.leads or case.voter in answer.voters or case.is_scratch(name):
         return False
     # A small error from integers, or one that noise does not move, is another formula's. A block chooses none.
     is_steady = name in case.open if case.probes else answer.is_close and not output.is_from_floats
@@ -68,7 +70,9 @@ def _is_disputed(case: Disagreement, name: str) -> bool:
         wrong = min(int(output.errors(result, answer.value).count_nonzero()), case.untied.get(name, math.inf))
         return wrong > _TIES * output.written_values(answer.value).numel()
     # A reduction may be in parts that we cannot merge, such as maxima and sums side by side.
-    return not (case.is_reduced(name) and (bool(case.findings.other_layout) or not case.probes))
+    skip = case.findings.skipped_by.get(case.voter.run)
+    may_be_split = bool(case.findings.other_layout) and not (skip and skip.is_certain)
+    return not (case.is_reduced(name) and (may_be_split or not case.probes))
 
 
 def _differs_only_in_blocks(case: Disagreement, answer: Answer) -> bool:

@@ -66,7 +66,9 @@ class LayoutVote:
             return {}
         camps = {merge: _camps(results, tolerance / 10) for merge, results in merged.items() if merge.is_distinct}
         is_alone = self._axes.keys() <= {name, *weights}  # Sums of squares beside means come near to adding up.
-        if not (fitting := [merge for merge in camps if self._fits(merged[merge], camps[merge], is_alone)]):
+        if not (
+            fitting := [merge for merge in camps if self._fits(merged[merge], camps[merge], is_alone and merge.is_sum)]
+        ):
             return {}
         merge = min(fitting, key=lambda each: (len(camps[each]), _nearest(merged[each])))
         sides = [[voter for layout in camp for voter in layouts[layout]] for camp in camps[merge]]
@@ -76,7 +78,7 @@ class LayoutVote:
         verdicts: dict[Voter, Verdict] = {}
         for layout, result in zip(layouts, merged[merge], strict=True):
             gap = result.gap(merged[merge][agreed[0]])
-            why = f"the {merge.name} of the parts of {name} differs by {gap:.2%} from that of other configs"
+            why = f"the {merge.name} of {name} differs by {gap:.2%} from that of other configs"
             if gap > max(tolerance, _GROSS) and len(agreed) > 2:
                 verdicts |= {voter: Verdict(rejected={voter: why}) for voter in layout}
             elif gap > tolerance and len(result.values) >= _MANY:

@@ -25,6 +25,7 @@ class Merge(NamedTuple):
     name: str
     apply: Callable[[Parts], torch.Tensor]
     is_distinct: bool = True  # False if it may make two layouts agree though the caller merges them otherwise.
+    is_sum: bool = False  # Such a merge would not even bring two layouts close by chance.
     slack: Callable[[Parts], torch.Tensor] | None = None  # The error that the format itself allows in each element.
 
 
@@ -33,15 +34,15 @@ def merges_of(name: str, axis: int | None, weights: Sequence[str]) -> Iterator[M
     yield Merge("total", lambda parts: parts[name].nansum())
     if axis is None:
         return
-    yield Merge("sum", lambda parts: parts[name].nansum(axis))
-    yield Merge("mean", lambda parts: parts[name].nanmean(axis), False)
-    yield Merge("maximum", lambda parts: _or_least(parts[name]).amax(axis), False)
-    yield Merge("minimum", lambda parts: -_or_least(-parts[name]).amax(axis), False)
-    yield Merge("log-sum-exp", lambda parts: _or_least(parts[name]).logsumexp(axis), False)
+    yield Merge("sum", lambda parts: parts[name].nansum(axis), is_sum=True)
+    yield Merge("mean", lambda parts: parts[name].nanmean(axis), is_distinct=False)
+    yield Merge("maximum", lambda parts: _or_least(parts[name]).amax(axis), is_distinct=False)
+    yield Merge("minimum", lambda parts: -_or_least(-parts[name]).amax(axis), is_distinct=False)
+    yield Merge("log-sum-exp", lambda parts: _or_least(parts[name]).logsumexp(axis))
     states: list[tuple[str, str | None, bool]] = [(top, None, True) for top in weights]
     states += [(*pair, is_divided) for pair in itertools.permutations(weights, 2) for is_divided in (False, True)]
     for base, state in itertools.product((math.e, 2.0), states):
-        yield Merge("softmax-weighted sum", functools.partial(_softmax, name, axis, base, *state))
+        yield Merge("softmax-weighted sum", functools.partial(_softmax, name, axis, base, *state), is_sum=True)
 
 
 def dequantising(codes: str, scales: str) -> Merge:

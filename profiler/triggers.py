@@ -82,4 +82,7 @@ def _triggers(voters: Sequence[Voter], sizes: Collection[int]) -> Iterator[_Trig
 
 def _partly_filled(blocks: Sequence[int], sizes: Collection[int], cost: float) -> Iterator[_Trigger]:
     for size in sizes:
-        yield _Trigger([-size % block or None for block in blocks], cost + _WEAK * (size <= max(blocks)))
+        yield _Trigger(
+            [-size % block or None for block in blocks],
+            cost + (_LOOSE if size <= min(blocks) else _WEAK * (size <= max(blocks))),
+        )
