@@ -17,6 +17,7 @@ _LOOSE = 1.5  # A trigger that often fits by chance, or under which configs that
 _MINORITY = 1.0
 _NO_TRIGGER = 2.5  # The commonest result is right, and nothing says why the others are wrong.
 _ODDS = 3  # A trigger does not outweigh a majority that is this many times as large.
+_LEAST_CONFIGS = 3  # Some trigger sets almost any two configs apart.
 
 Camps = Sequence[Sequence[Voter]]
 
@@ -51,12 +52,18 @@ def rank(camps: Camps, sizes: Collection[int]) -> Ranking:
 def _explanations(camps: Camps, sizes: Collection[int]) -> Iterator[tuple[int, float, bool]]:
     """For each trigger that spares one whole camp and no other config: the camp, the cost, and if it is plausible."""
     places = [place for place, camp in enumerate(camps) for _ in camp]
+    if len(places) < _LEAST_CONFIGS:
+        return
     for exposure, cost in _triggers([voter for camp in camps for voter in camp], sizes):
         pairs = set(zip(places, exposure, strict=True))
         spared = [place for place, how in pairs if how is None]
         if len(spared) == 1 and sum(place == spared[0] for place, _ in pairs) == 1:
-            unlike_but_agreeing, alike_but_differing = len(pairs) - len(camps), len(pairs) > len(set(exposure))
-            yield spared[0], cost + unlike_but_agreeing + _LOOSE * alike_but_differing, not unlike_but_agreeing
+            [camp], alike_but_differing = spared, len(pairs) > len(set(exposure))
+            # A voter with a weight stands for other configs too, which agreed with it.
+            weighted = sum(voter.weight > 1 for others in camps if others is not camps[camp] for voter in others)
+            unlike_but_agreeing = len(pairs) - len(camps) + weighted
+            each = _LOOSE if weight_of(camps[camp]) == 1 else 1.0
+            yield camp, cost + each * unlike_but_agreeing + _LOOSE * alike_but_differing, not unlike_but_agreeing
 
 
 def _triggers(voters: Sequence[Voter], sizes: Collection[int]) -> Iterator[_Trigger]:
