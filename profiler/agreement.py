@@ -22,7 +22,7 @@ _ROUGH = 0.1
 _TIPPED = 0.001  # The share of elements that rounding may tip over a threshold, and so change entirely.
 _WIDE_RANGE = 16  # Integers that span this many values may be rounded reals.
 _OTHER_PLACES = 0.05
-_LEAST_REPEAT = 256  # Of a block that the end cuts short. Fewer values could be equal by chance.
+_REPEATED, _LEAST_REPEAT = 256, 64  # Fewer values could be equal by chance.
 _TIE = 2.0**-7  # Values this close are equal in bfloat16.
 _MOST_PARTS = 16  # Along a longer axis, a local error would leave the maximum as it is.
 
@@ -105,7 +105,7 @@ class Output:
     def destroys(self, result: torch.Tensor, agreed: torch.Tensor, is_unusual: bool) -> bool:
         """Whether the extra writes change data: by updating it, or, if that `is_unusual`, by replacing it."""
         extra = (self.errors(result, agreed) != 0) & ~self.written(agreed)
-        return self.before is not None and (self.is_updated or is_unusual) and bool((extra & (self.before != 0)).any())
+        return (self.is_updated or is_unusual) and bool(extra.any() and (extra & (self.before != 0)).any())
 
     def has_other_values(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result differs in what it writes, and not just in what it leaves out."""
@@ -147,6 +147,10 @@ class Output:
         if self.before is None or self.before.shape != result.shape:
             return torch.ones_like(result, dtype=torch.bool)
         return (bits(result) != bits(self.before)) & (result != self.before)  # Each misjudges one of NaN and -0.0.
+
+    def has_values(self, result: torch.Tensor) -> torch.Tensor:
+        """The elements that were written. In a new tensor, zeros and NaN may be what it began with."""
+        return self.written(result) if self.before is not None else result.double().nan_to_num(0.0) != 0
 
     def _compared(self, result: torch.Tensor, agreed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return (result, agreed) if self.before is None else without_garbage(result, agreed, self.before)
@@ -221,11 +225,10 @@ def same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def repeats_every(size: int, result: torch.Tensor) -> bool:
-    """Whether the values vary, and the first two blocks of this size are the same: in all, or along some axis."""
+    """Whether the values vary, and repeat after a block of this size: in all, or along some axis."""
     for lines in result.flatten(), *(result.movedim(axis, 0) for axis in range(result.ndim)):
-        second = lines[size : 2 * size]
-        is_long = second.numel() >= min(size, _LEAST_REPEAT)
-        if is_long and same_bits(lines[: len(second)], second) and not is_constant(second):
+        later = lines[size : size + max(size, _REPEATED)]
+        if later.numel() >= _LEAST_REPEAT and same_bits(lines[: len(later)], later) and not is_constant(later):
             return True
     return False
 

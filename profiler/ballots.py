@@ -1,12 +1,12 @@
 """The configs in a vote, and the counting that finds the value that most of them give for each output."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from profiler.agreement import Output
+from profiler.agreement import Output, same_distribution
 from profiler.dependence import Probe, Results, Run
 
 _MOST_CANDIDATES = 8
@@ -38,7 +38,20 @@ class Verdict:
     confirmed: bool = False  # The config is close to a majority on every output.
     doubt: str | None = None  # An output on which it disagrees, with no evidence that it is wrong.
     disputed: str | None = None  # How it disagrees, if there is no evidence that it is right either.
+    suspect: frozenset[str] = frozenset()  # Outputs, other than scratch, on which it is not the likeliest.
     rejected: Mapping[Voter, str] = field(default_factory=dict)  # This config, or others that it shows to be wrong.
+    is_proven: bool = True  # If not, the rejected configs are only disputed.
+
+    @property
+    def loses(self) -> bool:
+        return bool(self.rejected or self.disputed)
+
+    def on(self, voter: Voter) -> "Verdict":
+        """This verdict as one about a single config: one that it rejects, or one with the same values."""
+        if not self.rejected:
+            return self
+        why = self.rejected.get(voter) or next(iter(self.rejected.values()))
+        return Verdict(rejected={voter: why}) if self.is_proven else Verdict(disputed=why)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +65,13 @@ class Context:
     sizes: Collection[int]  # The integer arguments and the tensors' sizes. Blocks may divide any of them.
     is_random: bool
     no_scratch: bool
+
+    def agree(self, name: str, result: torch.Tensor, agreed: torch.Tensor, *, closely: bool) -> bool:
+        """Whether two values of an output agree closely, or else but for rounding and chance."""
+        if closely:
+            return self.output(name).is_close(result, agreed)
+        may_be_chance = self.is_random and result.shape == agreed.shape
+        return self.output(name).is_near(result, agreed) or (may_be_chance and same_distribution(result, agreed))
 
 
 @dataclass
@@ -76,9 +96,22 @@ class Answer:
         varies = (len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
         return self.is_over_half and all(varies)
 
+    def has_one_layout(self, voter: Voter) -> bool:
+        """Whether this voter's parameters do not choose a layout. A rough agreement does not show that."""
+        return self.is_close and self.is_independent_of(voter)
+
 
 def weight_of(voters: Collection[Voter]) -> int:
     return sum(voter.weight for voter in voters)
+
+
+def by_values(voters: Iterable[Voter], answers: Iterable[Answer]) -> list[list[Voter]]:
+    """The voters, grouped by their camps on these outputs."""
+    places = [{voter: place for place, camp in enumerate(answer.camps) for voter in camp} for answer in answers]
+    groups: dict[tuple[int | None, ...], list[Voter]] = {}
+    for voter in voters:
+        groups.setdefault(tuple(each.get(voter) for each in places), []).append(voter)
+    return list(groups.values())
 
 
 def count(voters: Sequence[Voter], context: Context, *, closely: bool, skip: Collection[str] = ()) -> dict[str, Answer]:
@@ -105,7 +138,7 @@ def count(voters: Sequence[Voter], context: Context, *, closely: bool, skip: Col
                     continue
                 if name not in candidates:
                     candidates[name] = Answer(result.clone(), [voter], closely)
-                elif (output.is_close if closely else output.is_near)(result, candidates[name].value):
+                elif context.agree(name, result, candidates[name].value, closely=closely):
                     candidates[name].voters.append(voter)
                 else:
                     others.setdefault(name, []).append(voter)

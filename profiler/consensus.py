@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from profiler.ballots import Answer, Context, Verdict, Voter, count, weight_of
+from profiler.ballots import Answer, Context, Verdict, Voter, by_values, count, weight_of
 from profiler.dependence import Results
 from profiler.disagreement import Disagreement
 from profiler.dispute import decide, doubt
@@ -21,21 +21,15 @@ class Vote:
         self._voters: Sequence[Voter] = ()
         self.answers: dict[str, Answer] = {}
 
-    def hold(self, voters: Sequence[Voter]) -> dict[Voter, Verdict]:
-        """Find the answer for each output, and return each voter's verdict."""
-        self._voters, self.answers = voters, {}
-        self.answers = self._count()
-        self._prefer_likeliest()
-        verdicts = {}
-        for voter in voters:
-            agrees = all(answer.is_close and voter in answer.voters for answer in self.answers.values())
-            verdicts[voter] = self._agreement() if agrees else self.judge(voter)
-            if (rejected := verdicts[voter].rejected).keys() - {voter}:
-                # The rejected configs may have made the majority, so the others vote again.
-                rest = self.hold([other for other in voters if other not in rejected])
-                return rest | {other: Verdict(rejected={other: why}) for other, why in rejected.items()}
-        left = [voter for voter, verdict in verdicts.items() if not (verdict.rejected or verdict.disputed)]
-        return _leaving_a_winner(verdicts | LayoutVote(self._context, self.answers, left).objections())
+    def hold(self, voters: Sequence[Voter], *, has_bug: bool = False) -> dict[Voter, Verdict]:
+        """Find the answer for each output, and return each voter's verdict. `has_bug` if an earlier vote found one."""
+        verdicts = self._judge_all(voters)
+        layouts = LayoutVote(self._context, self.answers, verdicts)
+        objections = layouts.hold()
+        verdicts |= layouts.cleared
+        if has_bug or any(verdict.loses for verdict in verdicts.values()):
+            verdicts |= _without_excuses(verdicts)
+        return _leaving_a_winner(verdicts | objections)
 
     def judge(self, voter: Voter, *, has_agreed: bool = False) -> Verdict:
         """Run one config, compare its outputs with the answers, and return the verdict."""
@@ -60,12 +54,30 @@ class Vote:
             if has_agreed := written.keys().isdisjoint(self._dissent(again)):
                 break
         # A data race leaves a damaged copy of the answer, and chance leaves something unrelated.
-        is_damaged = any(self._output(name).resembles(written[name], self.answers[name].value) for name in written)
-        if not written or not (is_steady or has_agreed or is_damaged):
+        is_damaged = (self._output(name).resembles(written[name], self.answers[name].value) for name in written)
+        if not written or not (is_steady or has_agreed or any(is_damaged)):
             return Verdict(doubt=dissent[0])
-        may_probe = is_steady and not has_agreed
-        case = Disagreement(self._context, self._voters, self.answers, voter, written, may_probe=may_probe)
-        return decide(case) if is_steady or has_agreed else doubt(case)
+        is_repeatable = is_steady and not has_agreed
+        case = Disagreement(self._context, self._voters, self.answers, voter, written, is_repeatable=is_repeatable)
+        verdict = decide(case) if is_steady or has_agreed else doubt(case)
+        return dataclasses.replace(verdict, suspect=frozenset(filter(case.is_suspect, written)))
+
+    def _judge_all(self, voters: Sequence[Voter]) -> dict[Voter, Verdict]:
+        self._voters, self.answers = voters, {}
+        self.answers = self._count()
+        judged = self._prefer_likeliest()
+        verdicts = {}
+        for alike in by_values(voters, self.answers.values()):
+            # Configs with the same values are right or wrong together, so the one with fewest excuses is judged.
+            voter = max(alike, key=lambda v: (v in judged, sum(a.is_independent_of(v) for a in self.answers.values())))
+            agrees = all(answer.is_close and voter in answer.voters for answer in self.answers.values())
+            verdict = self._agreement() if agrees else judged.get(voter) or self.judge(voter)
+            if (rejected := verdict.rejected).keys() - {*alike}:
+                # The rejected configs may have made the majority, so the others vote again.
+                rest = self._judge_all([other for other in voters if other not in rejected])
+                return rest | {other: verdict.on(other) for other in rejected}
+            verdicts |= {other: verdict.on(other) for other in alike}
+        return verdicts
 
     def _count(self) -> dict[str, Answer]:
         answers = count(self._voters, self._context, closely=True)
@@ -83,25 +95,32 @@ class Vote:
                     answer.rivals += camp
         return answers
 
-    def _prefer_likeliest(self) -> None:
-        """Replace the commonest values by likelier ones, unless the difference between the two has an explanation."""
+    def _prefer_likeliest(self) -> dict[Voter, Verdict]:
+        """Of the commonest values and likelier ones, let the commonest lose if either must. Returns a verdict."""
         commonest = self.answers
         varying = {name: answer for name, answer in commonest.items() if len(answer.camps) > 1}
+        camps = {name: a.likeliest for name, a in varying.items() if a.likeliest and a.likeliest is not a.voters}
         # Ties and quantising groups vary with the blocks in just the way that a bug does.
-        if any(self._output(n).is_from_floats and not a.value.is_floating_point() for n, a in varying.items()):
-            return
-        likelier = {}
-        for name, answer in varying.items():
-            if (camp := answer.likeliest) is answer.voters:
-                answer.leads = True
-            elif camp and (value := camp[0].run({}).get(name)) is not None:
-                likelier[name] = Answer(value.clone(), camp, True, answer.camps, camp, is_spared=True, leads=True)
-        self.answers = commonest | likelier
-        for answer in likelier.values():
-            rival = max((camp for camp in answer.camps if camp is not answer.voters), key=weight_of)
-            if self.judge(rival[0]).disputed:
-                return
-        self.answers = commonest
+        if not any(self._output(n).is_from_floats and not a.value.is_floating_point() for n, a in varying.items()):
+            for answer in varying.values():
+                answer.leads |= answer.likeliest is answer.voters
+            likelier = {
+                name: Answer(value.clone(), camp, True, varying[name].camps, camp, is_spared=True, leads=True)
+                for name, camp in camps.items()
+                if (value := camp[0].run({}).get(name)) is not None
+            }
+            self.answers = commonest | likelier
+            for answer in likelier.values():
+                rival = max((camp for camp in answer.camps if camp is not answer.voters), key=weight_of)[0]
+                if (verdict := self.judge(rival)).disputed or rival in verdict.rejected:
+                    return {rival: verdict}
+            self.answers = commonest
+        for name, (voter, *_) in camps.items():
+            if (verdict := self.judge(voter)).disputed and verdict.doubt == name:
+                why = f"{name} differs from that of configs which lack a likely trigger of bugs"
+                verdict = Verdict(rejected=dict.fromkeys(commonest[name].voters, why), is_proven=False)
+            return {voter: verdict}
+        return {}
 
     def _counts_roughly(self, name: str, answer: Answer) -> bool:
         runs, is_near = (answer.voters[0].run({}).get(name) for _ in range(2)), self._output(name).is_near
@@ -121,9 +140,17 @@ class Vote:
         return Verdict(confirmed=unsettled is None and is_shared, doubt=unsettled)
 
 
+def _without_excuses(verdicts: dict[Voter, Verdict]) -> dict[Voter, Verdict]:
+    """In a kernel that has a bug, a difference is more likely that bug than rounding, chance or a layout."""
+    left = {voter: verdict for voter, verdict in verdicts.items() if not verdict.loses}
+    why = "{} differs from the likeliest result, in a kernel whose other configs show a bug"
+    suspects = {voter: min(verdict.suspect) for voter, verdict in left.items() if verdict.suspect}
+    return {v: Verdict(doubt=n, disputed=why.format(n)) for v, n in suspects.items() if len(suspects) < len(left)}
+
+
 def _leaving_a_winner(verdicts: dict[Voter, Verdict]) -> dict[Voter, Verdict]:
     """Each output has its own majority, and together they may outvote every config. Then they prove nothing."""
-    if not all(verdict.rejected or verdict.disputed for verdict in verdicts.values()):
+    if not all(verdict.loses for verdict in verdicts.values()):
         return verdicts
     spared = [voter for voter, verdict in verdicts.items() if verdict.disputed] or verdicts
     return verdicts | {voter: Verdict(doubt=verdicts[voter].doubt or "its outputs") for voter in spared}

@@ -3,6 +3,9 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
 
 from profiler.agreement import is_permutation, picks_equal_values, same_distribution
 from profiler.ballots import Answer, Context, Voter
@@ -11,6 +14,11 @@ from profiler.dependence import Findings, Results
 APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _REDUCTION = 4  # Partial results are at least this many times fewer than the values that they reduce.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
+
+
+class Side(NamedTuple):
+    voters: list[Voter]
+    value: torch.Tensor
 
 
 class Disagreement:
@@ -28,12 +36,13 @@ class Disagreement:
         voter: Voter,
         results: Results,
         *,
-        may_probe: bool,
+        is_repeatable: bool,
     ) -> None:
         self.context, self.answers, self.voter, self.results = context, answers, voter, results
-        self.is_random = context.is_random and may_probe  # Random streams would not agree on only some runs.
+        self.is_repeatable = is_repeatable
+        self.is_random = context.is_random and is_repeatable  # Random streams would not agree on only some runs.
         self.voters = list(dict.fromkeys([*voters, voter]))
-        self.probes, self.findings = context.probes() if may_probe else (), Findings()
+        self.probes, self.findings = context.probes() if is_repeatable else (), Findings()
         self.untied: dict[str, int] = {}  # How many elements of an output still differ with noise on the inputs.
         self.open = self.unexplained = [name for name in results if not self._is_explained_by_values(name)]
         self.runs = voter.run, answers[next(iter(self.open or results))].voters[0].run
@@ -57,6 +66,10 @@ class Disagreement:
         self.probes, self.findings = (), Findings()
         self.investigate()
 
+    def sides(self, name: str) -> tuple[Side, Side]:
+        """The voter's result for an output, and the answer."""
+        return Side([self.voter], self.results[name]), Side(self.answers[name].voters, self.answers[name].value)
+
     def is_approximation(self, name: str) -> bool:
         if self.voter in self.answers[name].voters:  # It is one of a majority that agrees only roughly.
             return True
@@ -76,7 +89,13 @@ class Disagreement:
         if len(self.results) >= len(self.answers) or answer.is_independent_of(self.voter):
             return False
         pair = result, answer.value
-        return not self.probes or output.writes_elsewhere(*pair) or not output.has_other_values(*pair)
+        is_comparable = bool(self.probes) and result.shape == answer.value.shape
+        return not is_comparable or output.writes_elsewhere(*pair) or not output.has_other_values(*pair)
+
+    def is_suspect(self, name: str) -> bool:
+        """Whether an output that the caller may use differs from the likeliest result."""
+        answer = self.answers[name]
+        return answer.leads and self.voter not in answer.voters and not self.is_scratch(name)
 
     def is_other_layout(self, name: str) -> bool:
         """Whether the config may have divided the work differently."""
@@ -84,7 +103,7 @@ class Disagreement:
         if not (layouts := self.findings.other_layout):
             is_unresponsive = name not in self.findings.responsive
             return self.is_scratch(name) or (is_unresponsive and self.has_partial_results(name))
-        has_one_layout = answer.is_close and answer.is_independent_of(self.voter)  # Layouts may agree roughly.
+        has_one_layout = answer.has_one_layout(self.voter)
         if has_one_layout and name not in layouts and name in self.findings.only_in[self.runs[1]]:
             return False  # This output lacks a dependence, and has no other in its place.
         if self.has_partial_results(name):
@@ -94,6 +113,10 @@ class Disagreement:
         is_moved = bool(self.findings.firm_layout) and not has_one_layout
         may_differ = is_moved or any(map(self.has_partial_results, self.results))
         return may_differ and (name in layouts or not self.is_invariant(name))
+
+    def may_be_split(self, name: str) -> bool:
+        """Whether a reduction may be in parts that we cannot merge, such as maxima and sums side by side."""
+        return bool(self.findings.other_layout) and self.is_reduced(name)
 
     def is_invariant(self, name: str) -> bool:
         """Whether configs that differ on another output agree on this one, which then has only one layout."""

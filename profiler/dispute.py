@@ -12,6 +12,7 @@ from profiler.ballots import Answer, Verdict
 from profiler.dependence import ProbeFailed
 from profiler.disagreement import Disagreement
 from profiler.evidence import find_evidence
+from profiler.signs import find_sign
 
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
 
@@ -25,6 +26,8 @@ def decide(case: Disagreement) -> Verdict:
     finally:
         for probe in case.probes:
             probe.forget_all_but(case.runs[1])
+    if verdict := find_sign(case, in_answer=True):
+        return verdict
     # An answer that ignores input which this config uses is suspect, unless that input may be padding.
     skip = case.findings.skipped_by.get(case.runs[1])
     skip = skip if skip and skip.probe.name in case.context.inputs else None
@@ -35,7 +38,7 @@ def decide(case: Disagreement) -> Verdict:
         answer = case.answers[name]
         if answer.is_majority and not case.is_other_layout(name) and not case.is_approximation(name):
             why = f"{name} disagrees with most configs: {_details(case, name)}"
-            if case.voter in answer.rivals or skip:
+            if case.voter in answer.rivals or skip or (case.is_random and not answer.is_close):
                 return Verdict(doubt=name, disputed=why)
             return Verdict(rejected={case.voter: why})
     return doubt(case)
@@ -52,12 +55,13 @@ def doubt(case: Disagreement) -> Verdict:
         if not is_excused and _is_disputed(case, name):
             usual = "commonest" if case.answers[name].is_majority else "likeliest"
             return Verdict(doubt=name, disputed=f"{name} differs from the {usual} result: {_details(case, name)}")
-    return Verdict(doubt=next(iter(case.unexplained or case.results)))
+    sign = find_sign(case, in_answer=False)
+    return sign.on(case.voter) if sign else Verdict(doubt=next(iter(case.unexplained or case.results)))
 
 
 def _is_disputed(case: Disagreement, name: str) -> bool:
     output, result, answer = case.context.output(name), case.results[name], case.answers[name]
-    if not answer.leads or case.voter in answer.voters or case.is_scratch(name):
+    if not case.is_suspect(name):
         return False
     # A small error from integers, or one that noise does not move, is another formula's. A block chooses none.
     is_steady = name in case.open if case.probes else answer.is_close and not output.is_from_floats
@@ -69,10 +73,10 @@ def _is_disputed(case: Disagreement, name: str) -> bool:
     if name not in case.open:
         wrong = min(int(output.errors(result, answer.value).count_nonzero()), case.untied.get(name, math.inf))
         return wrong > _TIES * output.written_values(answer.value).numel()
-    # A reduction may be in parts that we cannot merge, such as maxima and sums side by side.
+    if not case.probes:
+        return not (case.is_reduced(name) and case.is_repeatable)
     skip = case.findings.skipped_by.get(case.voter.run)
-    may_be_split = bool(case.findings.other_layout) and not (skip and skip.is_certain)
-    return not (case.is_reduced(name) and (may_be_split or not case.probes))
+    return bool(skip and skip.is_certain) or not case.may_be_split(name)
 
 
 def _differs_only_in_blocks(case: Disagreement, answer: Answer) -> bool:

@@ -2,8 +2,6 @@
 
 import itertools
 
-import torch
-
 from profiler.agreement import extremes_at, repeats_every
 from profiler.ballots import Verdict, Voter, weight_of
 from profiler.dependence import Skipped
@@ -30,7 +28,7 @@ def _judge_streams(case: Disagreement) -> Verdict | None:
     inputs = {probe.name: probe.constant() for probe in case.probes}
     for name in case.results if inputs else ():
         for suspect, other in itertools.permutations([case.voter, case.answers[name].voters[0]]):
-            for size in suspect.blocks.values():
+            for size in {size for size in suspect.parameters.values() if type(size) is int and size > 0}:
                 results = (voter.run(inputs).get(name) for voter in (suspect, other))
                 if [result is not None and repeats_every(size, result) for result in results] == [True, False]:
                     why = f"{name} has the same random numbers in every block of {size}, unlike in other configs"
@@ -43,7 +41,7 @@ def _judge_indices(case: Disagreement, name: str) -> Verdict | None:
     if case.context.is_random or case.results[name].numel() < _LEAST_INDICES:
         return None
     for source, values in case.context.inputs.items():
-        missing = [voters for voters, indices in _sides(case, name) if extremes_at(indices, values) is None]
+        missing = [voters for voters, indices in case.sides(name) if extremes_at(indices, values) is None]
         if len(missing) == 1:
             why = f"{name} does not point at the extremes of {source}, unlike in other configs"
             return Verdict(rejected=dict.fromkeys(missing[0], why))
@@ -87,11 +85,11 @@ def _judge_order(case: Disagreement, name: str) -> Verdict | None:
     output, answer = case.context.output(name), case.answers[name]
     if answer.is_majority or not case.probes:
         return None
-    is_excused = case.is_random or case.findings.other_layout or case.is_approximation(name)
+    is_excused = case.is_random or case.may_be_split(name) or case.is_approximation(name)
     if is_excused or any(map(case.has_partial_results, case.results)):
         return None
     inputs = {probe.name: probe.reversed(max(case.probes[0].shape)) for probe in case.probes}
-    sides, errors = _sides(case, name), []
+    sides, errors = case.sides(name), []
     for voters, before in sides:
         if (after := voters[0].run(inputs).get(name)) is None or after.shape != before.shape:
             return None
@@ -100,11 +98,6 @@ def _judge_order(case: Disagreement, name: str) -> Verdict | None:
         return None
     why = f"{name} depends on the order of the values that it reduces, unlike in other configs"
     return Verdict(rejected=dict.fromkeys(sides[errors.index(max(errors))][0], why))
-
-
-def _sides(case: Disagreement, name: str) -> list[tuple[list[Voter], torch.Tensor]]:
-    answer = case.answers[name]
-    return [([case.voter], case.results[name]), (answer.voters, answer.value)]
 
 
 def _is_cut(voter: Voter, skip: Skipped) -> bool:

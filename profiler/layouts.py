@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from profiler.ballots import Answer, Context, Verdict, Voter
+from profiler.ballots import Answer, Context, Verdict, Voter, by_values
 from profiler.merges import Merge, Parts, dequantising, merges_of
 from profiler.tolerance import default_tolerance
-from profiler.triggers import rank
+from profiler.triggers import Camps, rank
 
 _SAMPLE = 4096  # The elements of each merged result that are kept.
 _MANY = 16  # Fewer merged values could agree by chance.
@@ -36,54 +37,78 @@ class _Merged(NamedTuple):
 
 
 class LayoutVote:
-    """`voters` are the configs that may still win, and `answers` say which of them give the same values."""
+    """`verdicts` are those on the unmerged values, and `answers` say which configs give the same ones."""
 
-    def __init__(self, context: Context, answers: Mapping[str, Answer], voters: Sequence[Voter]) -> None:
-        self._context, self._answers, self._voters = context, answers, voters
+    def __init__(self, context: Context, answers: Mapping[str, Answer], verdicts: Mapping[Voter, Verdict]) -> None:
+        self._context, self._answers, self._verdicts = context, answers, verdicts
+        self.cleared: dict[Voter, Verdict] = {}  # The new verdicts on configs that agree once merged.
         floats = [name for name, answer in answers.items() if answer.value.is_floating_point()]
         self._varying = [name for name in floats if len(self._layouts([name])) > 1]
         self._may_be_scratch = len(self._varying) < len(floats) and not context.no_scratch
         self._axes = {name: axis for name in self._varying if (axis := self._axis_of_parts(name)) is not None}
 
-    def objections(self) -> dict[Voter, Verdict]:
+    def hold(self) -> dict[Voter, Verdict]:
         """The verdicts on the configs whose merged results differ from the likeliest."""
         weights = {name: self._weights(name) for name in self._varying}
         names = (name for name in self._varying if not any(name in others for others in weights.values()))
         return next(filter(None, (self._judge(name, weights[name]) for name in names)), {})
 
     def _judge(self, name: str, weights: Sequence[str]) -> dict[Voter, Verdict]:
-        codes = self._codes(name)[:1]
-        layouts, value = self._layouts([name, *weights, *codes]), self._answers[name].value
+        codes, value = self._codes(name)[:1], self._answers[name].value
+        layouts = self._layouts(names := [name, *weights, *codes])
         merges = [dequantising(codes[0], name)] if codes else merges_of(name, self._axes.get(name), weights)
         merged: dict[Merge, list[_Merged]] = {merge: [] for merge in merges}
         for layout in layouts:
-            parts = self._parts(layout[0], [name, *weights, *codes])
+            parts = self._parts(layout[0], names)
             for merge, results in merged.items():
                 results.append(_sample(merge, parts, name))
         dtypes = (tensor.dtype for tensor in (value, *(() if codes else self._context.inputs.values())))
         tolerance = default_tolerance(*dtypes, on_gpu=value.is_cuda).relative
         if any(all(each.gap(results[0]) <= tolerance for each in results) for results in merged.values()):
+            self._clear(itertools.chain(*layouts), names)
             return {}
-        camps = {merge: _camps(results, tolerance / 10) for merge, results in merged.items() if merge.is_distinct}
-        is_alone = self._axes.keys() <= {name, *weights}  # Sums of squares beside means come near to adding up.
-        if not (
-            fitting := [merge for merge in camps if self._fits(merged[merge], camps[merge], is_alone and merge.is_sum)]
-        ):
+        if (found := self._likeliest(merged, layouts, names, tolerance)) is None:
             return {}
-        merge = min(fitting, key=lambda each: (len(camps[each]), _nearest(merged[each])))
-        sides = [[voter for layout in camp for voter in layouts[layout]] for camp in camps[merge]]
-        if (side := rank(sides, self._context.sizes).likeliest) is None:
-            return {}
-        agreed = camps[merge][side]
+        merge, agreed = found
         verdicts: dict[Voter, Verdict] = {}
         for layout, result in zip(layouts, merged[merge], strict=True):
             gap = result.gap(merged[merge][agreed[0]])
             why = f"the {merge.name} of {name} differs by {gap:.2%} from that of other configs"
-            if gap > max(tolerance, _GROSS) and len(agreed) > 2:
+            if gap <= tolerance:
+                self._clear(layout, names)
+            elif gap > _GROSS and len(agreed) > 2:
                 verdicts |= {voter: Verdict(rejected={voter: why}) for voter in layout}
-            elif gap > tolerance and len(result.values) >= _MANY:
+            elif len(result.values) >= _MANY:
                 verdicts |= dict.fromkeys(layout, Verdict(doubt=name, disputed=why))
         return verdicts
+
+    def _likeliest(
+        self, merged: Mapping[Merge, list[_Merged]], layouts: Camps, names: Sequence[str], tolerance: float
+    ) -> tuple[Merge, list[int]] | None:
+        """The merge that the caller seems to use, and the layouts that are likeliest to be right under it."""
+        for merge in filter(lambda each: each.slack, merged):  # Dequantising may give an input back.
+            shape = self._answers[names[-1]].value.shape
+            for source in (_kept(each.double()) for each in self._context.inputs.values() if each.shape == shape):
+                exact = _Merged(source, float(torch.linalg.vector_norm(source)))
+                if restoring := [at for at, result in enumerate(merged[merge]) if result.gap(exact) <= tolerance]:
+                    return merge, restoring
+        camps = {merge: _camps(results, tolerance / 10) for merge, results in merged.items() if merge.is_distinct}
+        is_alone = self._axes.keys() <= {*names}  # Sums of squares beside means come near to adding up.
+        fitting = [merge for merge in camps if self._fits(merged[merge], camps[merge], is_alone and merge.is_sum)]
+        if not fitting:
+            return None
+        merge = min(fitting, key=lambda each: (len(camps[each]), _nearest(merged[each])))
+        side = rank([[v for at in camp for v in layouts[at]] for camp in camps[merge]], self._context.sizes).likeliest
+        return None if side is None else (merge, camps[merge][side])
+
+    def _clear(self, voters: Iterable[Voter], names: Sequence[str]) -> None:
+        """Drop the suspicion on these outputs, unless all that agrees is the total of values that are not in parts."""
+        for voter in voters if len(names) > 1 or names[0] in self._axes else ():
+            verdict = self.cleared.get(voter, self._verdicts[voter])
+            suspect = verdict.suspect.difference(names)
+            self.cleared[voter] = dataclasses.replace(
+                verdict, suspect=suspect, disputed=verdict.disputed if suspect else None
+            )
 
     def _fits(self, results: Sequence[_Merged], camps: Sequence[Sequence[int]], is_alone: bool) -> bool:
         """Whether a merge brings layouts together as only the caller's would."""
@@ -93,13 +118,18 @@ class LayoutVote:
         return agreeing > 1 or (is_alone and _nearest(results) < _NEAR)
 
     def _layouts(self, names: Sequence[str]) -> list[list[Voter]]:
-        """The configs that write all these outputs, grouped by their values."""
-        places = [{v: place for place, camp in enumerate(self._answers[name].camps) for v in camp} for name in names]
-        layouts: dict[tuple[int, ...], list[Voter]] = {}
-        for voter in self._voters:
-            if all(voter in each for each in places):
-                layouts.setdefault(tuple(each[voter] for each in places), []).append(voter)
-        return list(layouts.values())
+        """The configs that write all these outputs and may yet win, grouped by their values."""
+        answers = [self._answers[name] for name in names]
+        writing = set(self._verdicts).intersection(*(itertools.chain(*answer.camps) for answer in answers))
+        return by_values(
+            (voter for voter in self._verdicts if voter in writing and self._may_win(voter, names[0])), answers
+        )
+
+    def _may_win(self, voter: Voter, name: str) -> bool:
+        """Only dequantising ends a dispute, since a sum also hides the zeros of a store past the end."""
+        may_have_other_groups = bool(self._codes(name)) and not self._answers[name].has_one_layout(voter)
+        verdict = self._verdicts[voter]
+        return not verdict.rejected and (may_have_other_groups or not verdict.disputed)
 
     def _axis_of_parts(self, name: str) -> int | None:
         """The only axis along which configs write different numbers of slices, if there is one."""

@@ -38,7 +38,7 @@ def merges_of(name: str, axis: int | None, weights: Sequence[str]) -> Iterator[M
     yield Merge("mean", lambda parts: parts[name].nanmean(axis), is_distinct=False)
     yield Merge("maximum", lambda parts: _or_least(parts[name]).amax(axis), is_distinct=False)
     yield Merge("minimum", lambda parts: -_or_least(-parts[name]).amax(axis), is_distinct=False)
-    yield Merge("log-sum-exp", lambda parts: _or_least(parts[name]).logsumexp(axis))
+    yield Merge("log-sum-exp", lambda parts: _or_least(parts[name]).logsumexp(axis), is_sum=True)
     states: list[tuple[str, str | None, bool]] = [(top, None, True) for top in weights]
     states += [(*pair, is_divided) for pair in itertools.permutations(weights, 2) for is_divided in (False, True)]
     for base, state in itertools.product((math.e, 2.0), states):

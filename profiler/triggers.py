@@ -52,7 +52,7 @@ def rank(camps: Camps, sizes: Collection[int]) -> Ranking:
 def _explanations(camps: Camps, sizes: Collection[int]) -> Iterator[tuple[int, float, bool]]:
     """For each trigger that spares one whole camp and no other config: the camp, the cost, and if it is plausible."""
     places = [place for place, camp in enumerate(camps) for _ in camp]
-    if len(places) < _LEAST_CONFIGS:
+    if len(places) < _LEAST_CONFIGS or len(camps) == 1:
         return
     for exposure, cost in _triggers([voter for camp in camps for voter in camp], sizes):
         pairs = set(zip(places, exposure, strict=True))
@@ -72,8 +72,8 @@ def _triggers(voters: Sequence[Voter], sizes: Collection[int]) -> Iterator[_Trig
         values = [value for voter in voters if isinstance(value := voter.config.get(name), int)]
         if len(values) < len(voters):
             continue
-        if all(isinstance(value, bool) for value in values):
-            yield _Trigger([value or None for value in values], _WEAK)
+        if max(values) == 1 or values.count(0) > 1:  # A flag, or an amount that may be none.
+            yield _Trigger([bool(value) or None for value in values], _WEAK)
         if min(values) <= 0:
             continue
         if "split" in name.lower():

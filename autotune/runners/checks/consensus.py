@@ -30,7 +30,7 @@ class ConsensusCheck(Check):
         self._launcher, self._options = launcher, options
         self._mentions, self._vote_weights = mentions, vote_weights
         self._outputs = ComparedOutputs(launcher, options)
-        self._has_warned = False
+        self._has_objected = False
         self._vote: Vote | None = None
         self._inputs: Inputs | None = None
         self._verdicts: dict[LoadedConfig, Verdict] = {}
@@ -78,7 +78,7 @@ class ConsensusCheck(Check):
             return {}
         vote, voters = Vote(self._context(configs)), {loaded: self._voter(loaded) for loaded in configs}
         with self._outputs.tolerances():
-            verdicts = vote.hold(list(voters.values()))
+            verdicts = vote.hold(list(voters.values()), has_bug=self._has_objected)
         for answer in vote.answers.values():
             answer.value = self._launcher.offloader.adopt(answer.value)
         self._vote, self._verdicts = vote, {loaded: verdicts[voter] for loaded, voter in voters.items()}
@@ -107,8 +107,8 @@ class ConsensusCheck(Check):
     def _objections(self, verdicts: Mapping[LoadedConfig, Verdict]) -> dict[LoadedConfig, str]:
         objections = {loaded: why for loaded, verdict in verdicts.items() for why in verdict.rejected.values()}
         objections |= {loaded: Disputed(each.disputed) for loaded, each in verdicts.items() if each.disputed}
-        if objections and not self._has_warned:
-            self._has_warned = True
+        if objections and not self._has_objected:
+            self._has_objected = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1
             also = f" and {others} more" if others else ""
             verb = "passed over" if isinstance(why, Disputed) else "rejected"
