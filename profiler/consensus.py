@@ -1,7 +1,7 @@
 """The vote, which compares configs with each other when there is no reference. It rejects a config only on evidence."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from profiler.ballots import Answer, Context, Verdict, Voter, by_values, count, weight_of
 from profiler.dependence import Results
@@ -19,6 +19,7 @@ class Vote:
     def __init__(self, context: Context) -> None:
         self._context, self._output = context, context.output
         self._voters: Sequence[Voter] = ()
+        self._losers: list[list[Voter]] = []  # The camps that have left the vote. They still show what triggers a bug.
         self.answers: dict[str, Answer] = {}
 
     def hold(self, voters: Sequence[Voter], *, has_bug: bool = False) -> dict[Voter, Verdict]:
@@ -66,14 +67,15 @@ class Vote:
         self._voters, self.answers = voters, {}
         self.answers = self._count()
         judged = self._prefer_likeliest()
-        verdicts = {}
-        for alike in by_values(voters, self.answers.values()):
+        verdicts: dict[Voter, Verdict] = {}
+        for alike in sorted(by_values(voters, self.answers.values()), key=judged.keys().isdisjoint):
             # Configs with the same values are right or wrong together, so the one with fewest excuses is judged.
             voter = max(alike, key=lambda v: (v in judged, sum(a.is_independent_of(v) for a in self.answers.values())))
             agrees = all(answer.is_close and voter in answer.voters for answer in self.answers.values())
             verdict = self._agreement() if agrees else judged.get(voter) or self.judge(voter)
             if (rejected := verdict.rejected).keys() - {*alike}:
                 # The rejected configs may have made the majority, so the others vote again.
+                self._losers += by_values(rejected, self.answers.values())
                 rest = self._judge_all([other for other in voters if other not in rejected])
                 return rest | {other: verdict.on(other) for other in rejected}
             verdicts |= {other: verdict.on(other) for other in alike}
@@ -87,7 +89,7 @@ class Vote:
                 if name in answers and self._counts_roughly(name, answer):
                     answers[name] = dataclasses.replace(answer, camps=answers[name].camps)
         for answer in answers.values():
-            ranking, size = rank(answer.camps, self._context.sizes), weight_of(answer.voters)
+            ranking, size = rank(answer.camps, self._context.sizes, self._losers), weight_of(answer.voters)
             answer.likeliest = None if ranking.likeliest is None else answer.camps[ranking.likeliest]
             for place, camp in enumerate(answer.camps):
                 answer.is_spared |= camp is answer.voters and place in ranking.plausible
@@ -96,31 +98,36 @@ class Vote:
         return answers
 
     def _prefer_likeliest(self) -> dict[Voter, Verdict]:
-        """Of the commonest values and likelier ones, let the commonest lose if either must. Returns a verdict."""
+        """Where either the commonest values or likelier ones must lose, let the commonest. Returns the verdict."""
         commonest = self.answers
         varying = {name: answer for name, answer in commonest.items() if len(answer.camps) > 1}
+        if self._context.is_random and not all(answer.is_close for answer in varying.values()):
+            return {}
         camps = {name: a.likeliest for name, a in varying.items() if a.likeliest and a.likeliest is not a.voters}
         # Ties and quantising groups vary with the blocks in just the way that a bug does.
         if not any(self._output(n).is_from_floats and not a.value.is_floating_point() for n, a in varying.items()):
             for answer in varying.values():
                 answer.leads |= answer.likeliest is answer.voters
-            likelier = {
-                name: Answer(value.clone(), camp, True, varying[name].camps, camp, is_spared=True, leads=True)
-                for name, camp in camps.items()
-                if (value := camp[0].run({}).get(name)) is not None
-            }
-            self.answers = commonest | likelier
-            for answer in likelier.values():
-                rival = max((camp for camp in answer.camps if camp is not answer.voters), key=weight_of)[0]
-                if (verdict := self.judge(rival)).disputed or rival in verdict.rejected:
+            self.answers = commonest | self._answers_of(camps)
+            for name, camp in camps.items():
+                rival = max((other for other in varying[name].camps if other is not camp), key=weight_of)[0]
+                if (verdict := self.judge(rival)).loses or self._losers:
                     return {rival: verdict}
             self.answers = commonest
-        for name, (voter, *_) in camps.items():
-            if (verdict := self.judge(voter)).disputed and verdict.doubt == name:
-                why = f"{name} differs from that of configs which lack a likely trigger of bugs"
-                verdict = Verdict(rejected=dict.fromkeys(commonest[name].voters, why), is_proven=False)
-            return {voter: verdict}
-        return {}
+        if not camps:
+            return {}
+        name, (voter, *_) = next(iter(camps.items()))
+        if (verdict := self.judge(voter)).disputed and verdict.doubt == name:
+            why = f"{name} differs from that of configs which lack a likely trigger of bugs"
+            verdict = Verdict(rejected=dict.fromkeys(commonest[name].voters, why), is_proven=False)
+        return {voter: verdict}
+
+    def _answers_of(self, camps: Mapping[str, list[Voter]]) -> dict[str, Answer]:
+        return {
+            name: Answer(value.clone(), camp, True, self.answers[name].camps, camp, is_spared=True, leads=True)
+            for name, camp in camps.items()
+            if (value := camp[0].run({}).get(name)) is not None
+        }
 
     def _counts_roughly(self, name: str, answer: Answer) -> bool:
         runs, is_near = (answer.voters[0].run({}).get(name) for _ in range(2)), self._output(name).is_near

@@ -139,10 +139,14 @@ class Probe:
 
     def _test_element(self, runs: tuple[Run, Run], index: int, findings: Findings) -> None:
         for user, other in runs, runs[::-1]:
-            if other not in findings.skipped_by and not self.uses(other, index):
+            if other not in findings.skipped_by and not self.uses(other, index) and not self._is_noisy(other):
                 responses = [_any(self._changes(user, index, index + 1, to, _LARGE_CHANGE)) for to in self._range]
                 if any(responses):
                     findings.skipped_by[other] = self.locate(other, index, all(responses))
+
+    def _is_noisy(self, run: Run) -> bool:
+        """Whether a config's outputs vary so much between runs that no response to an input would show."""
+        return all(plain.noise > _LARGE_CHANGE * plain.size for plain in self._plain[run].values())
 
     def test_edges(self, runs: tuple[Run, Run], output: str, element: int, findings: Findings) -> Iterator[bool]:
         """Compare two configs at the ends of the input range that an output element depends on. Yields after each."""

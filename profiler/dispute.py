@@ -28,17 +28,15 @@ def decide(case: Disagreement) -> Verdict:
             probe.forget_all_but(case.runs[1])
     if verdict := find_sign(case, in_answer=True):
         return verdict
-    # An answer that ignores input which this config uses is suspect, unless that input may be padding.
+    # An answer that ignores input which this config uses proves nothing, though that input may be padding.
     skip = case.findings.skipped_by.get(case.runs[1])
-    skip = skip if skip and skip.probe.name in case.context.inputs else None
-    is_alone = all(case.answers[name].is_independent_of(case.voter) for name in case.results)
-    if skip and skip.is_certain and not (skip.is_to_end or is_alone) and len(case.findings.skipped_by) == 1:
-        return Verdict(doubt=next(iter(case.results)))
+    skips_input = skip is not None and skip.probe.name in case.context.inputs
     for name in case.open:
         answer = case.answers[name]
         if answer.is_majority and not case.is_other_layout(name) and not case.is_approximation(name):
             why = f"{name} disagrees with most configs: {_details(case, name)}"
-            if case.voter in answer.rivals or skip or (case.is_random and not answer.is_close):
+            is_weak = not answer.is_over_half or (case.is_random and not answer.is_close)
+            if case.voter in answer.rivals or skips_input or is_weak:
                 return Verdict(doubt=name, disputed=why)
             return Verdict(rejected={case.voter: why})
     return doubt(case)
@@ -80,7 +78,7 @@ def _is_disputed(case: Disagreement, name: str) -> bool:
 
 
 def _differs_only_in_blocks(case: Disagreement, answer: Answer) -> bool:
-    others = {name: repr(value) for name, value in case.voter.config.items() if name not in case.voter.blocks}
+    others = {name: repr(value) for name, value in case.voter.parameters.items() if name not in case.voter.blocks}
     return all(any(repr(v.config.get(name)) == value for v in answer.voters) for name, value in others.items())
 
 

@@ -55,35 +55,32 @@ def _judge_skip(case: Disagreement) -> Verdict | None:
         return None
     skippers = [voter for voter in case.voters if not skip.probe.uses(voter.run, skip.index)]
     users = [voter for voter in case.voters if voter not in skippers]
+    margin = weight_of(skippers) - weight_of(users)
     is_cut = all(_is_cut(voter, skip) for voter in skippers)
-    is_length = skip.is_to_end and skip.stop in case.context.lengths()
     is_short = skip.is_to_end and skip.extent in case.context.lengths() and not case.is_random
     could_end_a_block = (skip.stop or 0) % _BLOCK_MULTIPLE == 0
-    why = f"no output depends on {skip}, which other configs use"
-    if weight_of(skippers) < weight_of(users):
-        if is_length and not could_end_a_block:  # The majority may be reading padding.
-            return Verdict(doubt=case.open[0] if case.open else next(iter(case.results)))
-        if not is_cut and any(a.likeliest and {*a.likeliest} <= {*skippers} for a in case.answers.values()):
-            return None
-        if is_length and not is_cut and case.voter in skippers:
-            return Verdict(doubt=next(iter(case.results)), disputed=why)
-        is_wrong = is_cut or is_short or skip.is_long or not (has_layouts or case.is_random)
-    elif is_length:
+    if skip.is_to_end and skip.stop in case.context.lengths():  # What they skip may be padding.
+        if margin < 0 and not could_end_a_block:
+            return Verdict(doubt=next(iter(case.open or case.results)))
         is_block = all(skip.stop in voter.config.values() for voter in skippers)
-        if weight_of(skippers) == weight_of(users) or is_block or is_short or case.is_random:
-            return None
-        return Verdict(rejected=dict.fromkeys(users, f"reads {skip}, and most configs stop at {skip.stop}"))
+        if margin > 0 and not (is_block or is_short or case.is_random):
+            return Verdict(rejected=dict.fromkeys(users, f"reads {skip}, and most configs stop at {skip.stop}"))
+        is_wrong = margin < 0 and is_cut
+    elif margin < 0:
+        is_likeliest = any(answer.likeliest and {*answer.likeliest} <= {*skippers} for answer in case.answers.values())
+        is_wrong = is_cut or (not is_likeliest and (is_short or skip.is_long or not (has_layouts or case.is_random)))
     else:
         ignores_all = (not probe.is_used_by(voter.run) for voter in skippers for probe in case.probes)
-        is_far_short = is_short and skip.is_long and could_end_a_block
-        is_wrong = is_cut or is_far_short or (weight_of(skippers) == weight_of(users) and all(ignores_all))
+        is_wrong = is_cut or (is_short and skip.is_long and could_end_a_block) or (not margin and all(ignores_all))
+    why = f"no output depends on {skip}, which other configs use"
     return Verdict(rejected=dict.fromkeys(skippers, why)) if is_wrong and skippers and users else None
 
 
 def _judge_order(case: Disagreement, name: str) -> Verdict | None:
-    """With no majority: if one side's reduction ignores the order of its input, the other's must too."""
+    """If one side's reduction ignores the order of its input, the other's must too."""
     output, answer = case.context.output(name), case.answers[name]
-    if answer.is_majority or not case.probes:
+    # Where a majority skips input, reversing it may bring padding into use.
+    if not case.probes or (answer.is_majority and (answer.is_independent_of(case.voter) or case.findings.skipped_by)):
         return None
     is_excused = case.is_random or case.may_be_split(name) or case.is_approximation(name)
     if is_excused or any(map(case.has_partial_results, case.results)):
@@ -94,10 +91,12 @@ def _judge_order(case: Disagreement, name: str) -> Verdict | None:
         if (after := voters[0].run(inputs).get(name)) is None or after.shape != before.shape:
             return None
         errors.append(output.relative_error(after, before))
-    if not (min(errors) == 0 and max(errors) > APPROXIMATION):
+    if not (min(errors) == 0 and max(errors) > APPROXIMATION) or (answer.is_majority and errors[0]):
         return None
     why = f"{name} depends on the order of the values that it reduces, unlike in other configs"
-    return Verdict(rejected=dict.fromkeys(sides[errors.index(max(errors))][0], why))
+    return Verdict(
+        rejected=dict.fromkeys(sides[errors.index(max(errors))].voters, why), is_proven=not answer.is_majority
+    )
 
 
 def _is_cut(voter: Voter, skip: Skipped) -> bool:

@@ -1,7 +1,5 @@
 """Signs that one side of a disagreement has a bug. They prove nothing, so that side is only disputed."""
 
-from collections.abc import Iterator
-
 import torch
 
 from profiler.ballots import Verdict
@@ -15,22 +13,21 @@ def find_sign(case: Disagreement, *, in_answer: bool) -> Verdict | None:
         if suspect.value.shape == other.value.shape and not (case.is_scratch(name) or case.may_be_split(name)):
             # Configs with unlike blocks seldom go wrong alike, other than by overflowing.
             is_trusted = in_answer and case.answers[name].is_independent_of(case.voter)
-            signs = [_has_no_numbers] if is_trusted else [_has_no_numbers, _writes_whole_blocks, _reads_within_blocks]
+            signs = [_has_no_numbers] if is_trusted else _SIGNS
             if why := next(filter(None, (sign(case, name, suspect, other) for sign in signs)), None):
                 return Verdict(rejected=dict.fromkeys(suspect.voters, f"{name} {why}"), is_proven=False)
     return None
 
 
 def _has_no_numbers(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
-    output = case.context.output(name)
-    ours, theirs = suspect.value.double(), other.value.double()
-    is_failed = ours.isnan() | ours.isposinf()  # Minus infinity is the usual value of a masked score.
-    gaps = output.written(suspect.value) & is_failed & output.written(other.value) & theirs.isfinite()
-    # In a new tensor, NaN may be the poison in padding that only the other side writes.
-    may_be_padding = (
-        output.before is None and bool(ours[gaps].isnan().all()) and _may_be_padding(case, gaps, suspect, other)
-    )
-    if not gaps.any() or may_be_padding or not _agree_elsewhere(case, name, gaps, suspect, other):
+    """Whether a side has NaN or infinity where the other has numbers. Minus infinity is a usual value for a mask."""
+    output, ours = case.context.output(name), suspect.value.double()
+    gaps = output.written(suspect.value) & (ours.isnan() | ours.isposinf())
+    gaps &= output.written(other.value) & other.value.double().isfinite()
+    if not _differ_only_in(gaps, case, name, suspect, other):
+        return None
+    may_be_poison = output.before is None and bool(ours[gaps].isnan().all())
+    if may_be_poison and _may_be_padding(gaps, case, suspect, other):
         return None
     return f"has NaN or infinity in {int(gaps.sum())} elements where other configs have numbers"
 
@@ -39,15 +36,10 @@ def _writes_whole_blocks(case: Disagreement, name: str, suspect: Side, other: Si
     """Whether a side's values end with a block, where the other side's go on."""
     output, blocks = case.context.output(name), suspect.voters[0].blocks.values()
     gaps = output.has_values(other.value) & ~output.has_values(suspect.value)
-    if (
-        gaps.any()
-        and _agree_elsewhere(case, name, gaps, suspect, other)
-        and not _may_be_padding(case, gaps, suspect, other)
-    ):
-        for start in _starts(gaps):
-            if any(start % size == 0 for size in blocks):
-                return f"has no values from {start}, where a block ends, unlike in other configs"
-    return None
+    if not _differ_only_in(gaps, case, name, suspect, other) or _may_be_padding(gaps, case, suspect, other):
+        return None
+    ends = (start for start in _starts(gaps) if any(start % size == 0 for size in blocks))
+    return next((f"has no values from {end}, where a block ends, unlike in other configs" for end in ends), None)
 
 
 def _reads_within_blocks(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
@@ -66,12 +58,43 @@ def _reads_within_blocks(case: Disagreement, name: str, suspect: Side, other: Si
     return None
 
 
-def _agree_elsewhere(case: Disagreement, name: str, gaps: torch.Tensor, suspect: Side, other: Side) -> bool:
+def _differs_after_first_block(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
+    """Whether the sides agree on just the suspect's first block, and the other side's blocks are larger."""
+    output = case.context.output(name)
+    if name not in case.open or case.is_random or any(map(case.has_partial_results, case.results)):
+        return None
+    wrong = (output.errors(suspect.value, other.value) != 0) & output.has_values(other.value)
+    for key, size in suspect.voters[0].parameters.items():
+        ours, theirs = ([voter.config.get(key, 0) for voter in side.voters] for side in (suspect, other))
+        if not all(type(each) is int for each in ours + theirs) or not 1 < size == max(ours) == min(ours) < min(theirs):
+            continue
+        for line in _lines(wrong) if size not in _lengths(case) else ():
+            first, *later = line.split(size)
+            if later and not first.any() and all(block.any() for block in later):
+                return f"differs from that of larger blocks wherever it is past its first block of {size}"
+    return None
+
+
+def _skips_input(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
+    """Whether a side ignores an input element that the other uses, and no length in the call makes that padding."""
+    skip = case.findings.skipped_by.get(suspect.voters[0].run)
+    if skip is None or not skip.is_certain or case.context.is_random or case.findings.other_layout:
+        return None
+    is_padding = skip.probe.name not in case.context.inputs or (skip.is_to_end and skip.stop in _lengths(case))
+    return None if is_padding else f"does not depend on {skip}, which other configs use"
+
+
+_SIGNS = _has_no_numbers, _skips_input, _writes_whole_blocks, _reads_within_blocks, _differs_after_first_block
+
+
+def _differ_only_in(gaps: torch.Tensor, case: Disagreement, name: str, suspect: Side, other: Side) -> bool:
+    if not gaps.any():
+        return False
     filled = torch.where(gaps, other.value.double(), suspect.value.double()).to(other.value.dtype)
     return case.context.output(name).is_near(filled, other.value)
 
 
-def _may_be_padding(case: Disagreement, gaps: torch.Tensor, suspect: Side, other: Side) -> bool:
+def _may_be_padding(gaps: torch.Tensor, case: Disagreement, suspect: Side, other: Side) -> bool:
     """Whether the other side has one value in all the gaps, or they begin within a block of a length in the call."""
     values, block = other.value.double()[gaps], max(suspect.voters[0].blocks.values(), default=1)
     lengths = _lengths(case).difference(gaps.shape)
@@ -79,11 +102,14 @@ def _may_be_padding(case: Disagreement, gaps: torch.Tensor, suspect: Side, other
     return is_past_end or (len(values) > 1 and bool((values == values[0]).all()))
 
 
-def _starts(gaps: torch.Tensor) -> Iterator[int]:
+def _starts(gaps: torch.Tensor) -> list[int]:
     """Where the gaps begin, along each axis whose start is free of them."""
-    for axis, size in enumerate(gaps.shape if gaps.any() else ()):
-        if start := int(gaps.movedim(axis, 0).reshape(size, -1).any(1).nonzero()[0]):
-            yield start
+    return [int(line.nonzero()[0]) for line in _lines(gaps) if line.any() and not line[0]]
+
+
+def _lines(mask: torch.Tensor) -> list[torch.Tensor]:
+    """For each axis, the places along it that have an element of the mask."""
+    return [mask.movedim(axis, 0).reshape(size, -1).any(1) for axis, size in enumerate(mask.shape)]
 
 
 def _lengths(case: Disagreement) -> set[int]:

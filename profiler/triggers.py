@@ -34,13 +34,15 @@ class Ranking(NamedTuple):
     plausible: set[int]  # A trigger explains why each other camp agrees on a wrong result.
 
 
-def rank(camps: Camps, sizes: Collection[int]) -> Ranking:
-    """Rank camps of agreeing configs by the coincidences that it takes for each to be the right one."""
+def rank(camps: Camps, sizes: Collection[int], losers: Camps = ()) -> Ranking:
+    """Rank camps of agreeing configs by the coincidences that it takes for each to be right. No loser is."""
     weights = [weight_of(camp) for camp in camps]
     most = max(weights)
     costs = [_NO_TRIGGER if weight == most else math.inf for weight in weights]
     plausible = set()
-    for camp, cost, is_complete in _explanations(camps, sizes):
+    for camp, cost, is_complete in _explanations([*camps, *losers], sizes) if len(camps) > 1 else ():
+        if camp >= len(camps):
+            continue
         plausible |= {camp} if is_complete else set()
         is_outnumbered = most >= _ODDS * weights[camp] and 2 * most > sum(weights)
         costs[camp] = min(costs[camp], cost + (_NO_TRIGGER if is_outnumbered else _MINORITY * (weights[camp] < most)))
@@ -52,7 +54,7 @@ def rank(camps: Camps, sizes: Collection[int]) -> Ranking:
 def _explanations(camps: Camps, sizes: Collection[int]) -> Iterator[tuple[int, float, bool]]:
     """For each trigger that spares one whole camp and no other config: the camp, the cost, and if it is plausible."""
     places = [place for place, camp in enumerate(camps) for _ in camp]
-    if len(places) < _LEAST_CONFIGS or len(camps) == 1:
+    if len(places) < _LEAST_CONFIGS:
         return
     for exposure, cost in _triggers([voter for camp in camps for voter in camp], sizes):
         pairs = set(zip(places, exposure, strict=True))

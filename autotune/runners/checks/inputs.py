@@ -54,7 +54,7 @@ class Inputs:
         self._empty = [name for name, value in named.items() if isinstance(value, torch.Tensor) and not value.numel()]
         self.read_only = {name: view for name, view in self.tensors.items() if not shares_memory(view, self._written)}
 
-    @property
+    @functools.cached_property
     def lengths(self) -> set[int]:
         """The integers in the call, also in small tensors."""
         integers = (tensor for tensor in self.read_only.values() if tensor.dtype in (torch.int32, torch.int64))

@@ -1,5 +1,7 @@
 """What probes let the vote tell apart. The last config is always the fastest."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -414,3 +416,37 @@ def test_a_majority_that_stops_far_short_of_the_calls_length_is_wrong():
 
 def test_a_minority_that_stops_at_the_calls_length_is_not_called_wrong():
     assert verdicts(padded_sum, (256, 256, 256, 32), torch.randn(4, 256), 96)[0] == {256: "ok", 32: "disputed"}
+
+
+def dropout(x, seed, BLOCK):
+    return x * (torch.rand(x.shape, generator=torch.Generator().manual_seed(seed + BLOCK)) > 0.1)
+
+
+def test_random_results_outvote_one_with_another_distribution():
+    kernel = lambda x, seed, BLOCK, num_warps: dropout(x, seed, BLOCK) * (2 if BLOCK == 256 else 1)
+    found, _ = verdicts(kernel, (32, 64, 128, 256), torch.randn(64, 256), 3)
+    assert found == {32: "ok", 64: "ok", 128: "ok", 256: "disputed"}
+
+
+def test_a_stream_may_not_repeat_after_a_few_rows():
+    def kernel(x, seed, BLOCK, num_warps):
+        return torch.cat([dropout(rows, seed, 0) for rows in x.split(BLOCK)])
+
+    assert verdicts(kernel, (8, 2), torch.randn(8, 300), 1)[0] == {8: "ok", 2: "wrong"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_random_values_that_are_equal_by_chance_are_no_repeat(seed):
+    def kernel(x, seed, BLOCK, num_warps):
+        out = dropout(x, seed, BLOCK)
+        out[8:16] = x[8:16] * (out[:8] != 0) if BLOCK == 8 else out[8:16]
+        out[3], out[11] = 0, 0
+        return out
+
+    assert set(verdicts(kernel, (16, 32, 8), torch.randn(4096), seed)[0].values()) == {"ok"}
+
+
+def test_a_config_that_varies_between_runs_is_not_said_to_ignore_its_input():
+    signs = itertools.cycle([100, -100, 300])
+    kernel = lambda x, BLOCK, num_warps: x + (0 if BLOCK == 64 else next(signs))
+    assert "wrong" not in verdicts(kernel, (256, 64), torch.randn(256))[0].values()

@@ -92,6 +92,16 @@ def test_quantising_groups_may_differ_but_must_restore_the_same_values(lanes, la
     assert [found[group] for group in (8, 16, 32)] == ["ok"] * 3 and {found[128]} == last
 
 
+def test_codes_that_restore_the_input_decide_though_no_two_groups_agree():
+    def kernel(x, GROUP):
+        groups = x.unflatten(1, (-1, GROUP))
+        scales = groups.abs().amax(2) / 127
+        return (groups / scales[..., None]).round().to(torch.int8).flatten(1), scales.T.reshape(scales.shape)
+
+    found = verdicts(kernel, "GROUP", (256, 32, 64, 128), torch.randn(12, 256))
+    assert found == {256: "ok"} | dict.fromkeys((32, 64, 128), "disputed")
+
+
 def test_a_result_may_come_from_a_workspace_that_is_read_and_written():
     def kernel(x, workspace, SPLITS):
         workspace[:SPLITS] = x.view(SPLITS, -1, 32).sum(1)
@@ -109,9 +119,12 @@ def test_outputs_of_any_shapes_and_dtypes_leave_a_winner(seed):
     usual = [draw.choice(forms) for _ in dtypes]
     shapes = {count: [draw.choice([form] * 9 + forms) for form in usual] for count in SPLITS}
 
-    def kernel(x, SPLITS):
+    def kernel(x, SPLITS, num_warps):
         sizes = ([size or SPLITS for size in form] for form in shapes[SPLITS])
         parts = (x[SPLITS : SPLITS + math.prod(size)].view(size) for size in sizes)
         return tuple(part.to(dtype, copy=True) for part, dtype in zip(parts, dtypes, strict=True))
 
-    assert "ok" in verdicts(kernel, "SPLITS", SPLITS, torch.randn(300) * 20).values()
+    counts = [*SPLITS, *draw.choices(SPLITS, k=seed % 4)]  # Repeats make majorities.
+    configs = [{"SPLITS": count, "num_warps": warps} for warps, count in enumerate(counts)]
+    report = autotune(configs, do_bench=InOrder())(kernel).tune(torch.randn(300) * 20)
+    assert "ok" in {trial.status for trial in report.trials}

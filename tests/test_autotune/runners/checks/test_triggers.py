@@ -92,3 +92,14 @@ def test_ties_may_be_many_if_noise_on_the_inputs_ends_them():
 
     x, y = torch.randint(3, (2, 256, 4)).float()
     assert set(statuses(tune(argmax, "BLOCK", [8, 16, 32, 64], x, y)).values()) == {"ok"}
+
+
+def test_an_amount_that_may_be_zero_is_a_trigger():
+    kernel = lambda x, OVERLAP, num_warps: x * (2 if OVERLAP else 1)
+    found = statuses(tune(kernel, "OVERLAP", [0, 0, 2, 4, 8], torch.randn(5, 384)), "OVERLAP")
+    assert found == {0: "ok"} | dict.fromkeys([2, 4, 8], "disputed")
+
+
+def test_the_likeliest_result_does_not_lose_to_the_commonest_where_no_probe_may_run():
+    kernel = lambda x, BLOCK, num_warps: x[:, :BLOCK].sum(1)
+    assert statuses(tune(kernel, "BLOCK", [256, 64, 64], torch.randint(99, (8, 200)))) == {256: "ok", 64: "disputed"}

@@ -1,0 +1,137 @@
+"""Signs of a bug, which overturn a majority without calling it wrong. The last config is always the fastest."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from autotune import autotune
+from tests.support import InOrder, statuses
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def tune(kernel, sizes, *arguments):
+    configs = [{"BLOCK": size, "num_warps": warps + 1} for warps, size in enumerate(sizes)]
+    return autotune(configs, do_bench=InOrder())(kernel).tune(*arguments)
+
+
+def masked_first_block(x, BLOCK, num_warps):
+    """A block in which every score is masked gives infinity less infinity."""
+    top, total = torch.full((len(x),), -math.inf), 0
+    for block in x.masked_fill(torch.arange(200) < 6 * torch.arange(len(x))[:, None], -math.inf).split(BLOCK, 1):
+        higher = top.maximum(block.amax(1))
+        top, total = higher, total * (top - higher).exp() + (block - higher[:, None]).exp().sum(1)
+    return top + total.log()
+
+
+def softmax_in_each_block(x, BLOCK, num_warps):
+    return torch.cat([block.softmax(1) for block in x.split(BLOCK, 1)], 1)
+
+
+def positions_restart(x, BLOCK, num_warps):
+    return torch.cat([block * torch.arange(block.shape[1]).cos() for block in x.split(BLOCK, 1)], 1)
+
+
+def mean_of_means(x, BLOCK, num_warps):
+    return torch.stack([block.mean(1) for block in x.split(BLOCK, 1)]).mean(0)
+
+
+def first_block_where_no_probe_may_run(x, BLOCK, num_warps):
+    out = np.zeros(x.shape, np.float32)
+    out[:, :BLOCK] = 2 * x.numpy()[:, :BLOCK]
+    return out
+
+
+def stripes(x, BLOCK, num_warps):
+    return x * (torch.arange(200) % (256 // BLOCK) == 0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "why"),
+    [
+        (masked_first_block, "has NaN or infinity in 5 elements"),
+        (softmax_in_each_block, "depends only on input within blocks of 64"),
+        (positions_restart, "past its first block of 64"),
+        (mean_of_means, "depends on the order of the values"),
+        (first_block_where_no_probe_may_run, "has no values from 64"),
+        (stripes, "does not depend on x"),
+    ],
+)
+def test_a_sign_overturns_a_majority_of_like_blocks(kernel, why, logged):
+    report = tune(kernel, [256, 64, 64, 64, 64], torch.randn(16, 200))
+    assert (statuses(report), report.checked) == ({256: "ok", 64: "disputed"}, "none")
+    assert why in logged()[0]
+
+
+@pytest.mark.parametrize("kernel", [masked_first_block, softmax_in_each_block, positions_restart])
+@pytest.mark.parametrize("sizes", [(256, 64), (64, 256)])
+def test_a_sign_decides_between_two_configs(kernel, sizes):
+    assert statuses(tune(kernel, sizes, torch.randn(16, 200))) == {256: "ok", 64: "disputed"}
+
+
+def test_an_overflow_loses_though_unlike_blocks_share_it():
+    def total(x, BLOCK, num_warps):
+        return sum(block.sum(1).float() for block in x.split(BLOCK, 1))
+
+    x = (torch.rand(8, 1024) + torch.tensor([0.0] * 7 + [400.0])[:, None]).half()
+    assert statuses(tune(total, [64, 256, 512, 1024], x)) == {64: "ok"} | dict.fromkeys([256, 512, 1024], "disputed")
+
+
+def test_minus_infinity_is_no_sign():
+    def keep_best(x, BLOCK, num_warps):
+        return x.masked_fill(x < (0 if BLOCK == 64 else -1), -math.inf)
+
+    assert statuses(tune(keep_best, [64, 64, 64, 64, 256], torch.randn(16, 200)))[64] == "ok"
+
+
+def test_a_block_may_end_with_a_group_that_the_call_names():
+    def group_norm(x, group, BLOCK, num_warps):
+        return torch.cat([F.layer_norm(part, part.shape[1:]) for part in x.split(max(group, BLOCK), 1)], 1)
+
+    assert statuses(tune(group_norm, [64, 64, 64, 64, 256], torch.randn(16, 256), 64))[64] == "ok"
+
+
+def test_padding_that_only_larger_blocks_compute_is_no_sign():
+    def double(x, n, BLOCK, num_warps):
+        out, stop = np.zeros(x.shape, np.float32), -(-n // BLOCK) * BLOCK
+        out[:stop] = 2 * x.numpy()[:stop]
+        return out
+
+    assert statuses(tune(double, [256, 64, 64, 64], torch.randn(256), 100))[64] == "ok"
+
+
+@pytest.mark.parametrize(("fourth", "status"), [(16, "ok"), (32, "disputed")])
+def test_a_kernel_that_has_a_bug_gets_no_excuses(fourth, status):
+    def kernel(x, BLOCK, num_warps):
+        return {32: 3 * x, 64: x.flip(0)}.get(BLOCK, x.clone())
+
+    assert statuses(tune(kernel, [16, 16, 16, fourth, 64], torch.randn(256)))[64] == status
+
+
+def test_in_a_kernel_that_has_a_bug_other_layouts_may_win_if_they_merge_alike():
+    def parts(x, BLOCK, num_warps):
+        used = x[: 96 - 32 * (BLOCK == 64)]
+        return torch.stack([block.sum(0) for block in used.split(BLOCK)])
+
+    found = statuses(tune(parts, [16, 16, 16, 16, 64, 32], torch.randn(96, 32)))
+    assert found == {16: "ok", 64: "wrong", 32: "ok"}
+
+
+def test_configs_with_the_same_values_are_probed_once():
+    def launches(copies):
+        seen = []
+
+        def kernel(x, BLOCK, num_warps):
+            seen.append(BLOCK)
+            return x * (2 if BLOCK == 64 else 1)
+
+        assert statuses(tune(kernel, [8, 16, 32] * 4 + [64] * copies, torch.randn(4096)))[64] == "wrong"
+        return seen.count(64)
+
+    assert launches(4) < 1.5 * launches(1)
