@@ -28,9 +28,14 @@ class Voter:
         return {name: value for name, value in self.config.items() if name not in _LAUNCH_OPTIONS}
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The parameters that are positive integers."""
+        return {name: size for name, size in self.parameters.items() if type(size) is int and size > 0}
+
+    @property
     def blocks(self) -> dict[str, int]:
         """The parameters that may be block sizes."""
-        return {name: size for name, size in self.parameters.items() if type(size) is int and size >= _LEAST_BLOCK}
+        return {name: size for name, size in self.sizes.items() if size >= _LEAST_BLOCK}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from profiler.ballots import Answer, Context, Verdict, Voter, by_values, count, weight_of
 from profiler.dependence import Results
 from profiler.disagreement import Disagreement
@@ -11,6 +13,7 @@ from profiler.layouts import LayoutVote
 from profiler.triggers import rank
 
 _RERUNS = 6
+_CODES = torch.int8, torch.uint8
 
 
 class Vote:
@@ -104,8 +107,8 @@ class Vote:
         if self._context.is_random and not all(answer.is_close for answer in varying.values()):
             return {}
         camps = {name: a.likeliest for name, a in varying.items() if a.likeliest and a.likeliest is not a.voters}
-        # Ties and quantising groups vary with the blocks in just the way that a bug does.
-        if not any(self._output(n).is_from_floats and not a.value.is_floating_point() for n, a in varying.items()):
+        # Quantising groups vary with the blocks in just the way that a bug does.
+        if not any(self._output(n).is_from_floats and a.value.dtype in _CODES for n, a in varying.items()):
             for answer in varying.values():
                 answer.leads |= answer.likeliest is answer.voters
             self.answers = commonest | self._answers_of(camps)

@@ -116,7 +116,7 @@ class Disagreement:
 
     def may_be_split(self, name: str) -> bool:
         """Whether a reduction may be in parts that we cannot merge, such as maxima and sums side by side."""
-        return bool(self.findings.other_layout) and self.is_reduced(name)
+        return bool(self.findings.firm_layout) and self.is_reduced(name)
 
     def is_invariant(self, name: str) -> bool:
         """Whether configs that differ on another output agree on this one, which then has only one layout."""
@@ -125,7 +125,11 @@ class Disagreement:
 
     def has_partial_results(self, name: str) -> bool:
         output, result, agreed = self.context.output(name), self.results[name], self.answers[name].value
-        if result.shape != agreed.shape or output.writes_elsewhere(result, agreed):
+        if result.shape != agreed.shape:
+            return True
+        if self.is_random and not self.is_reduced(name):  # Chance gives other values, so they show no layout.
+            return False
+        if output.writes_elsewhere(result, agreed):
             return True
         is_split = name in self.findings.other_layout
         return output.reduces_alike(result, agreed, is_split=is_split, is_reduced=self.is_reduced(name))

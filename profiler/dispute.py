@@ -70,7 +70,8 @@ def _is_disputed(case: Disagreement, name: str) -> bool:
         return False
     if name not in case.open:
         wrong = min(int(output.errors(result, answer.value).count_nonzero()), case.untied.get(name, math.inf))
-        return wrong > _TIES * output.written_values(answer.value).numel()
+        may_be_ties = not (result.is_floating_point() or answer.is_majority)  # Equal rows stay equal under noise.
+        return not may_be_ties and wrong > _TIES * output.written_values(answer.value).numel()
     if not case.probes:
         return not (case.is_reduced(name) and case.is_repeatable)
     skip = case.findings.skipped_by.get(case.voter.run)

@@ -1,7 +1,5 @@
 """Evidence that one side of a disagreement is wrong, however many configs that side has."""
 
-import itertools
-
 from profiler.agreement import extremes_at, repeats_every
 from profiler.ballots import Verdict, Voter, weight_of
 from profiler.dependence import Skipped
@@ -26,11 +24,16 @@ def find_evidence(case: Disagreement) -> Verdict | None:
 def _judge_streams(case: Disagreement) -> Verdict | None:
     """On constant inputs, only the random numbers vary. They must not be the same in each block."""
     inputs = {probe.name: probe.constant() for probe in case.probes}
+
+    def repeats(voter: Voter, name: str, size: int) -> bool:
+        return (result := voter.run(inputs).get(name)) is not None and repeats_every(size, result)
+
     for name in case.results if inputs else ():
-        for suspect, other in itertools.permutations([case.voter, case.answers[name].voters[0]]):
-            for size in {size for size in suspect.parameters.values() if type(size) is int and size > 0}:
-                results = (voter.run(inputs).get(name) for voter in (suspect, other))
-                if [result is not None and repeats_every(size, result) for result in results] == [True, False]:
+        answer = case.answers[name]
+        for suspect in case.voter, answer.voters[0]:
+            for size in set(suspect.sizes.values()):
+                others = (camp[0] for camp in [[case.voter], *answer.camps])
+                if repeats(suspect, name, size) and not all(repeats(other, name, size) for other in others):
                     why = f"{name} has the same random numbers in every block of {size}, unlike in other configs"
                     return Verdict(rejected={suspect: why})
     return None

@@ -56,12 +56,14 @@ class LayoutVote:
     def _judge(self, name: str, weights: Sequence[str]) -> dict[Voter, Verdict]:
         codes, value = self._codes(name)[:1], self._answers[name].value
         layouts = self._layouts(names := [name, *weights, *codes])
-        merges = [dequantising(codes[0], name)] if codes else merges_of(name, self._axes.get(name), weights)
+        merges = [dequantising(codes[0], name)] if codes else list(merges_of(name, self._axes.get(name), weights))
         merged: dict[Merge, list[_Merged]] = {merge: [] for merge in merges}
         for layout in layouts:
             parts = self._parts(layout[0], names)
             for merge, results in merged.items():
                 results.append(_sample(merge, parts, name))
+        if codes and not all(result.size for result in merged[merges[0]]):  # Groups of a form that we do not know.
+            return {}
         dtypes = (tensor.dtype for tensor in (value, *(() if codes else self._context.inputs.values())))
         tolerance = default_tolerance(*dtypes, on_gpu=value.is_cuda).relative
         if any(all(each.gap(results[0]) <= tolerance for each in results) for results in merged.values()):
@@ -157,7 +159,7 @@ class LayoutVote:
     def _parts(self, voter: Voter, names: Sequence[str]) -> Parts:
         results, output = voter.run({}), self._context.output
         values = {name: results[name].double().where(output(name).written(results[name]), math.nan) for name in names}
-        return Parts(values, voter.blocks.values())
+        return Parts(values, voter.sizes.values())
 
 
 def _sample(merge: Merge, parts: Parts, name: str) -> _Merged:

@@ -12,10 +12,10 @@ import torch
 
 @dataclass(frozen=True)
 class Parts:
-    """One config's outputs as floats, with NaN where nothing was written, and its block sizes."""
+    """One config's outputs as floats, with NaN where nothing was written, and its integer parameters."""
 
     outputs: Mapping[str, torch.Tensor]
-    blocks: Collection[int]
+    sizes: Collection[int]
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.outputs[name]
@@ -54,16 +54,20 @@ def dequantising(codes: str, scales: str) -> Merge:
 
 
 def _steps(codes: str, scales: str, parts: Parts) -> torch.Tensor:
-    """The scale of each code, if groups run along the rows of the codes. Otherwise NaN."""
-    rows, given = parts[codes].reshape(-1, *parts[codes].shape[-1:] or (1,)), parts[scales]
-    rows = rows.reshape(1, -1) if given.ndim < 2 else rows
-    if given.numel() % len(rows) == 0:
-        given = given.reshape(len(rows), -1)
-        width, count = rows.shape[1], int((~given.isnan()).sum(1).max())
-        for group in (*parts.blocks, width // max(count, 1)):
-            if group and -(-width // group) == count:
-                return given[:, :count].repeat_interleave(group, 1)[:, :width].reshape(parts[codes].shape)
-    return torch.full_like(parts[codes], math.nan)
+    """The scale of each code, if the scales form a table of groups or tiles of the codes. Otherwise NaN."""
+    rows, table = (torch.atleast_2d(parts[name]).flatten(0, -2) for name in (codes, scales))
+    if parts[scales].ndim < 2:
+        rows = rows.reshape(1, -1)
+    elif table.numel() % len(rows) == 0 and parts[scales].ndim > parts[codes].ndim:
+        table = table.reshape(len(rows), -1)
+    for axis, size in enumerate(rows.shape):
+        count = int((~table.isnan()).sum(axis).max())
+        groups = [group for group in (size // max(count, 1), *parts.sizes) if group and -(-size // group) == count]
+        if not groups:
+            return torch.full_like(parts[codes], math.nan)
+        group = next((each for each in groups if each in parts.sizes), groups[0])
+        table = table.index_select(axis, torch.arange(size, device=table.device) // group)
+    return table.reshape(parts[codes].shape)
 
 
 def _softmax(

@@ -64,11 +64,10 @@ def _differs_after_first_block(case: Disagreement, name: str, suspect: Side, oth
     if name not in case.open or case.is_random or any(map(case.has_partial_results, case.results)):
         return None
     wrong = (output.errors(suspect.value, other.value) != 0) & output.has_values(other.value)
-    for key, size in suspect.voters[0].parameters.items():
-        ours, theirs = ([voter.config.get(key, 0) for voter in side.voters] for side in (suspect, other))
-        if not all(type(each) is int for each in ours + theirs) or not 1 < size == max(ours) == min(ours) < min(theirs):
-            continue
-        for line in _lines(wrong) if size not in _lengths(case) else ():
+    for key, size in suspect.voters[0].sizes.items():
+        ours, theirs = ({voter.sizes.get(key, 0) for voter in side.voters} for side in (suspect, other))
+        is_smaller = ours == {size} and 1 < size < min(theirs)
+        for line in _lines(wrong) if is_smaller and size not in _lengths(case) else ():
             first, *later = line.split(size)
             if later and not first.any() and all(block.any() for block in later):
                 return f"differs from that of larger blocks wherever it is past its first block of {size}"
@@ -78,7 +77,8 @@ def _differs_after_first_block(case: Disagreement, name: str, suspect: Side, oth
 def _skips_input(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
     """Whether a side ignores an input element that the other uses, and no length in the call makes that padding."""
     skip = case.findings.skipped_by.get(suspect.voters[0].run)
-    if skip is None or not skip.is_certain or case.context.is_random or case.findings.other_layout:
+    is_one_sided = len(case.findings.skipped_by) == 1 and not case.findings.other_layout
+    if skip is None or not skip.is_certain or case.context.is_random or not is_one_sided:
         return None
     is_padding = skip.probe.name not in case.context.inputs or (skip.is_to_end and skip.stop in _lengths(case))
     return None if is_padding else f"does not depend on {skip}, which other configs use"

@@ -450,3 +450,27 @@ def test_a_config_that_varies_between_runs_is_not_said_to_ignore_its_input():
     signs = itertools.cycle([100, -100, 300])
     kernel = lambda x, BLOCK, num_warps: x + (0 if BLOCK == 64 else next(signs))
     assert "wrong" not in verdicts(kernel, (256, 64), torch.randn(256))[0].values()
+
+
+def test_other_random_values_in_half_of_the_places_are_no_layout():
+    def kernel(x, seed, out, BLOCK, num_warps):
+        rows = len(x) // 2 if BLOCK == 256 else len(x)
+        out[:rows] = dropout(x, seed, BLOCK)[:rows]
+
+    found, _ = verdicts(kernel, (32, 64, 128, 256), torch.randn(64, 256), 3, torch.randn(64, 256))
+    assert found == {32: "ok", 64: "ok", 128: "ok", 256: "disputed"}
+
+
+def test_ties_that_noise_does_not_break_are_not_disputed_where_there_is_no_majority():
+    def best_of_repeats(x, ids, BLOCK, num_warps):
+        """Of equal scores, it picks the one that is first in its block."""
+        order = (torch.arange(len(ids)) % BLOCK).argsort(stable=True)
+        return order[x[:, ids[order]].argmax(1)]
+
+    found, _ = verdicts(
+        best_of_repeats,
+        (256, 256, 64, 64, 32, 256, 16),
+        torch.randn(64, 128).mul(2).round(),
+        torch.randint(128, (256,)),
+    )
+    assert set(found.values()) == {"ok"}

@@ -102,6 +102,27 @@ def test_codes_that_restore_the_input_decide_though_no_two_groups_agree():
     assert found == {256: "ok"} | dict.fromkeys((32, 64, 128), "disputed")
 
 
+@pytest.mark.parametrize(("rows", "last"), [(32, "ok"), (4, "disputed")])
+def test_a_scale_may_belong_to_a_tile(rows, last):
+    def kernel(x, TILE):
+        tiles = x.view(64 // TILE, TILE, 64 // TILE, TILE)
+        scales = tiles[:, : rows if TILE == 32 else TILE].abs().amax((1, 3), keepdim=True) / 127
+        return (tiles / scales).round().clamp(-127, 127).to(torch.int8).view(64, 64), scales.squeeze((1, 3))
+
+    assert verdicts(kernel, "TILE", (8, 16, 32), torch.randn(64, 64)) == {8: "ok", 16: "ok", 32: last}
+
+
+def test_groups_of_an_unknown_form_are_not_judged():
+    def kernel(x, BANDS):
+        """The first band has half of the columns, and the others share the rest."""
+        bands = x.tensor_split([128 + 128 * band // BANDS for band in range(BANDS)] if BANDS > 1 else [], 1)
+        scales = [band.abs().amax(1, keepdim=True) / 127 for band in bands]
+        codes = [(band / scale).round().to(torch.int8) for band, scale in zip(bands, scales, strict=True)]
+        return torch.cat(codes, 1), torch.cat(scales, 1)
+
+    assert set(verdicts(kernel, "BANDS", (1, 2, 4), torch.randn(16, 256)).values()) == {"ok"}
+
+
 def test_a_result_may_come_from_a_workspace_that_is_read_and_written():
     def kernel(x, workspace, SPLITS):
         workspace[:SPLITS] = x.view(SPLITS, -1, 32).sum(1)
