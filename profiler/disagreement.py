@@ -138,6 +138,11 @@ class Disagreement:
         size = self.context.output(name).written_values(self.answers[name].value).numel()
         return any(_REDUCTION * size <= source.numel() for source in self.context.inputs.values())
 
+    def has_one_value_a_row(self, name: str) -> bool:
+        """Whether an output has the shape of the largest input less one axis, which leaves no room for parts."""
+        shape = max((source.shape for source in self.context.inputs.values()), key=math.prod, default=())
+        return any(self.results[name].shape == shape[:axis] + shape[axis + 1 :] for axis in range(len(shape)))
+
     def _is_explained_by_values(self, name: str) -> bool:
         """Whether the values alone show another shape or order, tipped roundings, padding or chance."""
         output, result, answer = self.context.output(name), self.results[name], self.answers[name]

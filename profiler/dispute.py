@@ -73,7 +73,7 @@ def _is_disputed(case: Disagreement, name: str) -> bool:
         may_be_ties = not (result.is_floating_point() or answer.is_majority)  # Equal rows stay equal under noise.
         return not may_be_ties and wrong > _TIES * output.written_values(answer.value).numel()
     if not case.probes:
-        return not (case.is_reduced(name) and case.is_repeatable)
+        return case.has_one_value_a_row(name) or not (case.is_reduced(name) and case.is_repeatable)
     skip = case.findings.skipped_by.get(case.voter.run)
     return bool(skip and skip.is_certain) or not case.may_be_split(name)
 

@@ -1,9 +1,13 @@
 """Signs that one side of a disagreement has a bug. They prove nothing, so that side is only disputed."""
 
+import math
+
 import torch
 
 from profiler.ballots import Verdict
 from profiler.disagreement import Disagreement, Side
+
+_LEAST_STRIDES = 3
 
 
 def find_sign(case: Disagreement, *, in_answer: bool) -> Verdict | None:
@@ -32,11 +36,16 @@ def _has_no_numbers(case: Disagreement, name: str, suspect: Side, other: Side) -
     return f"has NaN or infinity in {int(gaps.sum())} elements where other configs have numbers"
 
 
-def _writes_whole_blocks(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
-    """Whether a side's values end with a block, where the other side's go on."""
+def _leaves_gaps(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
+    """Whether a side's values are a stride apart or end with a block, where the other side's go on."""
     output, blocks = case.context.output(name), suspect.voters[0].blocks.values()
-    gaps = output.has_values(other.value) & ~output.has_values(suspect.value)
-    if not _differ_only_in(gaps, case, name, suspect, other) or _may_be_padding(gaps, case, suspect, other):
+    ours, theirs = output.has_values(suspect.value), output.has_values(other.value)
+    if not _differ_only_in(gaps := theirs & ~ours, case, name, suspect, other):
+        return None
+    for stride, usual in zip(_strides(ours), _strides(theirs), strict=True):
+        if stride > usual == 1:
+            return f"has values only at a stride of {stride}, unlike in other configs"
+    if _may_be_padding(gaps, case, suspect, other):
         return None
     ends = (start for start in _starts(gaps) if any(start % size == 0 for size in blocks))
     return next((f"has no values from {end}, where a block ends, unlike in other configs" for end in ends), None)
@@ -84,7 +93,7 @@ def _skips_input(case: Disagreement, name: str, suspect: Side, other: Side) -> s
     return None if is_padding else f"does not depend on {skip}, which other configs use"
 
 
-_SIGNS = _has_no_numbers, _skips_input, _writes_whole_blocks, _reads_within_blocks, _differs_after_first_block
+_SIGNS = _has_no_numbers, _skips_input, _leaves_gaps, _reads_within_blocks, _differs_after_first_block
 
 
 def _differ_only_in(gaps: torch.Tensor, case: Disagreement, name: str, suspect: Side, other: Side) -> bool:
@@ -105,6 +114,12 @@ def _may_be_padding(gaps: torch.Tensor, case: Disagreement, suspect: Side, other
 def _starts(gaps: torch.Tensor) -> list[int]:
     """Where the gaps begin, along each axis whose start is free of them."""
     return [int(line.nonzero()[0]) for line in _lines(gaps) if line.any() and not line[0]]
+
+
+def _strides(mask: torch.Tensor) -> list[int]:
+    """Along each axis, the step of which every distance in the mask is a multiple, or 0 if there are too few."""
+    distances = (line.nonzero().flatten().diff() for line in _lines(mask))
+    return [math.gcd(*each.unique().tolist()) if len(each) >= _LEAST_STRIDES else 0 for each in distances]
 
 
 def _lines(mask: torch.Tensor) -> list[torch.Tensor]:

@@ -40,6 +40,7 @@ class Tolerance:
 _from_gpu = contextvars.ContextVar("from_gpu", default=False)
 _MASK_VALUE, _NEAR_MASK = -1e4, 0.99
 _CHANGE_TOLERANCE = 0.1
+_LEAST_SKIPS, _STRAY = 16, 0.01  # Fewer elements, or a smaller share, may have been tipped by rounding.
 _GARBAGE_FACTOR = 100.0
 _SAFE_SCALE = 1e10  # Squares of values within this factor of 1 neither overflow nor vanish in float32.
 # A comparison holds two widened blocks and a few masks. GPU blocks are large, since each operation is a launch.
@@ -127,13 +128,32 @@ def wrong_changes(out: torch.Tensor, ref: torch.Tensor, before: torch.Tensor) ->
     An optimizer's step may be far smaller than the tolerance of the values. Elements that are not finite pass.
     """
     dtype, mask = _wide_dtype(out, ref), torch.empty(out.shape, dtype=torch.bool, device=out.device)
+    limits = torch.finfo(out.dtype)
+    is_partial = limits.bits == 16 and _differs_only_in_skips(out, ref, before)
     for block in _blocks_of(out, ref):
         got, expected, start = (_copy(tensor[block], dtype, out.device) for tensor in (out, ref, before))
+        if is_partial:
+            mask[block] = got.sub_(expected.to(out.dtype)).abs_() > 0
+            continue
         error, change = got.sub_(expected).abs_(), expected.sub_(start).abs_()
         bound = change.clamp_(min=rms(change)).mul_(_CHANGE_TOLERANCE)
-        rounding = start.abs_().mul_(2 * torch.finfo(out.dtype).eps).add_(torch.finfo(out.dtype).smallest_normal)
-        mask[block] = error > bound.add_(rounding)
+        mask[block] = error > bound.add_(start.abs_().mul_(2 * limits.eps).add_(limits.smallest_normal))
     return mask
+
+
+def _differs_only_in_skips(out: torch.Tensor, ref: torch.Tensor, before: torch.Tensor) -> bool:
+    """Whether two updates are the same, but for elements that one of them leaves as they were.
+
+    In 16 bits a whole step may be no larger than a rounding error. Rounding would not take only one side.
+    """
+    differing, skipped, moved = 0, [0, 0], 0
+    for block in _blocks_of(out, ref):
+        *sides, start = (_copy(tensor[block], out.dtype, out.device) for tensor in (out, ref, before))
+        differs = (sides[0] - sides[1]).abs_() > 0
+        differing += int(differs.sum())
+        skipped = [count + int((differs & (side == start)).sum()) for count, side in zip(skipped, sides, strict=True)]
+        moved += int(((sides[1] - start).abs_() > 0).sum())
+    return max(skipped) >= max(_LEAST_SKIPS, _STRAY * moved, (1 - _STRAY) * differing)
 
 
 def without_garbage(out: torch.Tensor, ref: torch.Tensor, before: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -130,6 +130,29 @@ def test_a_small_step_in_place_is_judged_by_the_change(bug, options):
     assert found == {256: "ok", 64: "wrong"}
 
 
+@pytest.mark.parametrize("has_reference", [False, True])
+@pytest.mark.parametrize("part", [slice(64), slice(None, None, 4), slice(0)], ids=["first", "strided", "none"])
+@pytest.mark.parametrize(("dtype", "keep"), [(torch.bfloat16, 0.99), (torch.float16, 0.999)])
+def test_a_step_as_small_as_a_rounding_error_may_not_be_left_out(dtype, keep, part, has_reference):
+    def decay(p, BLOCK, num_warps):
+        p[part if BLOCK == 64 else ...] *= keep
+
+    options = {"reference": lambda p: p.float() * keep} if has_reference else {}
+    found = verdicts(decay, (256, 256, 256, 64), torch.randn(256).to(dtype), **options)
+    assert found == ({256: "ok", 64: "wrong"}, "reference" if has_reference else "consensus")
+
+
+@pytest.mark.parametrize("options", [{}, {"reference": lambda p, g: p.float() * 0.997 - 0.003 * g.float()}])
+def test_rounding_twice_or_at_random_may_lose_a_small_step(options):
+    def step(p, g, BLOCK, num_warps):
+        exact = p.float() * 0.997 - 0.003 * g.float()
+        noisy = exact.view(torch.int32) + torch.randint(1 << 16, p.shape, dtype=torch.int32) & -(1 << 16)
+        p.copy_({16: exact, 32: p * 0.997 - 0.003 * g, 64: noisy.view(torch.float32)}[BLOCK])
+
+    found, _ = verdicts(step, (16, 16, 16, 32, 64), *torch.randn(2, 4096).bfloat16(), **options)
+    assert set(found.values()) == {"ok"}
+
+
 @pytest.mark.parametrize("options", [{}, {"reference": lambda x, out: torch.cat([2 * x, out[64:]])}])
 def test_garbage_beside_the_output_does_not_widen_the_tolerance(options):
     def kernel(x, out, BLOCK, num_warps):
@@ -474,3 +497,9 @@ def test_ties_that_noise_does_not_break_are_not_disputed_where_there_is_no_major
         torch.randint(128, (256,)),
     )
     assert set(found.values()) == {"ok"}
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.bool])
+def test_one_value_a_row_is_no_partial_result_where_no_probe_may_run(dtype):
+    found, _ = verdicts(row_sum, (256, 128, 64, 32), torch.randint(3, (8, 200)).to(dtype))
+    assert found == {256: "ok"} | dict.fromkeys((128, 64, 32), "disputed")

@@ -75,6 +75,16 @@ def test_a_sign_decides_between_two_configs(kernel, sizes):
     assert statuses(tune(kernel, sizes, torch.randn(16, 200))) == {256: "ok", 64: "disputed"}
 
 
+@pytest.mark.parametrize("sizes", [(256, 64), (256, 64, 64, 64, 64), (256, 128, 64, 32)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_a_step_in_place_on_every_few_elements_loses(dtype, sizes):
+    def step(p, BLOCK, num_warps):
+        p[:: 256 // BLOCK] += 1
+
+    found = statuses(tune(step, sizes, (torch.randn(1024) * 1000).to(dtype)))
+    assert found == {size: "ok" if size == 256 else "disputed" for size in sizes}
+
+
 def test_an_overflow_loses_though_unlike_blocks_share_it():
     def total(x, BLOCK, num_warps):
         return sum(block.sum(1).float() for block in x.split(BLOCK, 1))
