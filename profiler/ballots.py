@@ -101,6 +101,12 @@ class Answer:
         varies = (len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
         return self.is_over_half and all(varies)
 
+    def outnumbers(self, camp: Sequence[Voter]) -> bool:
+        """Whether its configs are twice as many as a camp's, or three times if those have no block in common."""
+        blocks = [set(voter.blocks.items()) for voter in camp]
+        is_unlike = all(blocks) and not set.intersection(*blocks)
+        return weight_of(self.voters) >= (3 if is_unlike else 2) * weight_of(camp)
+
     def has_one_layout(self, voter: Voter) -> bool:
         """Whether this voter's parameters do not choose a layout. A rough agreement does not show that."""
         return self.is_close and self.is_independent_of(voter)

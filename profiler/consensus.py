@@ -92,11 +92,11 @@ class Vote:
                 if name in answers and self._counts_roughly(name, answer):
                     answers[name] = dataclasses.replace(answer, camps=answers[name].camps)
         for answer in answers.values():
-            ranking, size = rank(answer.camps, self._context.sizes, self._losers), weight_of(answer.voters)
+            ranking = rank(answer.camps, self._context.sizes, self._losers)
             answer.likeliest = None if ranking.likeliest is None else answer.camps[ranking.likeliest]
             for place, camp in enumerate(answer.camps):
                 answer.is_spared |= camp is answer.voters and place in ranking.plausible
-                if camp is not answer.voters and (place in ranking.plausible or 2 * weight_of(camp) > size):
+                if camp is not answer.voters and (place in ranking.plausible or not answer.outnumbers(camp)):
                     answer.rivals += camp
         return answers
 

@@ -30,7 +30,8 @@ def decide(case: Disagreement) -> Verdict:
         return verdict
     # An answer that ignores input which this config uses proves nothing, though that input may be padding.
     skip = case.findings.skipped_by.get(case.runs[1])
-    skips_input = skip is not None and skip.probe.name in case.context.inputs
+    # To update more of an argument in place may be an overrun, unless the update ends at a length in the call.
+    skips_input = skip is not None and (skip.probe.name in case.context.inputs or skip.extent in case.context.lengths())
     for name in case.open:
         answer = case.answers[name]
         if answer.is_majority and not case.is_other_layout(name) and not case.is_approximation(name):

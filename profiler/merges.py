@@ -55,6 +55,7 @@ def dequantising(codes: str, scales: str) -> Merge:
 
 def _steps(codes: str, scales: str, parts: Parts) -> torch.Tensor:
     """The scale of each code, if the scales form a table of groups or tiles of the codes. Otherwise NaN."""
+    table: torch.Tensor
     rows, table = (torch.atleast_2d(parts[name]).flatten(0, -2) for name in (codes, scales))
     if parts[scales].ndim < 2:
         rows = rows.reshape(1, -1)

@@ -334,7 +334,7 @@ def test_a_narrow_majority_does_not_make_the_others_wrong():
         return x * (2 if BLOCK < 64 else 3)
 
     assert set(verdicts(kernel, (8, 16, 32, 64, 128), torch.randn(256))[0].values()) == {"ok", "disputed"}
-    assert set(verdicts(kernel, (8, 16, 24, 32, 64, 128), torch.randn(256))[0].values()) == {"ok", "wrong"}
+    assert set(verdicts(kernel, (8, 16, 24, 32, 40, 48, 64, 128), torch.randn(256))[0].values()) == {"ok", "wrong"}
 
 
 def test_a_small_steady_error_loses_if_only_a_block_size_brings_it():
@@ -503,3 +503,27 @@ def test_ties_that_noise_does_not_break_are_not_disputed_where_there_is_no_major
 def test_one_value_a_row_is_no_partial_result_where_no_probe_may_run(dtype):
     found, _ = verdicts(row_sum, (256, 128, 64, 32), torch.randint(3, (8, 200)).to(dtype))
     assert found == {256: "ok"} | dict.fromkeys((128, 64, 32), "disputed")
+
+
+@pytest.mark.parametrize(
+    ("majority", "minority", "status"),
+    [((64, 128, 256, 512), (16, 32), "disputed"), ((64, 128, 256, 512), (32, 32), "wrong")],
+)
+def test_twice_as_many_configs_do_not_prove_unlike_blocks_wrong(majority, minority, status):
+    def kernel(x, BLOCK, num_warps):
+        return x * (2 if BLOCK in majority else 3)
+
+    found, _ = verdicts(kernel, majority + minority, torch.randn(4096))
+    assert found == dict.fromkeys(majority, "ok") | dict.fromkeys(minority, status)
+
+
+@pytest.mark.parametrize(("length", "status"), [(1280, "disputed"), (1279, "wrong")])
+def test_a_config_that_updates_more_in_place_is_wrong_only_if_it_goes_past_the_length(length, status):
+    def kernel(p, n, BLOCK, num_warps):
+        part = p[:, : 1280 if BLOCK == 256 else 1279]
+        total = part.sum(1)
+        part.mul_(0.5)
+        return total
+
+    found, _ = verdicts(kernel, (512, 1024, 2048, 4096, 256), torch.randn(4, 1280), length)
+    assert found == dict.fromkeys((512, 1024, 2048, 4096), "ok") | {256: status}
