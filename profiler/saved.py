@@ -4,14 +4,16 @@ import array
 import ctypes
 import mmap
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from profiler.offload import Offloader
-from profiler.tensors import arrays_in, has_data, holds_arrays, same_bits
+from profiler.tensors import has_data, holds_arrays, objects_in, same_bits
+
+Container = MutableMapping[Any, Any] | list[Any]
 
 
 class Saved(Protocol):
@@ -94,18 +96,25 @@ class Bindings:
     """A dict or a list, such as an object's attributes, for code like `self.mean = self.mean + x`.
 
     If a tensor in it is replaced, or one that `is_trials` is added, all the items are restored, since the others may
-    describe that tensor. Other additions may be another thread's, and stay.
+    describe that tensor. Other additions may be another thread's, and stay. So does any change but a trial's if the
+    container `is_shared`, and any new item if it `may_be_log`.
     """
 
-    def __init__(self, items: dict[Any, Any] | list[Any], is_trials: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, items: Container, is_trials: Callable[[Any], bool], *, is_shared: bool = False, may_be_log: bool = False
+    ) -> None:
         self.key, self._live, self._saved, self._is_trials = (Bindings, id(items)), items, _items(items), is_trials
+        self._is_shared, self._may_be_log = is_shared, may_be_log
         self.is_replaced = self._has_grown = False
 
     def changed(self) -> bool:
         live, saved = _items(self._live), self._saved
-        differing = [key for key in live.keys() | saved.keys() if live.get(key) is not saved.get(key)]
-        self.is_replaced |= any(holds_arrays(saved.get(key)) for key in differing)
-        self._has_grown |= any(map(self._is_trials, arrays_in([live.get(key) for key in differing])))
+        keys = saved.keys() if self._may_be_log else live.keys() | saved.keys()
+        differing = [key for key in keys if live.get(key) is not saved.get(key)]
+        if not self.is_replaced:
+            ours = [k for k in differing if any(map(self._is_trials, filter(Region.takes, objects_in([live.get(k)]))))]
+            self.is_replaced = any(holds_arrays(saved.get(key)) for key in (ours if self._is_shared else differing))
+            self._has_grown |= bool(ours)
         return bool(differing) and (self.is_replaced or self._has_grown)
 
     def restore(self) -> None:
@@ -144,7 +153,7 @@ class Buffer:
             np.asarray(view).flat[:] = np.frombuffer(self._saved, view.format)
 
 
-def _items(container: dict[Any, Any] | list[Any]) -> dict[Any, Any]:
+def _items(container: Container) -> dict[Any, Any]:
     return dict(enumerate(container)) if isinstance(container, list) else dict(container)
 
 

@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from profiler.offload import Offloader
-from profiler.saved import Attributes, Bindings, Buffer, Region, Saved, place_of
+from profiler.saved import Attributes, Bindings, Buffer, Container, Region, Saved, place_of
 from profiler.tensors import arrays_in, memory_of, objects_in, overlap, same_bits, span
 
 _EAGER_COPY_BYTES = 32 << 20
+_LONGEST_OUTER = 20_000  # A longer list or dict is data, such as a vocabulary, and would be slow to compare.
 
 
 class Snapshot:
@@ -22,8 +23,8 @@ class Snapshot:
         self._saved: dict[Hashable, Saved] = {}
         self._in_case: set[Saved] = set()
         self._objects = objects_in(list(arguments))
-        generators = [torch.default_generator, *(each for each in self._objects if isinstance(each, torch.Generator))]
-        self._generators = {generator: generator.get_state() for generator in generators}
+        self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
+        self.save_generators([torch.default_generator, *self._objects])
         self._gpu_rng: dict[torch.device, torch.Tensor] = {}
         if torch.cuda.is_initialized():
             self._save_rng(torch.device("cuda", torch.cuda.current_device()))
@@ -45,6 +46,11 @@ class Snapshot:
         """Save values that will probably only be read, as far as 32 MiB go. NumPy arrays are always saved."""
         self.save_attributes(values := list(values))
         self.save(_small(arrays_in(values)))
+
+    def save_generators(self, values: Iterable[Any]) -> None:
+        for each in values:
+            if isinstance(each, torch.Generator):  # An operator may get a new wrapper of the same generator.
+                self._generators.setdefault(each._cdata, (each, each.get_state()))  # type: ignore[attr-defined]
 
     def changed(self, value: Any) -> bool:
         """Whether any element of a saved value differs from what was saved."""
@@ -96,7 +102,7 @@ class Snapshot:
         for item in items:  # A resized storage has a new address, and a freed one needs no copy.
             if (key := item.key) is not None:
                 self._saved.setdefault(key, item)
-        for generator, state in self._generators.items():
+        for generator, state in self._generators.values():
             generator.set_state(state)
         for device, state in self._gpu_rng.items():
             torch.cuda.set_rng_state(state, device)
@@ -140,6 +146,15 @@ class Snapshot:
                 self._add((Bindings, id(each)), functools.partial(Bindings, each, is_trials), in_case=True)
             elif Buffer.takes(each):
                 self._add((Buffer, id(each)), functools.partial(Buffer, each), in_case=True)
+
+    def save_outer(self, values: list[Any], variables: Sequence[Container], is_trials: Callable[[Any], bool]) -> None:
+        """Save which tensors are where, among values that a function names and variables that it assigns."""
+        objects, named = objects_in(values), set(map(id, values))
+        self.save_attributes([each for each in objects if isinstance(each, torch.Tensor)], in_case=True)
+        containers = (each for each in objects if isinstance(each, (dict, list)) and len(each) <= _LONGEST_OUTER)
+        for each in (*variables, *containers):
+            save = functools.partial(Bindings, each, is_trials, is_shared=True, may_be_log=id(each) in named)
+            self._add((Bindings, id(each)), save, in_case=True)
 
     def _keep_changes(self) -> None:
         unchanged = {item for item in self._in_case if item.key is None or not item.changed()}

@@ -58,7 +58,7 @@ def objects_in(values: list[Any]) -> list[Any]:
         if isinstance(value, torch.Tensor):
             pending.append(value.grad if value.is_leaf else None)
             continue
-        pending += _items_of(value) if isinstance(value, (tuple, list, dict)) else ()
+        pending += _items_of(value)[:_MOST_OBJECTS] if isinstance(value, (tuple, list, dict)) else ()
         for name in ("__dict__", *_REFERENCES, *getattr(type(value), "__slots__", ())):
             with contextlib.suppress(AttributeError):  # Not `getattr`, which may run the user's `__getattr__`.
                 pending.append(object.__getattribute__(value, name))

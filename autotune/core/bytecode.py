@@ -33,7 +33,8 @@ def global_names(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")))
 
 
-def changed_names(code: CodeType) -> set[str]:
+@functools.lru_cache(maxsize=1024)
+def changed_names(code: CodeType) -> frozenset[str]:
     """The globals, closure variables and attributes (as ".name") that the code assigns, or changes in place."""
     changed: set[str | None] = set()
     for inner in nested(code):
@@ -47,7 +48,7 @@ def changed_names(code: CodeType) -> set[str]:
                 changed.add(_name_of(steps, at - 1))
             elif step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "DUP_TOP_TWO") or _copies_two(steps, at):
                 changed.add(_name_of(steps, _before_operand(steps, at - 1)))
-    return {name for name in changed if name}
+    return frozenset(name for name in changed if name)
 
 
 def imports(code: CodeType) -> Iterator[str]:

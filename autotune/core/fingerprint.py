@@ -107,10 +107,7 @@ def encode(value: object, visits: Visits | None = None) -> Json:
 
 def _state_of(functions: Iterable[types.FunctionType]) -> set[str]:
     constructors = ("__init__", "__post_init__")
-    return {name for fn in functions if fn.__name__ not in constructors for name in _changed_names(fn.__code__)}
-
-
-_changed_names = functools.lru_cache(maxsize=1024)(changed_names)
+    return {name for fn in functions if fn.__name__ not in constructors for name in changed_names(fn.__code__)}
 
 
 class _SetInItself(Exception):
@@ -126,7 +123,7 @@ class _Describer:
     def __init__(
         self, root: object, state: frozenset[str], sorting: tuple[int, ...] | None = (), *, prose: bool = True
     ) -> None:
-        self._own_package = _own_package_of(root)
+        self._own_package = own_package_of(root)
         self._state, self._sorting = state, sorting
         self._seen: dict[int, tuple[int, object]] = {}
         self._depth = 0
@@ -286,10 +283,14 @@ class _Describer:
         return text if text and " at 0x" not in text else kind.__qualname__
 
     def _is_library(self, module: str | None) -> bool:
-        return bool(module) and _package(module or "") != self._own_package and is_installed(module or "")
+        return is_library(module, self._own_package)
 
 
-def _own_package_of(root: Any) -> str:
+def is_library(module: str | None, own_package: str) -> bool:
+    return bool(module) and _package(module or "") != own_package and is_installed(module or "")
+
+
+def own_package_of(root: Any) -> str:
     """The package that a kernel comes from. Its helpers count as the kernel's code even when it is installed."""
     for _ in range(_DEEPEST):
         inner = next((getattr(root, name) for name in ("__wrapped__", "fn", "func") if hasattr(root, name)), None)

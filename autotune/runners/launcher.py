@@ -21,6 +21,7 @@ from autotune.core.protocols import Compiled, Observer, Stage, step
 from autotune.core.results import ran_out_of_memory
 from autotune.runners.addresses import arguments_with_addresses
 from autotune.runners.memory_guard import MemoryGuard
+from autotune.runners.outer_state import outer_state
 from autotune.runners.timers import Timer
 from profiler.clocks import Task
 from profiler.device import Device
@@ -187,10 +188,16 @@ class TrialLauncher:
         """Run a config that was just admitted, record what it writes, and return its result."""
         compiled, named, snapshot = loaded.compiled, loaded.call.named, self.snapshot
         tracker, graphs = WriteTracker(snapshot, follows_addresses=True), graphs_compiled()
+
+        def is_trials(array: Any) -> bool:
+            return tracker.made(array) or tracker.wrote(array) or shares_memory(array, named)
+
         with snapshot.keeping_changes():
             snapshot.save_margins_in_case(loaded.memory(loaded.saved), self._margin_bytes)
             if compiled.writes is None or compiled.writes_indirectly or self._has_hooks(loaded):
-                snapshot.save_objects(lambda array: tracker.made(array) or shares_memory(array, named))
+                snapshot.save_objects(is_trials)
+            if compiled.is_function:
+                snapshot.save_outer(*outer_state(getattr(compiled, "run", None)), is_trials)
             result = self._launch(loaded, lambda: None, tracker)
         self._margin_bytes, loaded.uses_torch_compile = _LATER_MARGIN_BYTES, graphs_compiled() != graphs
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.

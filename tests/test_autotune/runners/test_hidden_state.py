@@ -4,8 +4,6 @@ import array
 import copy
 import ctypes
 import dataclasses
-import threading
-import types
 
 import numpy as np
 import pytest
@@ -214,52 +212,6 @@ def test_a_compiled_function_is_checked_as_compiled():
     make = lambda BLOCK: torch.compile(lambda x: x * 2, backend=backend_for(BLOCK))
     kernel = autotune(blocks(1, 3), factory=True, reference=lambda x: x * 2, do_bench=InOrder())(make)
     assert statuses(kernel().tune(data())) == {1: "ok", 3: "wrong"}
-
-
-def swap(state, x):
-    torch.add(state.front, x, out=state.back)
-    state.front, state.back = state.back, state.front
-
-
-REBINDINGS = {
-    "swapped": swap,
-    "in a list": lambda state, x: state.layers.__setitem__(0, torch.cat([state.layers[0], x])),
-    "appended": lambda state, x: state.layers.append(x),
-    "first None": lambda state, x: setattr(state, "cache", x + (0 if state.cache is None else state.cache)),
-}
-
-
-@pytest.mark.parametrize("write", REBINDINGS.values(), ids=REBINDINGS)
-def test_tensors_are_added_and_replaced_once(write):
-    state = types.SimpleNamespace(front=data(), back=-data(), layers=[data()], cache=None)
-    write(expected := copy.deepcopy(state), data())
-    tuned(lambda state, x, BLOCK: write(state, x))(state, data())
-    torch.testing.assert_close(vars(state), vars(expected))
-
-
-def test_what_another_thread_adds_stays():
-    def kernel(server, x, BLOCK):
-        if BLOCK == 2 and not server.queue:
-            (thread := threading.Thread(target=lambda: server.queue.append(data()))).start()
-            thread.join()
-        return x + 1
-
-    autotune(blocks(1, 2), do_bench=InOrder(), check=False)(kernel).tune(
-        server := types.SimpleNamespace(queue=[]), data()
-    )
-    assert len(server.queue) == 1
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"), [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.AdamW, {"fused": True})]
-)
-def test_an_optimizers_first_step_happens_once(kind, options):
-    def stepped(step):
-        (weight := torch.nn.Parameter(data())).grad = data()
-        step(optimizer := kind([weight], 0.1, **options))
-        return weight, optimizer.state[weight]
-
-    torch.testing.assert_close(stepped(tuned(lambda optimizer, BLOCK: optimizer.step())), stepped(kind.step))
 
 
 def test_a_sparse_gradient_is_added_once():

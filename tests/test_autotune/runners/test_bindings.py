@@ -1,0 +1,151 @@
+"""Tensors that a function adds to an object or replaces in it end as after one run, however it reaches the object."""
+
+import copy
+import functools
+import threading
+import types
+
+import pytest
+import torch
+
+from autotune import autotune
+from tests.support import InOrder, blocks
+
+TOTAL = torch.zeros(4)
+
+
+def tuned(fn, configs=None, **options):
+    return autotune(configs or blocks(1, 2, 3), **{"iters": 2, "warmup_iters": 1, **options})(fn)
+
+
+def data():
+    return torch.tensor([1.0, -2.0, 3.0, 5.0])
+
+
+def swap(state, x):
+    torch.add(state.front, x, out=state.back)
+    state.front, state.back = state.back, state.front
+
+
+REBINDINGS = {
+    "swapped": swap,
+    "in a list": lambda state, x: state.layers.__setitem__(0, torch.cat([state.layers[0], x])),
+    "appended": lambda state, x: state.layers.append(x),
+    "first None": lambda state, x: setattr(state, "cache", x + (0 if state.cache is None else state.cache)),
+}
+
+
+def called_by_helper(write, state, x):
+    helper = torch.no_grad()(lambda x: write(state, x))
+    tuned(lambda x, BLOCK: helper(x))(x)
+
+
+WAYS = {
+    "argument": lambda write, state, x: tuned(lambda state, x, BLOCK: write(state, x))(state, x),
+    "closure": lambda write, state, x: tuned(lambda x, BLOCK: write(state, x))(x),
+    "helper": called_by_helper,
+    "factory": lambda write, state, x: tuned(lambda BLOCK: functools.partial(write, state), factory=True)()(x),
+}
+
+
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("write", REBINDINGS.values(), ids=REBINDINGS)
+def test_tensors_are_added_and_replaced_once(write, call):
+    state = types.SimpleNamespace(front=data(), back=-data(), layers=[data()], cache=None)
+    write(expected := copy.deepcopy(state), data())
+    call(write, state, data())
+    torch.testing.assert_close(vars(state), vars(expected))
+
+
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+def test_an_object_that_holds_a_new_tensor_is_added_once(call):
+    cache = types.SimpleNamespace(layers=[])
+    call(lambda cache, x: cache.layers.append(types.SimpleNamespace(keys=2 * x)), cache, data())
+    assert len(cache.layers) == 1
+
+
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+def test_a_modules_buffers_are_replaced_once(call):
+    def update(module, x):
+        module.keys = torch.cat([module.keys, x])
+        module.mean.data = module.mean + x
+
+    module = torch.nn.Module()
+    module.register_buffer("keys", data())
+    module.register_buffer("mean", data())
+    call(update, module, data())
+    assert len(module.keys) == 8 and torch.equal(module.mean, 2 * data())
+
+
+@pytest.mark.parametrize("start", [None, torch.zeros(4)])
+def test_a_global_or_closure_variable_is_assigned_once(start, monkeypatch):
+    monkeypatch.setitem(globals(), "TOTAL", start)
+    total, steps = start, 0
+
+    def accumulate(x, BLOCK):
+        global TOTAL
+        nonlocal total, steps
+        TOTAL, total = (x.clone() if each is None else each + x for each in (TOTAL, total))
+        steps += 1
+
+    tuned(accumulate)(data())
+    assert torch.equal(TOTAL, data()) and torch.equal(total, data()) and steps == 1
+
+
+def test_a_list_that_a_function_names_may_log_every_trial():
+    log, state = [], {"total": torch.zeros(4)}
+
+    def kernel(x, BLOCK):
+        log.append((BLOCK, x.clone()))
+        state["total"] = state["total"] + x
+
+    tuned(kernel)(data())
+    assert {size for size, _ in log} == {1, 2, 3} and torch.equal(state["total"], data())
+
+
+def test_what_another_thread_replaces_outside_the_arguments_stays():
+    server, new = types.SimpleNamespace(weights=data()), data()
+
+    def kernel(x, BLOCK):
+        (thread := threading.Thread(target=setattr, args=(server, "weights", new))).start()
+        thread.join()
+        return x + 1
+
+    tuned(kernel).tune(data())
+    assert server.weights is new
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda x, rng: torch.randn(4, generator=rng), lambda x, rng: torch.poisson(x.abs(), rng)]
+)
+def test_a_generator_that_is_no_argument_advances_once(draw):
+    generator, other = (torch.Generator().manual_seed(0) for _ in range(2))
+    assert torch.equal(tuned(lambda x, BLOCK: draw(x, generator))(data()), draw(data(), other))
+    assert torch.equal(generator.get_state(), other.get_state())
+
+
+def test_what_another_thread_adds_stays():
+    def kernel(server, x, BLOCK):
+        if BLOCK == 2 and not server.queue:
+            (thread := threading.Thread(target=lambda: server.queue.append(data()))).start()
+            thread.join()
+        return x + 1
+
+    autotune(blocks(1, 2), do_bench=InOrder(), check=False)(kernel).tune(
+        server := types.SimpleNamespace(queue=[]), data()
+    )
+    assert len(server.queue) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(torch.optim.SGD, {"momentum": 0.9}), (torch.optim.AdamW, {"fused": True})]
+)
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+def test_an_optimizers_first_step_happens_once(kind, options, call):
+    def stepped(step):
+        (weight := torch.nn.Parameter(data())).grad = data()
+        step(optimizer := kind([weight], 0.1, **options))
+        return weight, optimizer.state[weight]
+
+    tuned_step = lambda optimizer: call(lambda optimizer, x: optimizer.step(), optimizer, data())
+    torch.testing.assert_close(stepped(tuned_step), stepped(kind.step))
