@@ -4,6 +4,7 @@ import array
 import ctypes
 import mmap
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, Protocol
 
@@ -11,9 +12,7 @@ import numpy as np
 import torch
 
 from profiler.offload import Offloader
-from profiler.tensors import has_data, holds_arrays, objects_in, same_bits
-
-Container = MutableMapping[Any, Any] | list[Any]
+from profiler.tensors import has_data, holds_arrays, objects_in, same_bits, slots_of
 
 
 class Saved(Protocol):
@@ -93,37 +92,49 @@ class Attributes:
 
 
 class Bindings:
-    """A dict or a list, such as an object's attributes, for code like `self.mean = self.mean + x`.
+    """A mapping, a list or an object's slots, for code like `self.mean = self.mean + x`.
 
     If a tensor in it is replaced, or one that `is_trials` is added, all the items are restored, since the others may
-    describe that tensor. Other additions may be another thread's, and stay. So does any change but a trial's if the
-    container `is_shared`, and any new item if it `may_be_log`.
+    describe that tensor. Other additions may be another thread's, and stay. So do replacements, if it `is_shared`.
     """
 
-    def __init__(
-        self, items: Container, is_trials: Callable[[Any], bool], *, is_shared: bool = False, may_be_log: bool = False
-    ) -> None:
+    def __init__(self, items: Any, is_trials: Callable[[Any], bool], *, is_shared: bool = False) -> None:
         self.key, self._live, self._saved, self._is_trials = (Bindings, id(items)), items, _items(items), is_trials
-        self._is_shared, self._may_be_log = is_shared, may_be_log
+        self._is_shared = is_shared
         self.is_replaced = self._has_grown = False
+
+    @staticmethod
+    def takes(value: object) -> bool:
+        return isinstance(value, (dict, list, deque)) or bool(slots_of(value))
 
     def changed(self) -> bool:
         live, saved = _items(self._live), self._saved
-        keys = saved.keys() if self._may_be_log else live.keys() | saved.keys()
-        differing = [key for key in keys if live.get(key) is not saved.get(key)]
+        differing = [key for key in live.keys() | saved.keys() if live.get(key) is not saved.get(key)]
         if not self.is_replaced:
-            ours = [k for k in differing if any(map(self._is_trials, filter(Region.takes, objects_in([live.get(k)]))))]
+            ours = [key for key in differing if self._holds_trials(live.get(key))]
             self.is_replaced = any(holds_arrays(saved.get(key)) for key in (ours if self._is_shared else differing))
             self._has_grown |= bool(ours)
         return bool(differing) and (self.is_replaced or self._has_grown)
 
     def restore(self) -> None:
-        if isinstance(self._live, list):
-            self._live[:] = self._saved.values()
-            return
-        for name in self._live.keys() - self._saved.keys():
-            del self._live[name]
-        self._live.update(self._saved)
+        live, saved = self._live, self._saved
+        if isinstance(live, list):
+            live[:] = saved.values()
+        elif isinstance(live, deque):
+            live.clear()
+            live.extend(saved.values())
+        elif isinstance(live, MutableMapping):
+            for name in live.keys() - saved.keys():
+                del live[name]
+            live.update(saved)
+        else:
+            for slot in slots_of(live).keys() - saved.keys():
+                slot.__delete__(live)
+            for slot, value in saved.items():
+                slot.__set__(live, value)
+
+    def _holds_trials(self, value: Any) -> bool:
+        return any(map(self._is_trials, filter(Region.takes, objects_in([value]))))
 
 
 class Buffer:
@@ -153,8 +164,10 @@ class Buffer:
             np.asarray(view).flat[:] = np.frombuffer(self._saved, view.format)
 
 
-def _items(container: Container) -> dict[Any, Any]:
-    return dict(enumerate(container)) if isinstance(container, list) else dict(container)
+def _items(container: Any) -> dict[Any, Any]:
+    if isinstance(container, (list, deque)):
+        return dict(enumerate(list(container)))  # Copied in one step, since another thread may change a deque.
+    return dict(container) if isinstance(container, MutableMapping) else slots_of(container)
 
 
 def _layout(tensor: torch.Tensor) -> object:

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from profiler.offload import Offloader
-from profiler.saved import Attributes, Bindings, Buffer, Container, Region, Saved, place_of
+from profiler.saved import Attributes, Bindings, Buffer, Region, Saved, place_of
 from profiler.tensors import arrays_in, memory_of, objects_in, overlap, same_bits, span
 
 _EAGER_COPY_BYTES = 32 << 20
@@ -142,19 +143,20 @@ class Snapshot:
         self.save_attributes(arrays := list(filter(Region.takes, self._objects)), in_case=True)
         self.save(_small(arrays), in_case=True)
         for each in self._objects:
-            if isinstance(each, (dict, list)):
+            if Bindings.takes(each):
                 self._add((Bindings, id(each)), functools.partial(Bindings, each, is_trials), in_case=True)
             elif Buffer.takes(each):
                 self._add((Buffer, id(each)), functools.partial(Buffer, each), in_case=True)
 
-    def save_outer(self, values: list[Any], variables: Sequence[Container], is_trials: Callable[[Any], bool]) -> None:
+    def save_outer(self, values: list[Any], variables: Iterable[Any], is_trials: Callable[[Any], bool]) -> None:
         """Save which tensors are where, among values that a function names and variables that it assigns."""
-        objects, named = objects_in(values), set(map(id, values))
+        # Within `parametrize.cached()`, the real launch would reuse a trial's weights, which have no gradient.
+        objects = objects_in([parametrize._cache, *values])
         self.save_attributes([each for each in objects if isinstance(each, torch.Tensor)], in_case=True)
-        containers = (each for each in objects if isinstance(each, (dict, list)) and len(each) <= _LONGEST_OUTER)
-        for each in (*variables, *containers):
-            save = functools.partial(Bindings, each, is_trials, is_shared=True, may_be_log=id(each) in named)
-            self._add((Bindings, id(each)), save, in_case=True)
+        for each in (*variables, *filter(Bindings.takes, objects)):
+            if not isinstance(each, (dict, list)) or len(each) <= _LONGEST_OUTER:
+                save = functools.partial(Bindings, each, is_trials, is_shared=True)
+                self._add((Bindings, id(each)), save, in_case=True)
 
     def _keep_changes(self) -> None:
         unchanged = {item for item in self._in_case if item.key is None or not item.changed()}

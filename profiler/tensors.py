@@ -58,11 +58,24 @@ def objects_in(values: list[Any]) -> list[Any]:
         if isinstance(value, torch.Tensor):
             pending.append(value.grad if value.is_leaf else None)
             continue
-        pending += _items_of(value)[:_MOST_OBJECTS] if isinstance(value, (tuple, list, dict)) else ()
-        for name in ("__dict__", *_REFERENCES, *getattr(type(value), "__slots__", ())):
+        if isinstance(value, (tuple, list, deque, dict)):
+            pending += list(value.values() if isinstance(value, dict) else value)[:_MOST_OBJECTS]
+        pending += slots_of(value).values()
+        for name in ("__dict__", *_REFERENCES):
             with contextlib.suppress(AttributeError):  # Not `getattr`, which may run the user's `__getattr__`.
                 pending.append(object.__getattribute__(value, name))
     return list(found.values())
+
+
+def slots_of(value: Any) -> dict[types.MemberDescriptorType, Any]:
+    """The values in an object's `__slots__`, by their descriptors."""
+    slots = {}
+    for members in map(vars, type(value).__mro__):
+        for member in members.values() if members.get("__slots__") else ():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # Not assigned yet.
+                    slots[member] = member.__get__(value)
+    return slots
 
 
 def _items_of(value: Any) -> Sequence[Any]:

@@ -51,6 +51,20 @@ def changed_names(code: CodeType) -> frozenset[str]:
     return frozenset(name for name in changed if name)
 
 
+@functools.lru_cache(maxsize=1024)
+def used_names(code: CodeType) -> frozenset[str]:
+    """The globals and closure variables that the code loads, other than to append or assign an item to them."""
+    used: set[str] = set()
+    for inner in nested(code):
+        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        ends = [at - 1 for at, step in enumerate(steps) if step.opname in _ATTRIBUTE_LOADS and step.argval == "append"]
+        ends += [_before_operand(steps, at - 1) for at, step in enumerate(steps) if step.opname == "STORE_SUBSCR"]
+        targets = {_before_operand(steps, end) + 1 for end in ends}
+        loads = (step for at, step in enumerate(steps) if at not in targets)
+        used.update(step.argval for step in loads if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"))
+    return frozenset(used)
+
+
 def imports(code: CodeType) -> Iterator[str]:
     """The modules that the code may import as it runs. Relative names keep their dots."""
     for inner in nested(code):

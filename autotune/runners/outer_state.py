@@ -3,16 +3,16 @@
 import functools
 import sys
 import types
-from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections import ChainMap, deque
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 
-from autotune.core.bytecode import changed_names, global_names
+from autotune.core.bytecode import changed_names, used_names
 from autotune.core.fingerprint import closure_of, is_library, own_package_of
 
-_HOLDERS = list, tuple, dict, types.SimpleNamespace
+_HOLDERS = list, tuple, deque, dict, types.SimpleNamespace
 
 
 class OuterState(NamedTuple):
@@ -34,12 +34,16 @@ def outer_state(run: Any) -> OuterState:
         elif callable(value) and not isinstance(value, torch.nn.Module):
             pending.append(getattr(value, "__dict__", {}).get("__wrapped__"))
             if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__"), own_package):
-                pending += [*map(value.__globals__.get, global_names(value.__code__)), *closure_of(value).values()]
+                pending += map(_scope(value).get, used_names(value.__code__))  # What it only adds to is a log.
                 state.variables.append(_Variables(value))
         # A logger, a lock or a thread leads to much of the process, and to no state of a model.
         elif isinstance(value, _HOLDERS) or type(value).__module__.partition(".")[0] not in sys.stdlib_module_names:
             state.values.append(value)
     return state
+
+
+def _scope(fn: types.FunctionType) -> Mapping[str, Any]:
+    return ChainMap(closure_of(fn), fn.__globals__)
 
 
 class _Variables(MutableMapping[str, Any]):
@@ -48,7 +52,7 @@ class _Variables(MutableMapping[str, Any]):
         self._cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
 
     def _values(self) -> dict[str, Any]:
-        scope = ChainMap(closure_of(self._fn), self._globals)
+        scope = _scope(self._fn)
         return {name: scope[name] for name in self._names if name in scope}
 
     def __iter__(self) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Tensors that a function adds to an object or replaces in it end as after one run, however it reaches the object."""
 
+import collections
 import copy
 import functools
 import threading
@@ -92,15 +93,64 @@ def test_a_global_or_closure_variable_is_assigned_once(start, monkeypatch):
     assert torch.equal(TOTAL, data()) and torch.equal(total, data()) and steps == 1
 
 
-def test_a_list_that_a_function_names_may_log_every_trial():
-    log, state = [], {"total": torch.zeros(4)}
+def test_what_a_function_only_adds_to_is_a_log_of_every_trial():
+    log, last, runs = [], {}, {}
 
     def kernel(x, BLOCK):
         log.append((BLOCK, x.clone()))
-        state["total"] = state["total"] + x
+        last[BLOCK] = x.clone()
+        runs.setdefault(BLOCK, []).append(x.clone())
 
     tuned(kernel)(data())
-    assert {size for size, _ in log} == {1, 2, 3} and torch.equal(state["total"], data())
+    assert {size for size, _ in log} == {*last} == {*runs} == {1, 2, 3}
+
+
+def test_what_a_function_adds_to_and_reads_is_its_state():
+    past, moments = [], {}
+
+    def kernel(x, BLOCK):
+        past.append(x.clone())
+        moments.setdefault("first", torch.zeros(4)).add_(x)
+        return torch.cat(past)
+
+    assert torch.equal(tuned(kernel)(data()), data()) and torch.equal(moments["first"], data())
+
+
+def test_no_cache_keeps_a_trials_result_which_has_no_gradient():
+    def gradients(wrap):
+        torch.manual_seed(0)
+        layer, memo = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4)), {}
+
+        def forward(x, BLOCK=1):
+            if "bias" not in memo:
+                memo["bias"] = layer.bias.exp()
+            return layer(x) + memo["bias"]
+
+        with torch.nn.utils.parametrize.cached():
+            wrap(forward)(data()).sum().backward()
+        return [each.grad for each in layer.parameters()]
+
+    torch.testing.assert_close(gradients(tuned), gradients(lambda forward: forward))
+
+
+class Slotted:
+    __slots__ = ("last", "mean")
+
+
+class WithHistory(Slotted):
+    __slots__ = ("history",)
+
+
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+def test_slots_and_deques_are_updated_once(call):
+    def update(state, x):
+        state.mean, state.last = state.mean + x, getattr(state, "last", 0) + x
+        state.history.append(2 * x)
+
+    state = WithHistory()
+    state.mean, state.history = data(), collections.deque([data()], maxlen=2)
+    call(update, state, data())
+    torch.testing.assert_close([state.mean, state.last, *state.history], [2 * data(), data(), data(), 2 * data()])
 
 
 def test_what_another_thread_replaces_outside_the_arguments_stays():
