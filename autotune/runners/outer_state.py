@@ -34,7 +34,7 @@ def outer_state(run: Any) -> OuterState:
         elif callable(value) and not isinstance(value, torch.nn.Module):
             pending.append(getattr(value, "__dict__", {}).get("__wrapped__"))
             if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__"), own_package):
-                pending += map(_scope(value).get, used_names(value.__code__))  # What it only adds to is a log.
+                pending += map(_scope(value).get, sorted(used_names(value.__code__)))  # What it only adds to is a log.
                 state.variables.append(_Variables(value))
         # A logger, a lock or a thread leads to much of the process, and to no state of a model.
         elif isinstance(value, _HOLDERS) or type(value).__module__.partition(".")[0] not in sys.stdlib_module_names:

@@ -20,7 +20,7 @@ from autotune.core.options import Options
 from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, Trial, TuningError
 from autotune.runners import locks
-from autotune.runners.checks.inputs import is_placeholder
+from autotune.runners.checks.inputs import is_placeholder, with_members
 from autotune.runners.request import Slice
 from autotune.runners.timers import timer_id
 from autotune.store.cache import FileStore, Store
@@ -110,7 +110,8 @@ class KernelSpec:
         """Whether an argument that held placeholder values at tuning has real values in this call."""
         if not placeholders or not (self.options.check or self.options.is_exact) or self.cannot_measure_reason(call):
             return False
-        return not all(is_placeholder(call.named[name]) for name in placeholders if name in call.named)
+        named = with_members(call.named)
+        return not all(is_placeholder(named[name]) for name in placeholders if name in named)
 
     def failure(self, problem: str, trials: Iterable[Trial] = ()) -> TuningError:
         report = Report(best={}, trials=tuple(trials), source="tuned", checked="none")

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.dependence import Probe, ProbeFailed, Results
 from profiler.poison import can_poison
 from profiler.tensors import (
+    arrays_in,
     bits,
     blocks,
     holds_arrays,
@@ -60,6 +61,16 @@ class Inputs:
         integers = (tensor for tensor in self.read_only.values() if tensor.dtype in (torch.int32, torch.int64))
         values = leaves_in([self._loaded.call.named, *(t.tolist() for t in integers if t.numel() <= _MOST_LENGTHS)])
         return {value for value in values if type(value) is int}
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, torch.Tensor]:
+        """The read-only inputs, with those inside tuples, lists and dicts."""
+        named, reads = self._loaded.call.named, self._loaded.compiled.reads
+        read = (name for name in named if (reads is None or name in reads) and name not in self._outputs.written)
+        members = with_members(
+            {name: named[name] for name in read if name in self.read_only or name not in self.tensors}
+        )
+        return {name: views[0] for name, value in members.items() if len(views := memory_of(value)) == 1}
 
     @property
     def sizes(self) -> set[int]:
@@ -106,19 +117,23 @@ class Inputs:
         has_no_values = all(map(is_blank, outputs))
         is_uniform = all(is_constant(out) and out.numel() > 1 for out in outputs)
         self._launcher.reset(winner)
-        data = {name: tensor for name, tensor in (self.read_only or self.tensors).items() if _is_data(tensor)}
+        data = {name: tensor for name, tensor in (self._sources or self.tensors).items() if _is_data(tensor)}
         blank = [name for name, tensor in data.items() if is_blank(self._launcher.offloader.beside_copies(tensor))]
         if not outputs and self._empty:
             return f"{self._empty[0]} is empty"
         if has_no_values and outputs and holds_arrays(objects_in(list(winner.call.named.values()))):
             return "the outputs hold only zeros or NaN"
-        if not blank or not (self.read_only or (is_uniform and self._reads(winner, blank[0]))):
+        for name, tensor in self._sources.items() if outputs and is_uniform and len(self._sources) > 1 else ():
+            if not _is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # Such as a mask.
+                return f"{name} holds only one value, and so does each output"
+        if not blank or not (self._sources or (is_uniform and self._reads(winner, blank[0]))):
             return None
         if len(blank) < len(data):  # A bias of zeros is no matter, but a factor of zeros hides the other inputs.
             is_hiding = blank[0] == next(iter(data))
             with contextlib.suppress(ProbeFailed):
                 if probes := [probe for probe in self.probes([winner]) if probe.name in data]:
-                    is_hiding = not all(probe.is_used_by(functools.partial(self.run, winner)) for probe in probes)
+                    is_hiding &= not data.keys() <= self.tensors.keys()  # No probe reaches into a container.
+                    is_hiding |= not all(probe.is_used_by(functools.partial(self.run, winner)) for probe in probes)
             if not is_hiding:
                 return None
         return f"{blank[0]} holds only zeros or NaN"
@@ -136,10 +151,10 @@ class Inputs:
     def placeholders(self) -> tuple[str, ...]:
         """The inputs whose values look like those of a warm-up call."""
         self._launcher.reset(self._loaded)
-        named = self._loaded.call.named
+        named = with_members(self._loaded.call.named)
         floats = [name for name, tensor in self.tensors.items() if tensor.is_floating_point()]
         names = [
-            *(self.read_only or floats),
+            *(self._sources or floats),
             *self._empty,
             *(name for name, value in named.items() if type(value) is int),
         ]
@@ -169,6 +184,16 @@ class Inputs:
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
             self._copies[name] = tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
         return self._copies[name].copy_(values)
+
+
+def with_members(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments. One that holds several arrays is followed by each of them, as `name[0]` and so on."""
+    named = {}
+    for name, value in arguments.items():
+        named[name] = value
+        if len(arrays := list(arrays_in(value))) > 1:
+            named |= {f"{name}[{index}]": array for index, array in enumerate(arrays)}
+    return named
 
 
 def is_placeholder(value: Any) -> bool:

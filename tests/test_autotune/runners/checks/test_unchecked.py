@@ -115,3 +115,41 @@ def test_other_placeholders_are_checked_again_too(warm_up, options):
     assert kernel.report.checked == "none"
     kernel(**arguments)
     assert kernel.report.best == {"BLOCK": 16} and kernel.report.checked != "none"
+
+
+def product(a, b, BLOCK):
+    return a[:, :8] @ b[:8] if BLOCK == 8 else a @ b
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+@pytest.mark.parametrize("same_process", [True, False])
+@pytest.mark.parametrize(("pack", "unpack"), [(tuple, tuple), (lambda pair: dict(enumerate(pair)), dict.values)])
+def test_a_blank_input_inside_a_container_is_checked_again(pack, unpack, same_process, has_reference, logged):
+    def kernel(pair, bias, BLOCK):
+        watch.note(BLOCK)
+        return product(*unpack(pair), BLOCK) + bias
+
+    watch, (a, b, bias) = Stopwatch(), real().values()
+    options = {"reference": lambda pair, bias: product(*unpack(pair), 0) + bias} if has_reference else {}
+    make = lambda: autotune(blocks(8, 16, 32, 64), do_bench=watch, **options)(kernel)
+    (tuned := make())(pack([0 * a, b]), bias)
+    assert tuned.report.checked == "none" and len(logged()) == 1
+    tuned = tuned if same_process else make()
+    torch.testing.assert_close(tuned(pack([a, b]), bias), a @ b + bias)
+    assert tuned.report.checked != "none"
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_call_that_is_masked_out_entirely_is_checked_again(dtype, has_reference, logged):
+    def kernel(a, b, mask, BLOCK):
+        watch.note(BLOCK)
+        return product(a, b, BLOCK).where(mask.bool(), -1.0)
+
+    watch, (a, b, _), mask = Stopwatch(), real().values(), torch.tensor([1, 1, 0, 1]).to(dtype)
+    expected = lambda a, b, mask: (a @ b).where(mask.bool(), -1.0)
+    tuned = autotune(blocks(8, 16, 32, 64), do_bench=watch, reference=expected if has_reference else None)(kernel)
+    tuned(a, b, torch.zeros_like(mask))
+    assert tuned.report.checked == "none" and len(logged()) == 1
+    torch.testing.assert_close(tuned(a, b, mask), expected(a, b, mask))
+    assert tuned.report.checked != "none"
