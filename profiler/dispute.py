@@ -8,7 +8,7 @@
 import math
 
 from profiler.agreement import same_distribution
-from profiler.ballots import Answer, Verdict
+from profiler.ballots import Answer, Verdict, weight_of
 from profiler.dependence import ProbeFailed
 from profiler.disagreement import Disagreement
 from profiler.evidence import find_evidence
@@ -36,7 +36,8 @@ def decide(case: Disagreement) -> Verdict:
         answer = case.answers[name]
         if answer.is_majority and not case.is_other_layout(name) and not case.is_approximation(name):
             why = f"{name} disagrees with most configs: {_details(case, name)}"
-            is_weak = not answer.is_over_half or (case.is_random and not answer.is_close)
+            is_narrow = 2 * weight_of(answer.voters) <= sum(map(weight_of, answer.camps))
+            is_weak = is_narrow or (case.is_random and not answer.is_close)
             if case.voter in answer.rivals or skips_input or is_weak:
                 return Verdict(doubt=name, disputed=why)
             return Verdict(rejected={case.voter: why})
