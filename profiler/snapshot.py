@@ -24,8 +24,8 @@ class Snapshot:
         self._saved: dict[Hashable, Saved] = {}
         self._in_case: set[Saved] = set()
         self._objects = objects_in(list(arguments))
-        self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
-        self.save_generators([torch.default_generator, *self._objects])
+        self._generators: dict[torch.Generator, torch.Tensor] = {}
+        self._save_generators([torch.default_generator, *self._objects])
         self._gpu_rng: dict[torch.device, torch.Tensor] = {}
         if torch.cuda.is_initialized():
             self._save_rng(torch.device("cuda", torch.cuda.current_device()))
@@ -47,11 +47,6 @@ class Snapshot:
         """Save values that will probably only be read, as far as 32 MiB go. NumPy arrays are always saved."""
         self.save_attributes(values := list(values))
         self.save(_small(arrays_in(values)))
-
-    def save_generators(self, values: Iterable[Any]) -> None:
-        for each in values:
-            if isinstance(each, torch.Generator):  # An operator may get a new wrapper of the same generator.
-                self._generators.setdefault(each._cdata, (each, each.get_state()))  # type: ignore[attr-defined]
 
     def changed(self, value: Any) -> bool:
         """Whether any element of a saved value differs from what was saved."""
@@ -103,7 +98,7 @@ class Snapshot:
         for item in items:  # A resized storage has a new address, and a freed one needs no copy.
             if (key := item.key) is not None:
                 self._saved.setdefault(key, item)
-        for generator, state in self._generators.values():
+        for generator, state in self._generators.items():
             generator.set_state(state)
         for device, state in self._gpu_rng.items():
             torch.cuda.set_rng_state(state, device)
@@ -152,6 +147,7 @@ class Snapshot:
         """Save which tensors are where, among values that a function names and variables that it assigns."""
         # Within `parametrize.cached()`, the real launch would reuse a trial's weights, which have no gradient.
         objects = objects_in([parametrize._cache, *values])
+        self._save_generators(objects)
         self.save_attributes([each for each in objects if isinstance(each, torch.Tensor)], in_case=True)
         for each in (*variables, *filter(Bindings.takes, objects)):
             if not isinstance(each, (dict, list)) or len(each) <= _LONGEST_OUTER:
@@ -178,6 +174,11 @@ class Snapshot:
 
     def _find(self, key: Hashable) -> Saved | None:
         return item if (item := self._saved.get(key)) is not None and item.key == key else None
+
+    def _save_generators(self, values: Iterable[Any]) -> None:
+        for each in values:
+            if isinstance(each, torch.Generator) and each not in self._generators:
+                self._generators[each] = each.get_state()
 
     def _save_rng(self, device: torch.device) -> None:
         if device.type == "cuda" and device not in self._gpu_rng:

@@ -54,7 +54,6 @@ class WriteTracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = _tensors((args, kwargs := kwargs or {}))
         with torch._C.DisableTorchFunction():
-            self._snapshot.save_generators([*args, *kwargs.values()])
             self._snapshot.save_attributes([tensor for tensor in operands if tensor.requires_grad and tensor.is_leaf])
             for tensor in self._older(_tensors(_written_by(func, args, kwargs))):
                 self._snapshot.save(tensor)

@@ -67,9 +67,8 @@ class Inputs:
         """The read-only inputs, with those inside tuples, lists and dicts."""
         named, reads = self._loaded.call.named, self._loaded.compiled.reads
         read = (name for name in named if (reads is None or name in reads) and name not in self._outputs.written)
-        members = with_members(
-            {name: named[name] for name in read if name in self.read_only or name not in self.tensors}
-        )
+        aliases = self.tensors.keys() - self.read_only.keys()
+        members = with_members({name: named[name] for name in read if name not in aliases})
         return {name: views[0] for name, value in members.items() if len(views := memory_of(value)) == 1}
 
     @property
@@ -123,9 +122,10 @@ class Inputs:
             return f"{self._empty[0]} is empty"
         if has_no_values and outputs and holds_arrays(objects_in(list(winner.call.named.values()))):
             return "the outputs hold only zeros or NaN"
-        for name, tensor in self._sources.items() if outputs and is_uniform and len(self._sources) > 1 else ():
-            if not _is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # Such as a mask.
-                return f"{name} holds only one value, and so does each output"
+        if outputs and is_uniform and len(self._sources) > 1:
+            for name, tensor in self._sources.items():
+                if not _is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # Such as a mask.
+                    return f"{name} holds only one value, and so does each output"
         if not blank or not (self._sources or (is_uniform and self._reads(winner, blank[0]))):
             return None
         if len(blank) < len(data):  # A bias of zeros is no matter, but a factor of zeros hides the other inputs.

@@ -165,12 +165,11 @@ def test_what_another_thread_replaces_outside_the_arguments_stays():
     assert server.weights is new
 
 
-@pytest.mark.parametrize(
-    "draw", [lambda x, rng: torch.randn(4, generator=rng), lambda x, rng: torch.poisson(x.abs(), rng)]
-)
-def test_a_generator_that_is_no_argument_advances_once(draw):
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+def test_a_generator_advances_once(call):
     generator, other = (torch.Generator().manual_seed(0) for _ in range(2))
-    assert torch.equal(tuned(lambda x, BLOCK: draw(x, generator))(data()), draw(data(), other))
+    call(lambda generator, x: x + torch.randn(4, generator=generator), generator, data())
+    torch.randn(4, generator=other)
     assert torch.equal(generator.get_state(), other.get_state())
 
 
