@@ -10,10 +10,9 @@ from torch.nn.utils import parametrize
 
 from profiler.offload import Offloader
 from profiler.saved import Attributes, Bindings, Buffer, Region, Saved, place_of
-from profiler.tensors import arrays_in, memory_of, objects_in, overlap, same_bits, span
+from profiler.tensors import MOST_OBJECTS, arrays_in, memory_of, objects_in, overlap, same_bits, span
 
 _EAGER_COPY_BYTES = 32 << 20
-_LONGEST_OUTER = 20_000  # A longer list or dict is data, such as a vocabulary, and would be slow to compare.
 
 
 class Snapshot:
@@ -150,7 +149,8 @@ class Snapshot:
         self._save_generators(objects)
         self.save_attributes([each for each in objects if isinstance(each, torch.Tensor)], in_case=True)
         for each in (*variables, *filter(Bindings.takes, objects)):
-            if not isinstance(each, (dict, list)) or len(each) <= _LONGEST_OUTER:
+            # A longer list or dict is data, such as a vocabulary, and would be slow to compare.
+            if not isinstance(each, (dict, list)) or len(each) <= MOST_OBJECTS:
                 save = functools.partial(Bindings, each, is_trials, is_shared=True)
                 self._add((Bindings, id(each)), save, in_case=True)
 

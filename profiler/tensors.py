@@ -21,7 +21,7 @@ _PLAIN_INTEGERS = {*_INTEGERS.values(), torch.bool, torch.int8, torch.uint16, to
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
 _NO_STATE = (type(None), int, float, str, bytes, type, types.ModuleType, types.FunctionType, torch.dtype)
 _REFERENCES = ("__self__", "_obj", "_objects")  # Of a bound method, of `ctypes.byref`, and of a `ctypes` pointer.
-_MOST_OBJECTS = 20_000
+MOST_OBJECTS = 20_000
 
 
 def wraps_tensor(value: object) -> bool:
@@ -51,7 +51,7 @@ def holds_arrays(value: Any) -> bool:
 def objects_in(values: list[Any]) -> list[Any]:
     """The objects that can be reached from these values, nearest first, through containers and also attributes."""
     found, pending = dict[int, Any](), deque(values)
-    while pending and len(found) < _MOST_OBJECTS:
+    while pending and len(found) < MOST_OBJECTS:
         if isinstance(value := pending.popleft(), _NO_STATE) or id(value) in found or not has_data(value):
             continue
         found[id(value)] = value
@@ -59,7 +59,7 @@ def objects_in(values: list[Any]) -> list[Any]:
             pending.append(value.grad if value.is_leaf else None)
             continue
         if isinstance(value, (tuple, list, deque, dict)):
-            pending += list(value.values() if isinstance(value, dict) else value)[:_MOST_OBJECTS]
+            pending += list(value.values() if isinstance(value, dict) else value)[:MOST_OBJECTS]
         pending += slots_of(value).values()
         for name in ("__dict__", *_REFERENCES):
             with contextlib.suppress(AttributeError):  # Not `getattr`, which may run the user's `__getattr__`.

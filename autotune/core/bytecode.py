@@ -38,7 +38,7 @@ def changed_names(code: CodeType) -> frozenset[str]:
     """The globals, closure variables and attributes (as ".name") that the code assigns, or changes in place."""
     changed: set[str | None] = set()
     for inner in nested(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        steps = _instructions(inner)
         for at, step in enumerate(steps):
             if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
                 changed.add(f".{step.argval}" if step.opname == "STORE_ATTR" else step.argval)
@@ -56,7 +56,7 @@ def used_names(code: CodeType) -> frozenset[str]:
     """The globals and closure variables that the code loads, other than to append or assign an item to them."""
     used: set[str] = set()
     for inner in nested(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        steps = _instructions(inner)
         ends = [at - 1 for at, step in enumerate(steps) if step.opname in _ATTRIBUTE_LOADS and step.argval == "append"]
         ends += [_before_operand(steps, at - 1) for at, step in enumerate(steps) if step.opname == "STORE_SUBSCR"]
         targets = {_before_operand(steps, end) + 1 for end in ends}
@@ -69,12 +69,16 @@ def imports(code: CodeType) -> Iterator[str]:
     """The modules that the code may import as it runs. Relative names keep their dots."""
     for inner in nested(code):
         if dis.opmap["IMPORT_NAME"] in inner.co_code[::2]:
-            steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+            steps = _instructions(inner)
             for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
                 if step.opname == "IMPORT_NAME":
                     module = "." * level.argval + step.argval
                     yield module
                     yield from (f"{module}{'.' * bool(step.argval)}{member}" for member in members.argval or ())
+
+
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 
 def _copies_two(steps: Sequence[dis.Instruction], at: int) -> bool:

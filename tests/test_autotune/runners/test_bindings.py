@@ -11,16 +11,9 @@ import torch
 
 from autotune import autotune
 from tests.support import InOrder, blocks
+from tests.test_autotune.runners.support import data, tuned
 
 TOTAL = torch.zeros(4)
-
-
-def tuned(fn, configs=None, **options):
-    return autotune(configs or blocks(1, 2, 3), **{"iters": 2, "warmup_iters": 1, **options})(fn)
-
-
-def data():
-    return torch.tensor([1.0, -2.0, 3.0, 5.0])
 
 
 def swap(state, x):

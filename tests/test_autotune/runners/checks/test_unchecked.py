@@ -11,12 +11,16 @@ from tests.support import Stopwatch, blocks
 CHECKS = [{}, {"reference": lambda a, b, bias: a @ b + bias}]
 
 
+def product(a, b, BLOCK):
+    return a[:, :8] @ b[:8] if BLOCK == 8 else a @ b
+
+
 def linear(**options):
     """The fastest config drops half of K."""
 
     def kernel(a, b, bias, BLOCK):
         watch.note(BLOCK)
-        return (a[:, :8] @ b[:8] if BLOCK == 8 else a @ b) + bias
+        return product(a, b, BLOCK) + bias
 
     watch = Stopwatch()
     return autotune(blocks(8, 16, 32, 64), do_bench=watch, **options)(kernel)
@@ -115,10 +119,6 @@ def test_other_placeholders_are_checked_again_too(warm_up, options):
     assert kernel.report.checked == "none"
     kernel(**arguments)
     assert kernel.report.best == {"BLOCK": 16} and kernel.report.checked != "none"
-
-
-def product(a, b, BLOCK):
-    return a[:, :8] @ b[:8] if BLOCK == 8 else a @ b
 
 
 @pytest.mark.parametrize("has_reference", [False, True])
