@@ -8,11 +8,11 @@
 A kernel that is being timed may call another that has to be tuned. That tuning first gives up 3, with
 `timing_lock_released`, since it must take 2.
 
+The program's code runs under 1 and 2, so a thread that it waits for can borrow them; see `claims`.
 A forked child holds none of these. It waits for its parent's lease as any other process would.
 """
 
 import contextlib
-import contextvars
 import threading
 from collections.abc import Iterator
 
@@ -21,6 +21,7 @@ import torch
 from autotune.base import forks
 from autotune.base.files import file_lock
 from autotune.core.call import Call
+from autotune.runners.claims import claim
 from profiler.ambient import unobserved
 from profiler.tensors import arrays_in, has_data
 
@@ -79,30 +80,10 @@ def _become(role: str | None, wait: bool = True) -> None:
             _roles[thread] = role
 
 
-_STORAGE_TIMEOUT_SECONDS = 600.0
-
-_storages_changed = threading.Condition(forks.lock())
-_claimed: set[int] = forks.in_child(set(), set.clear)
-# A context variable, so that compile threads share the claims of the thread that they work for.
-_own: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("claims", default=frozenset())
-
-
-@contextlib.contextmanager
-def storage_lock(call: Call) -> Iterator[None]:
+def storage_lock(call: Call) -> contextlib.AbstractContextManager[None]:
     """Lock the storages of a call's partial views during its tuning and first launch, since tuning restores them."""
     with unobserved():
-        wanted = {_storage(array) for array in arrays_in(call.named) if _is_partial_view(array)} - _own.get()
-    with _storages_changed:
-        _storages_changed.wait_for(lambda: _claimed.isdisjoint(wanted), _STORAGE_TIMEOUT_SECONDS)
-        _claimed.update(wanted)
-    token = _own.set(_own.get() | wanted)
-    try:
-        yield
-    finally:
-        _own.reset(token)
-        with _storages_changed:
-            _claimed.difference_update(wanted)
-            _storages_changed.notify_all()
+        return claim({_storage(array) for array in arrays_in(call.named) if _is_partial_view(array)})
 
 
 def _is_partial_view(array: object) -> bool:

@@ -21,6 +21,7 @@ from autotune.core.protocols import Backend, Compiled
 from autotune.core.results import Report, Trial, TuningError
 from autotune.runners import locks
 from autotune.runners.checks.inputs import is_placeholder, with_members
+from autotune.runners.claims import is_borrowing
 from autotune.runners.request import Slice
 from autotune.runners.timers import timer_id
 from autotune.store.cache import FileStore, Store
@@ -104,6 +105,8 @@ class KernelSpec:
         """Why nothing can be measured on this call, or None if it can be."""
         if self.backend.device(call).capturing():
             return "while a graph is being captured"
+        if is_borrowing():
+            return "in a thread that a tuning waits for, unless the thread is run by contextvars.copy_context().run"
         return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors, or under torch.func"
 
     def can_recheck(self, call: Call, placeholders: Sequence[str]) -> bool:

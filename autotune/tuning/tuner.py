@@ -14,6 +14,7 @@ from autotune.core.protocols import Compiled
 from autotune.core.results import Report, TuningError, reasons
 from autotune.core.signature import KeyBuilder
 from autotune.runners import locks
+from autotune.runners.claims import is_borrowing
 from autotune.runners.locks import storage_lock
 from autotune.store.journal import Journal
 from autotune.tuning import lookup
@@ -114,10 +115,18 @@ class Tuner:
         return selection
 
     def _tune(self, request: Request) -> Selection:
-        key, store, policy, settings = request.key, request.store, request.policy, request.spec.settings
         revision = request.cached.revision
         request.require_configs()
-        with locks.timing_lock_released(), self.winners.tuning_lock(key), store.lease(key) as has_lease:
+        with locks.timing_lock_released(), self.winners.tuning_lock(request.key):
+            if not is_borrowing():
+                return self._tune_under_lease(request, revision)
+            if request.afresh:
+                raise self.spec.failure(f"cannot be tuned {self.spec.cannot_measure_reason(request.call)}")
+            return cast(Selection, lookup.temporary_fallback(request))
+
+    def _tune_under_lease(self, request: Request, revision: str | None) -> Selection:
+        key, store, policy, settings = request.key, request.store, request.policy, request.spec.settings
+        with store.lease(key) as has_lease:
             cached = request.look_up(reload=True)
             if cached.revision != revision:  # Another thread or process has just tuned it.
                 self.winners.retuned_under[key.id] = policy
@@ -136,7 +145,7 @@ class Tuner:
         assert request.slice is not None
         key, store, settings, cached = request.key, request.store, request.spec.settings, request.look_up(reload=False)
         with self.winners.tuning_lock(key), store.lease(key, wait=False) as has_lease:
-            if not has_lease or request.look_up(reload=True).revision != cached.revision:
+            if not has_lease or is_borrowing() or request.look_up(reload=True).revision != cached.revision:
                 return None
             plan = ResumePlan(cached, from_scratch=False)
             with store.journal(key, f"{settings.timer} {settings.check}") as journal:

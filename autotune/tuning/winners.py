@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar, cast
 
@@ -16,6 +16,7 @@ from autotune.core.entry import Entry, Key
 from autotune.core.protocols import Compiled
 from autotune.core.results import Report, Trial
 from autotune.prediction.predictor import Predictor
+from autotune.runners.claims import claim
 from autotune.store.cache import MemoryStore
 from autotune.tuning.policy import Policy, default_policy, on_default_change
 
@@ -69,9 +70,7 @@ class Winners:
         self._derived: dict[Hashable, object] = {}
         self.last_derived: dict[Hashable, object] = {}  # These outlast a new winner, for calls that cannot wait.
         self._tables: weakref.WeakSet[WarmTable] = weakref.WeakSet()
-        self._tuning_locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
         self._lock = forks.lock()
-        forks.in_child(self._tuning_locks, weakref.WeakValueDictionary.clear)
         on_default_change(self)
 
     def entry(self, key: Key) -> KnownEntry | None:
@@ -136,10 +135,9 @@ class Winners:
             self._entries.pop(key_id, None)
             self.invalidate(key_id)
 
-    def tuning_lock(self, key: Key) -> threading.RLock:
+    def tuning_lock(self, key: Key) -> AbstractContextManager[None]:
         """The lock that lets one thread at a time tune a key."""
-        with self._lock:
-            return self._tuning_locks.setdefault(key.id, threading.RLock())
+        return claim([(self, key.id)])
 
     def _is_current(self, selection: Selection) -> bool:
         known = self._entries.get(selection.key_id or "")

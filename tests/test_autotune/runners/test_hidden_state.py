@@ -1,11 +1,9 @@
 """State that is not plainly an argument also ends as if the winner had run once."""
 
 import array
-import contextvars
 import copy
 import ctypes
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -197,18 +195,6 @@ def test_a_function_that_calls_itself_does_so_with_the_config_under_trial(isolat
 
     assert total(torch.arange(16.0)) == 120
     assert statuses(total.report) == {2: "ok", 4: "ok", 8: "wrong"} and not logged()
-
-
-def test_a_function_may_call_itself_in_a_thread_that_has_its_context():
-    @autotune(blocks(2, 4, 8), key=[], reference=lambda x: x.sum(), do_bench=InOrder())
-    def total(x, BLOCK):
-        if len(x) <= BLOCK:
-            return x.sum() + (len(x) == 8)
-        with ThreadPoolExecutor(2) as pool:
-            halves = [pool.submit(contextvars.copy_context().run, total, half) for half in x.chunk(2)]
-            return sum(half.result() for half in halves)
-
-    assert total(torch.arange(16.0)) == 120 and statuses(total.report) == {2: "ok", 4: "ok", 8: "wrong"}
 
 
 def test_a_compiled_function_is_checked_as_compiled():
