@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
@@ -45,7 +46,7 @@ class Snapshot:
     def save_small(self, values: Iterable[Any]) -> None:
         """Save values that will probably only be read, as far as 32 MiB go. NumPy arrays are always saved."""
         self.save_attributes(values := list(values))
-        self.save(_small(arrays_in(values)))
+        self.save(_small(arrays_in(values), np.ndarray))
 
     def changed(self, value: Any) -> bool:
         """Whether any element of a saved value differs from what was saved."""
@@ -135,7 +136,7 @@ class Snapshot:
     def save_objects(self, is_trials: Callable[[Any], bool]) -> None:
         """Save what the arguments refer to, such as a module's buffers, which may change with no torch operation."""
         self.save_attributes(arrays := list(filter(Region.takes, self._objects)), in_case=True)
-        self.save(_small(arrays), in_case=True)
+        self.save(_small(arrays, np.ndarray), in_case=True)
         for each in self._objects:
             if Bindings.takes(each):
                 self._add((Bindings, id(each)), functools.partial(Bindings, each, is_trials), in_case=True)
@@ -143,11 +144,15 @@ class Snapshot:
                 self._add((Buffer, id(each)), functools.partial(Buffer, each), in_case=True)
 
     def save_outer(self, values: list[Any], variables: Iterable[Any], is_trials: Callable[[Any], bool]) -> None:
-        """Save which tensors are where, among values that a function names and variables that it assigns."""
+        """Save which tensors are where, among values that a function names and variables that it assigns.
+
+        Small NumPy arrays are saved too, since no write to one can be seen beforehand.
+        """
         # Within `parametrize.cached()`, the real launch would reuse a trial's weights, which have no gradient.
         objects = objects_in([parametrize._cache, *values])
         self._save_generators(objects)
         self.save_attributes([each for each in objects if isinstance(each, torch.Tensor)], in_case=True)
+        self.save(_small(each for each in objects if isinstance(each, np.ndarray)), in_case=True)
         for each in (*variables, *filter(Bindings.takes, objects)):
             # A longer list or dict is data, such as a vocabulary, and would be slow to compare.
             if not isinstance(each, (dict, list)) or len(each) <= MOST_OBJECTS:
@@ -185,11 +190,12 @@ class Snapshot:
             self._gpu_rng[device] = torch.cuda.get_rng_state(device)
 
 
-def _small(arrays: Iterable[Any]) -> list[Any]:
+def _small(arrays: Iterable[Any], *always: type) -> list[Any]:
+    """The first arrays that fit in 32 MiB, and all of the types `always`."""
     room, chosen = _EAGER_COPY_BYTES, []
     for array in arrays:
         size = sum(stop - start for start, stop in map(span, memory_of(array)))
-        if size <= room or not isinstance(array, torch.Tensor):
+        if size <= room or isinstance(array, always):
             room -= size
             chosen.append(array)
     return chosen

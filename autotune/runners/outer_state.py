@@ -1,15 +1,15 @@
-"""Finds the state that a function reaches through its globals and its closure, and not through an argument."""
+"""Finds the state that a function reaches through globals, closures, classes and modules."""
 
 import functools
 import sys
 import types
 from collections import ChainMap, deque
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 
-from autotune.core.bytecode import changed_names, used_names
+from autotune.core.bytecode import changed_names, nested, used_names
 from autotune.core.fingerprint import closure_of, is_library, own_package_of
 
 _HOLDERS = list, tuple, deque, dict, types.SimpleNamespace
@@ -17,7 +17,7 @@ _HOLDERS = list, tuple, deque, dict, types.SimpleNamespace
 
 class OuterState(NamedTuple):
     values: list[Any]  # The data that the code names.
-    variables: list[MutableMapping[str, Any]]  # For each function, the globals and closure variables that it assigns.
+    variables: list[MutableMapping[str, Any]]  # The globals, closure variables and attributes that the code assigns.
 
 
 def outer_state(run: Any) -> OuterState:
@@ -34,35 +34,50 @@ def outer_state(run: Any) -> OuterState:
         elif callable(value) and not isinstance(value, torch.nn.Module):
             pending.append(getattr(value, "__dict__", {}).get("__wrapped__"))
             if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__"), own_package):
-                pending += map(_scope(value).get, sorted(used_names(value.__code__)))  # What it only adds to is a log.
-                state.variables.append(_Variables(value))
+                named = list(map(_scope(value).get, sorted(used_names(value.__code__))))  # Not a log that it adds to.
+                members = [_Members(each, value.__code__) for each in named if _is_namespace(each, own_package)]
+                state.variables.extend([_Variables(value), *members])
+                pending += [*named, *(member for each in members for member in each.values())]
         # A logger, a lock or a thread leads to much of the process, and to no state of a model.
         elif isinstance(value, _HOLDERS) or type(value).__module__.partition(".")[0] not in sys.stdlib_module_names:
             state.values.append(value)
     return state
 
 
+def _is_namespace(value: object, own_package: str) -> bool:
+    """Whether a value is one of the program's own classes or modules."""
+    if isinstance(value, type):
+        return not is_library(value.__module__, own_package)
+    return type(value) is types.ModuleType and not is_library(value.__name__, own_package)
+
+
 def _scope(fn: types.FunctionType) -> Mapping[str, Any]:
     return ChainMap(closure_of(fn), fn.__globals__)
 
 
-class _Variables(MutableMapping[str, Any]):
-    def __init__(self, fn: types.FunctionType) -> None:
-        self._fn, self._globals, self._names = fn, fn.__globals__, changed_names(fn.__code__)
-        self._cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+class _Names(MutableMapping[str, Any]):
+    """Some of the names in a scope."""
 
-    def _values(self) -> dict[str, Any]:
-        scope = _scope(self._fn)
-        return {name: scope[name] for name in self._names if name in scope}
+    def __init__(self, names: Collection[str], scope: Callable[[], Mapping[str, Any]]) -> None:
+        self._names, self._scope = names, scope
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values())
+        return filter(self._scope().__contains__, self._names)
 
     def __len__(self) -> int:
-        return len(self._values())
+        return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> Any:
-        return self._values()[name]
+        return self._scope()[name]
+
+
+class _Variables(_Names):
+    def __init__(self, fn: types.FunctionType) -> None:
+        super().__init__(changed_names(fn.__code__), lambda: _scope(fn))
+        self._globals, self._cells = (
+            fn.__globals__,
+            dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)),
+        )
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self._cells:
@@ -75,3 +90,19 @@ class _Variables(MutableMapping[str, Any]):
             del self._cells[name].cell_contents
         else:
             del self._globals[name]
+
+
+class _Members(_Names):
+    """The attributes of a class or a module that some code names."""
+
+    def __init__(self, owner: Any, code: types.CodeType) -> None:
+        names = {name for inner in nested(code) for name in inner.co_names if not name.startswith("__")}
+        super().__init__(sorted(names), lambda: vars(owner))
+        self._owner = owner
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if vars(self._owner).get(name, self) is not value:  # An enum refuses even the value that it has.
+            setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)

@@ -6,6 +6,7 @@ import functools
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -84,6 +85,35 @@ def test_a_global_or_closure_variable_is_assigned_once(start, monkeypatch):
 
     tuned(accumulate)(data())
     assert torch.equal(TOTAL, data()) and torch.equal(total, data()) and steps == 1
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: type("State", (), {}), lambda: types.ModuleType("state")], ids=["class", "module"]
+)
+def test_the_attributes_of_a_class_or_a_module_are_updated_once(make):
+    state = make()
+    state.keys, state.layers, state.steps = data(), {}, 0
+
+    def update(x, BLOCK):
+        state.keys, state.last = torch.cat([state.keys, x]), getattr(state, "last", 0) + x
+        state.layers[len(state.layers)] = 2 * x
+        state.steps += 1
+
+    tuned(update)(data())
+    assert (len(state.keys), [*state.layers], state.steps) == (8, [0], 1) and torch.equal(state.last, data())
+
+
+def test_a_numpy_array_that_a_function_names_is_updated_once_and_checked_from_the_same_state():
+    total, counts = np.zeros(4), {"positive": np.zeros(4, np.int64)}
+
+    def accumulate(x, BLOCK):
+        total[:] += x
+        np.add.at(counts["positive"], np.flatnonzero(x > 0), 1)
+        return total.copy()
+
+    (kernel := tuned(accumulate))(x := data().numpy())
+    assert total.tolist() == x.tolist() and counts["positive"].tolist() == [1, 0, 1, 1]
+    assert kernel.report.checked == "consensus"
 
 
 def test_what_a_function_only_adds_to_is_a_log_of_every_trial():
