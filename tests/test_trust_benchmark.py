@@ -1,11 +1,12 @@
 """The benchmark `trust`: its oracle, its scripted timer and its figures."""
 
+import json
 from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks.trust import oracle, score, tuning
+from benchmarks.trust import draw, kinds, mutants, oracle, score, tuning
 from benchmarks.trust.case import Subject, configs
 
 
@@ -73,3 +74,35 @@ def test_honest_configs_count_in_bug_cases_too_and_only_the_whole_has_targets():
     assert (seen.value, held_out.value, whole.value) == (2, 1, 3)
     assert seen.reaches(seen.must) and not whole.reaches(whole.must)
     assert found["trust: consensus with no warning"].value == 1
+
+
+def total(x, BLOCK):
+    result = torch.zeros(())
+    for start in range(0, len(x), BLOCK):
+        result += x[start : start + BLOCK].sum()
+    return result
+
+
+TOTAL = Subject("total", total, lambda: {"x": torch.randn(96)}, expected=lambda x: x.sum())
+
+
+def test_a_mutant_differs_in_one_line_and_its_labels_hold(tmp_path):
+    honest = TOTAL.honest(configs("BLOCK", 32, 64, 128))
+    rows = list(draw.draw(honest, [], most=9))
+    found = {row["code"]: row["wrong"] for row in rows}
+    assert found["result = x[start:start + BLOCK].sum()"] == [0, 1]
+    assert found["for start in range(0, len(x) - BLOCK + 1, BLOCK):"] == [1, 2]
+    assert len({row["kind"] for row in rows}) == len(rows)
+    (path := tmp_path / "mutants.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for case in mutants.read(path, {"total": honest}):
+        assert case.right and case.wrong
+        oracle.verify(case)
+
+
+def test_no_mutant_repeats_a_written_bug():
+    def kernel(x, BUG, BLOCK):
+        return sum(block.sum() for block in x.split(BLOCK)[: 1 if BUG else None])
+
+    subject, sizes = replace(TOTAL, kernel=kernel), configs("BLOCK", 32, 64, 128)
+    drawn = lambda bugs: {row["kind"] for row in draw.draw(subject.honest(sizes), bugs, most=9)}
+    assert drawn([]) - drawn([subject.bug("first block", "kind", sizes[2:], sizes[:2])]) == {kinds.SHORT_BLOCK}

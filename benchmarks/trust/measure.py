@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import multiprocessing
 import os
-import pkgutil
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from benchmarks.trust import cases, oracle, tuning
+from benchmarks.trust import cases, mutants, oracle, tuning
 from benchmarks.trust.case import Case
 from benchmarks.trust.score import Outcome
 
@@ -26,9 +24,7 @@ def measure(names: Sequence[str] = (), seen_only: bool = False) -> list[Outcome]
     """Each tuning has a forked process and an empty cache, since some warnings are given once for each kernel."""
     warnings.simplefilter("ignore")  # NumPy reports the overflows of the seeded bugs.
     torch.set_num_threads(1)
-    _load(held_out=False)
-    if not seen_only and not (names and set(names) <= set(_cases)):
-        _load(held_out=True)
+    _load(seen_only)
     if unknown := set(names) - set(_cases):
         raise SystemExit(f"no such case: {', '.join(sorted(unknown))}")
     _finish_imports()
@@ -39,12 +35,18 @@ def measure(names: Sequence[str] = (), seen_only: bool = False) -> list[Outcome]
         return [job.get(_TIMEOUT_S) for job in jobs]
 
 
-def _load(held_out: bool) -> None:
-    for module in pkgutil.iter_modules(cases.__path__):
-        if module.name.startswith("held_out") == held_out:
-            for case in importlib.import_module(f"{cases.__name__}.{module.name}").CASES:
-                if _cases.setdefault(case.name, (case, held_out))[0] is not case:
-                    raise oracle.BadCaseError(f"two cases are named {case.name}")
+def _load(seen_only: bool) -> None:
+    _add(cases.written(), held_out=False)
+    written = {name: case for name, (case, _) in _cases.items()}
+    _add(mutants.read(cases.SEEN_MUTANTS, written), held_out=False)
+    if not seen_only:
+        _add(mutants.read(cases.HELD_OUT_MUTANTS, written), held_out=True)
+
+
+def _add(new: Iterable[Case], *, held_out: bool) -> None:
+    for case in new:
+        if _cases.setdefault(case.name, (case, held_out))[0] is not case:
+            raise oracle.BadCaseError(f"two cases are named {case.name}")
 
 
 def _finish_imports() -> None:

@@ -1,4 +1,4 @@
-"""Held-out kernels of backward passes and optimisers."""
+"""Kernels of backward passes and optimisers."""
 
 from __future__ import annotations
 

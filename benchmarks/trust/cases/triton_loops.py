@@ -1,4 +1,4 @@
-"""Held-out Triton kernels that loop or split: products, attention, scans and reductions."""
+"""Triton kernels that loop or split: products, attention, scans and reductions."""
 
 from __future__ import annotations
 

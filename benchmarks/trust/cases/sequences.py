@@ -1,4 +1,4 @@
-"""Held-out kernels from audio, state-space and linear-attention code."""
+"""Kernels from audio, state-space and linear-attention code."""
 
 from __future__ import annotations
 

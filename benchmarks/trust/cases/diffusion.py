@@ -1,4 +1,4 @@
-"""Held-out kernels of diffusion, video and multimodal models."""
+"""Kernels of diffusion, video and multimodal models."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Held-out torch functions."""
+"""Torch functions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from torch import Tensor
 from benchmarks.trust import kinds
 from benchmarks.trust.case import Arguments, Subject, configs, garbage
 
-LOCAL_INDEX = "index not offset by its block"
 LOCAL_STATISTIC = "statistic of a block used for the whole"
 SHORT_PADDING = "padding too short"
 
@@ -301,7 +300,7 @@ CASES = [
     SAMPLE.honest(_rows(256, 2048)),
     WEIGHT_GRADIENT.honest(configs("SPLIT", 1, 2, 4, 8)),
     LOSS.bug("mean-of-means", kinds.DIVISOR, _chunks(128, 256), _chunks(64)),
-    NEAREST.bug("index-within-block", LOCAL_INDEX, _blocks(256, 512), _blocks(32, 64, 128)),
+    NEAREST.bug("index-within-block", kinds.NO_OFFSET, _blocks(256, 512), _blocks(32, 64, 128)),
     STATE.bug("last-chunk-decays-in-full", kinds.NO_RESCALE, _chunks(8, 16, 32), _chunks(64, 128)),
     MOMENTUM.bug("last-bucket-not-flushed", kinds.PARTIAL_STEP, configs("BUCKET", 2, 4), configs("BUCKET", 8, 16, 32)),
     LARS.bug("norms-of-the-chunk", LOCAL_STATISTIC, _chunks(8192, 16384, 65536), _chunks(2048, 4096)),

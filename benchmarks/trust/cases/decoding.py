@@ -1,4 +1,4 @@
-"""Held-out kernels of text generation."""
+"""Kernels of text generation."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Held-out functions that compute in NumPy."""
+"""Functions that compute in NumPy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Held-out kernels of speech, audio and time-series models and their training."""
+"""Kernels of speech, audio and time-series models and their training."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.trust import kinds
 from benchmarks.trust.case import Arguments, Subject, configs, garbage
-from benchmarks.trust.cases.held_out_retrieval import cases_of
+from benchmarks.trust.cases.retrieval import cases_of
 
 
 @triton.jit

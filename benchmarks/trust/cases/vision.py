@@ -1,4 +1,4 @@
-"""Held-out kernels of image models."""
+"""Kernels of image models."""
 
 from __future__ import annotations
 

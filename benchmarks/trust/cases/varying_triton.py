@@ -1,4 +1,4 @@
-"""Held-out Triton kernels with no bugs, whose configs leave different outputs."""
+"""Triton kernels with no bugs, whose configs leave different outputs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Held-out kernels from mixture-of-experts, graph and recommender code."""
+"""Kernels from mixture-of-experts, graph and recommender code."""
 
 from __future__ import annotations
 

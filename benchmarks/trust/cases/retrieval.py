@@ -1,4 +1,4 @@
-"""Held-out kernels of embedding, search and reranking models."""
+"""Kernels of embedding, search and reranking models."""
 
 from __future__ import annotations
 

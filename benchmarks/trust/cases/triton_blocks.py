@@ -1,4 +1,4 @@
-"""Held-out Triton kernels: norms, activations, lookups and updates in place."""
+"""Triton kernels: norms, activations, lookups and updates in place."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Held-out torch and NumPy functions with no bugs, whose configs leave different outputs.
+"""Torch and NumPy functions with no bugs, whose configs leave different outputs.
 
 `num_warps` changes nothing here. It stands for a parameter that affects only speed.
 """
