@@ -1,7 +1,9 @@
 """The configs in a vote, and the counting that finds the value that most of them give for each output."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from profiler.dependence import Probe, Results, Run
 
 _MOST_CANDIDATES = 8
 _LEAST_BLOCK = 8
+_REDUCTION = 4  # Partial results are at least this many times fewer than the values that they reduce.
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
@@ -38,14 +41,23 @@ class Voter:
         return {name: size for name, size in self.sizes.items() if size >= _LEAST_BLOCK}
 
 
+class Basis(Enum):
+    """What an objection to a config rests on."""
+
+    EVIDENCE = auto()
+    SIGN = auto()  # Something in its values that is usually a bug.
+    VOTES = auto()  # Only that other configs give other values.
+
+
 @dataclass(frozen=True)
 class Verdict:
     confirmed: bool = False  # The config is close to a majority on every output.
     doubt: str | None = None  # An output on which it disagrees, with no evidence that it is wrong.
     disputed: str | None = None  # How it disagrees, if there is no evidence that it is right either.
-    suspect: frozenset[str] = frozenset()  # Outputs, other than scratch, on which it is not the likeliest.
+    differing: frozenset[str] = frozenset()  # The outputs on which it is not close to the answer.
+    scratch: frozenset[str] = frozenset()  # Those of them that the caller probably does not use.
     rejected: Mapping[Voter, str] = field(default_factory=dict)  # This config, or others that it shows to be wrong.
-    is_proven: bool = True  # If not, the rejected configs are only disputed.
+    basis: Basis = Basis.VOTES  # Configs that a sign rejects are only disputed.
 
     @property
     def loses(self) -> bool:
@@ -56,7 +68,9 @@ class Verdict:
         if not self.rejected:
             return self
         why = self.rejected.get(voter) or next(iter(self.rejected.values()))
-        return Verdict(rejected={voter: why}) if self.is_proven else Verdict(disputed=why)
+        if self.basis is Basis.SIGN:
+            return Verdict(disputed=why, basis=self.basis)
+        return Verdict(rejected={voter: why}, basis=self.basis)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +80,17 @@ class Context:
     output: Callable[[str], Output]
     inputs: Results
     probes: Callable[[], Sequence[Probe]]  # None if the kernel must not be run on altered inputs.
+    movable: Callable[[], Results]  # The values of all the inputs that may be reordered.
+    filling_margins: Callable[[], AbstractContextManager[None]]  # Puts large values after each altered input.
+    dimensions: set[int]  # The tensors' sizes.
     lengths: Callable[[], Collection[int]]  # The call's integers. Any may be the length of a padded tensor's data.
     sizes: Collection[int]  # The integer arguments and the tensors' sizes. Blocks may divide any of them.
     is_random: bool
     no_scratch: bool
+
+    def is_reduced(self, name: str, value: torch.Tensor) -> bool:
+        size = self.output(name).written_values(value).numel()
+        return any(_REDUCTION * size <= source.numel() for source in self.inputs.values())
 
     def agree(self, name: str, result: torch.Tensor, agreed: torch.Tensor, *, closely: bool) -> bool:
         """Whether two values of an output agree closely, or else but for rounding and chance."""
@@ -87,8 +108,8 @@ class Answer:
     voters: list[Voter]
     is_close: bool  # False if those configs agree only roughly.
     camps: Sequence[list[Voter]] = ()  # The configs that give each value, this one among them.
-    likeliest: list[Voter] | None = None  # The camp that the triggers of bugs favour.
-    rivals: list[Voter] = field(default_factory=list)  # Configs with another value that may well be the right one.
+    likeliest: Voter | None = None  # A config of the group with the best score.
+    flawed: Collection[Voter] = ()  # Those with more flaws than the configs that give this value.
     is_majority: bool = False
     is_over_half: bool = False  # Of all the configs. A smaller camp also counts as a majority if it has no rival.
     is_spared: bool = False  # Its configs are exactly those that lack some trigger of bugs.
@@ -101,10 +122,13 @@ class Answer:
         varies = (len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
         return self.is_over_half and all(varies)
 
+    def camp_of(self, voter: Voter) -> list[Voter]:
+        return next((camp for camp in self.camps if voter in camp), [])
+
     def outnumbers(self, camp: Sequence[Voter]) -> bool:
         """Whether its configs are twice as many as a camp's, or three times if those have no block in common."""
         blocks = [set(voter.blocks.items()) for voter in camp]
-        is_unlike = all(blocks) and not set.intersection(*blocks)
+        is_unlike = bool(blocks) and all(blocks) and not set.intersection(*blocks)
         return weight_of(self.voters) >= (3 if is_unlike else 2) * weight_of(camp)
 
     def has_one_layout(self, voter: Voter) -> bool:
@@ -119,6 +143,11 @@ def weight_of(voters: Collection[Voter]) -> int:
 def by_values(voters: Iterable[Voter], answers: Iterable[Answer]) -> list[list[Voter]]:
     """The voters, grouped by their camps on these outputs."""
     places = [{voter: place for place, camp in enumerate(answer.camps) for voter in camp} for answer in answers]
+    return grouped(voters, places)
+
+
+def grouped(voters: Iterable[Voter], places: Collection[Mapping[Voter, int]]) -> list[list[Voter]]:
+    """The voters, grouped by their places in all these mappings."""
     groups: dict[tuple[int | None, ...], list[Voter]] = {}
     for voter in voters:
         groups.setdefault(tuple(each.get(voter) for each in places), []).append(voter)

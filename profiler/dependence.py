@@ -70,8 +70,6 @@ class Findings:
     only_in: dict[Run, set[str]] = field(default_factory=dict)  # Outputs with a dependence that the other config lacks.
     firmly_in: dict[Run, set[str]] = field(default_factory=dict)  # Those where no ReLU or threshold hides it.
     skipped_by: dict[Run, Skipped] = field(default_factory=dict)
-    # For a config and an output: where, along some axis, an element's input ends sooner than in the other config.
-    cuts: dict[tuple[Run, str], set[int]] = field(default_factory=dict)
 
     @property
     def other_layout(self) -> set[str]:
@@ -107,10 +105,6 @@ class Probe:
 
     def constant(self) -> torch.Tensor:
         return torch.full_like(self._base, self._range[1])
-
-    def reversed(self, length: int) -> torch.Tensor:
-        """The input, reversed along each axis of this length."""
-        return self._values.flip([axis for axis, size in enumerate(self.shape) if size == length])
 
     def is_used_by(self, run: Run) -> bool:
         return _any(self._changes(run, 0, self.size))
@@ -156,21 +150,11 @@ class Probe:
                 edge = self._edge(run, output, element, is_end, guess=previous)
                 if edge is not None and edge != previous:
                     findings.responsive.add(output)
-                    if previous is not None:
-                        self._note_cut(runs, output, (previous, edge), is_end, findings)
                     previous, inside = edge, edge - is_end
                     for start, stop in (0, edge), (edge, self.size), (inside, inside + 1):
                         self._test_range(runs, start, stop, findings)
                     self._test_element(runs, inside, findings)
                     yield True
-
-    def _note_cut(
-        self, runs: tuple[Run, Run], output: str, edges: tuple[int, int], is_end: int, findings: Findings
-    ) -> None:
-        inner = edges.index(min(edges) if is_end else max(edges))
-        ours, theirs = (self.position(edges[side] - is_end) for side in (inner, 1 - inner))
-        cut = next(at + is_end for at, other in zip(ours, theirs, strict=True) if at != other)
-        findings.cuts.setdefault((runs[inner], output), set()).add(cut)
 
     def _test_range(self, runs: tuple[Run, Run], start: int, stop: int, findings: Findings) -> None:
         slight, clear = {}, {}

@@ -11,8 +11,7 @@ from profiler.agreement import is_permutation, picks_equal_values, same_distribu
 from profiler.ballots import Answer, Context, Voter
 from profiler.dependence import Findings, Results
 
-APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
-_REDUCTION = 4  # Partial results are at least this many times fewer than the values that they reduce.
+_APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
 
 
@@ -75,7 +74,7 @@ class Disagreement:
             return True
         output, result, agreed = self.context.output(name), self.results[name], self.answers[name].value
         depends_otherwise = any(name in names for names in self.findings.only_in.values())
-        is_small = output.is_near(result, agreed) and output.relative_error(result, agreed) < APPROXIMATION
+        is_small = output.is_near(result, agreed) and output.relative_error(result, agreed) < _APPROXIMATION
         return is_small and not depends_otherwise and not self.answers[name].is_independent_of(self.voter)
 
     def is_scratch(self, name: str) -> bool:
@@ -135,8 +134,7 @@ class Disagreement:
         return output.reduces_alike(result, agreed, is_split=is_split, is_reduced=self.is_reduced(name))
 
     def is_reduced(self, name: str) -> bool:
-        size = self.context.output(name).written_values(self.answers[name].value).numel()
-        return any(_REDUCTION * size <= source.numel() for source in self.context.inputs.values())
+        return self.context.is_reduced(name, self.answers[name].value)
 
     def has_one_value_a_row(self, name: str) -> bool:
         """Whether an output has the shape of the largest input less one axis, which leaves no room for parts."""

@@ -38,7 +38,7 @@ def decide(case: Disagreement) -> Verdict:
             why = f"{name} disagrees with most configs: {_details(case, name)}"
             is_narrow = 2 * weight_of(answer.voters) <= sum(map(weight_of, answer.camps))
             is_weak = is_narrow or (case.is_random and not answer.is_close)
-            if case.voter in answer.rivals or skips_input or is_weak:
+            if not answer.outnumbers(answer.camp_of(case.voter)) or skips_input or is_weak:
                 return Verdict(doubt=name, disputed=why)
             return Verdict(rejected={case.voter: why})
     return doubt(case)
@@ -65,7 +65,8 @@ def _is_disputed(case: Disagreement, name: str) -> bool:
         return False
     # A small error from integers, or one that noise does not move, is another formula's. A block chooses none.
     is_steady = name in case.open if case.probes else answer.is_close and not output.is_from_floats
-    is_biased = is_steady and _differs_only_in_blocks(case, answer)
+    is_flawed = case.voter in answer.flawed and not case.is_approximation(name)
+    is_biased = is_steady and (is_flawed or _differs_only_in_blocks(case, answer))
     if output.is_near(result, answer.value) and not is_biased:
         return False
     if case.context.is_random and same_distribution(result, answer.value):

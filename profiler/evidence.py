@@ -1,9 +1,9 @@
 """Evidence that one side of a disagreement is wrong, however many configs that side has."""
 
 from profiler.agreement import extremes_at, repeats_every
-from profiler.ballots import Verdict, Voter, weight_of
+from profiler.ballots import Basis, Verdict, Voter, weight_of
 from profiler.dependence import Skipped
-from profiler.disagreement import APPROXIMATION, Disagreement
+from profiler.disagreement import Disagreement
 
 _BLOCK_MULTIPLE = 16
 _LEAST_INDICES = 4  # Fewer integers could point at extremes by chance.
@@ -16,9 +16,7 @@ def find_evidence(case: Disagreement) -> Verdict | None:
     if verdict := next(filter(None, (_judge_indices(case, name) for name in case.open)), None):
         return verdict
     case.investigate()
-    if len(case.findings.skipped_by) == 1 and (verdict := _judge_skip(case)):
-        return verdict
-    return next(filter(None, (_judge_order(case, name) for name in case.open)), None)
+    return _judge_skip(case) if len(case.findings.skipped_by) == 1 else None
 
 
 def _judge_streams(case: Disagreement) -> Verdict | None:
@@ -35,7 +33,7 @@ def _judge_streams(case: Disagreement) -> Verdict | None:
                 others = (camp[0] for camp in [[case.voter], *answer.camps])
                 if repeats(suspect, name, size) and not all(repeats(other, name, size) for other in others):
                     why = f"{name} has the same random numbers in every block of {size}, unlike in other configs"
-                    return Verdict(rejected={suspect: why})
+                    return Verdict(rejected={suspect: why}, basis=Basis.EVIDENCE)
     return None
 
 
@@ -47,7 +45,7 @@ def _judge_indices(case: Disagreement, name: str) -> Verdict | None:
         missing = [voters for voters, indices in case.sides(name) if extremes_at(indices, values) is None]
         if len(missing) == 1:
             why = f"{name} does not point at the extremes of {source}, unlike in other configs"
-            return Verdict(rejected=dict.fromkeys(missing[0], why))
+            return Verdict(rejected=dict.fromkeys(missing[0], why), basis=Basis.EVIDENCE)
     return None
 
 
@@ -63,43 +61,22 @@ def _judge_skip(case: Disagreement) -> Verdict | None:
     is_short = skip.is_to_end and skip.extent in case.context.lengths() and not case.is_random
     could_end_a_block = (skip.stop or 0) % _BLOCK_MULTIPLE == 0
     if skip.is_to_end and skip.stop in case.context.lengths():  # What they skip may be padding.
-        if margin < 0 and not could_end_a_block:
+        if margin < 0 and not could_end_a_block and not any(case.voter in a.flawed for a in case.answers.values()):
             return Verdict(doubt=next(iter(case.open or case.results)))
         is_block = all(skip.stop in voter.config.values() for voter in skippers)
-        if margin > 0 and not (is_block or is_short or case.is_random):
-            return Verdict(rejected=dict.fromkeys(users, f"reads {skip}, and most configs stop at {skip.stop}"))
+        if margin > 0 and skip.is_long and not (is_block or is_short or case.is_random):
+            why = f"reads {skip}, and most configs stop at {skip.stop}"
+            return Verdict(rejected=dict.fromkeys(users, why), basis=Basis.EVIDENCE)
         is_wrong = margin < 0 and is_cut
     elif margin < 0:
-        is_likeliest = any(answer.likeliest and {*answer.likeliest} <= {*skippers} for answer in case.answers.values())
+        is_likeliest = any(answer.likeliest in skippers for answer in case.answers.values())
         is_wrong = is_cut or (not is_likeliest and (is_short or skip.is_long or not (has_layouts or case.is_random)))
     else:
         ignores_all = (not probe.is_used_by(voter.run) for voter in skippers for probe in case.probes)
         is_wrong = is_cut or (is_short and skip.is_long and could_end_a_block) or (not margin and all(ignores_all))
     why = f"no output depends on {skip}, which other configs use"
-    return Verdict(rejected=dict.fromkeys(skippers, why)) if is_wrong and skippers and users else None
-
-
-def _judge_order(case: Disagreement, name: str) -> Verdict | None:
-    """If one side's reduction ignores the order of its input, the other's must too."""
-    output, answer = case.context.output(name), case.answers[name]
-    # Where a majority skips input, reversing it may bring padding into use.
-    if not case.probes or (answer.is_majority and (answer.is_independent_of(case.voter) or case.findings.skipped_by)):
-        return None
-    is_excused = case.is_random or case.may_be_split(name) or case.is_approximation(name)
-    if is_excused or any(map(case.has_partial_results, case.results)):
-        return None
-    inputs = {probe.name: probe.reversed(max(case.probes[0].shape)) for probe in case.probes}
-    sides, errors = case.sides(name), []
-    for voters, before in sides:
-        if (after := voters[0].run(inputs).get(name)) is None or after.shape != before.shape:
-            return None
-        errors.append(output.relative_error(after, before))
-    if not (min(errors) == 0 and max(errors) > APPROXIMATION) or (answer.is_majority and errors[0]):
-        return None
-    why = f"{name} depends on the order of the values that it reduces, unlike in other configs"
-    return Verdict(
-        rejected=dict.fromkeys(sides[errors.index(max(errors))].voters, why), is_proven=not answer.is_majority
-    )
+    verdict = Verdict(rejected=dict.fromkeys(skippers, why), basis=Basis.EVIDENCE)
+    return verdict if is_wrong and skippers and users else None
 
 
 def _is_cut(voter: Voter, skip: Skipped) -> bool:

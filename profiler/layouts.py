@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from profiler.ballots import Answer, Context, Verdict, Voter, by_values
+from profiler.ballots import Answer, Basis, Context, Verdict, Voter, by_values
+from profiler.likelihood import best, scores
 from profiler.merges import Merge, Parts, dequantising, merges_of
 from profiler.tolerance import default_tolerance
-from profiler.triggers import Camps, rank
+from profiler.triggers import Camps
 
 _SAMPLE = 4096  # The elements of each merged result that are kept.
 _MANY = 16  # Fewer merged values could agree by chance.
@@ -42,6 +44,7 @@ class LayoutVote:
     def __init__(self, context: Context, answers: Mapping[str, Answer], verdicts: Mapping[Voter, Verdict]) -> None:
         self._context, self._answers, self._verdicts = context, answers, verdicts
         self.cleared: dict[Voter, Verdict] = {}  # The new verdicts on configs that agree once merged.
+        self.merged: defaultdict[Voter, set[str]] = defaultdict(set)  # The outputs on which they do.
         floats = [name for name, answer in answers.items() if answer.value.is_floating_point()]
         self._varying = [name for name in floats if len(self._layouts([name])) > 1]
         self._may_be_scratch = len(self._varying) < len(floats) and not context.no_scratch
@@ -67,7 +70,7 @@ class LayoutVote:
         dtypes = (tensor.dtype for tensor in (value, *(() if codes else self._context.inputs.values())))
         tolerance = default_tolerance(*dtypes, on_gpu=value.is_cuda).relative
         if any(all(each.gap(results[0]) <= tolerance for each in results) for results in merged.values()):
-            self._clear(itertools.chain(*layouts), names)
+            self._clear(itertools.chain(*layouts), names, len(layouts))
             return {}
         if (found := self._likeliest(merged, layouts, names, tolerance)) is None:
             return {}
@@ -77,11 +80,12 @@ class LayoutVote:
             gap = result.gap(merged[merge][agreed[0]])
             why = f"the {merge.name} of {name} differs by {gap:.2%} from that of other configs"
             if gap <= tolerance:
-                self._clear(layout, names)
+                self._clear(layout, names, len(agreed))
             elif gap > _GROSS and len(agreed) > 2:
-                verdicts |= {voter: Verdict(rejected={voter: why}) for voter in layout}
+                verdicts |= {voter: Verdict(rejected={voter: why}, basis=Basis.EVIDENCE) for voter in layout}
             elif len(result.values) >= _MANY:
-                verdicts |= dict.fromkeys(layout, Verdict(doubt=name, disputed=why))
+                basis = Basis.SIGN if len(agreed) > 1 else Basis.VOTES
+                verdicts |= dict.fromkeys(layout, Verdict(doubt=name, disputed=why, basis=basis))
         return verdicts
 
     def _likeliest(
@@ -100,17 +104,19 @@ class LayoutVote:
         if not fitting:
             return None
         merge = min(fitting, key=lambda each: (len(camps[each]), _nearest(merged[each])))
-        side = rank([[v for at in camp for v in layouts[at]] for camp in camps[merge]], self._context.sizes).likeliest
+        sides = [[voter for at in camp for voter in layouts[at]] for camp in camps[merge]]
+        side = best(scores(sides, self._context))
         return None if side is None else (merge, camps[merge][side])
 
-    def _clear(self, voters: Iterable[Voter], names: Sequence[str]) -> None:
-        """Drop the suspicion on these outputs, unless all that agrees is the total of values that are not in parts."""
-        for voter in voters if len(names) > 1 or names[0] in self._axes else ():
-            verdict = self.cleared.get(voter, self._verdicts[voter])
-            suspect = verdict.suspect.difference(names)
-            self.cleared[voter] = dataclasses.replace(
-                verdict, suspect=suspect, disputed=verdict.disputed if suspect else None
-            )
+    def _clear(self, voters: Iterable[Voter], names: Sequence[str], layouts: int) -> None:
+        """Note that outputs agree once merged. Equal totals end no dispute, and may be chance in two `layouts`."""
+        is_in_parts = len(names) > 1 or names[0] in self._axes
+        are_sums = layouts > 2 and self._context.is_reduced(names[0], self._answers[names[0]].value)
+        for voter in voters if is_in_parts or are_sums else ():
+            self.merged[voter].update(names)
+            verdict = self._verdicts[voter]
+            if is_in_parts and verdict.differing <= verdict.scratch | self.merged[voter]:
+                self.cleared[voter] = dataclasses.replace(verdict, disputed=None)
 
     def _fits(self, results: Sequence[_Merged], camps: Sequence[Sequence[int]], is_alone: bool) -> bool:
         """Whether a merge brings layouts together as only the caller's would."""

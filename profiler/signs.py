@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from profiler.ballots import Verdict
+from profiler.ballots import Basis, Verdict
 from profiler.disagreement import Disagreement, Side
 
 _LEAST_STRIDES = 3
@@ -15,11 +15,12 @@ def find_sign(case: Disagreement, *, in_answer: bool) -> Verdict | None:
     for name in case.results:
         suspect, other = case.sides(name)[:: -1 if in_answer else 1]
         if suspect.value.shape == other.value.shape and not (case.is_scratch(name) or case.may_be_split(name)):
-            # Configs with unlike blocks seldom go wrong alike, other than by overflowing.
-            is_trusted = in_answer and case.answers[name].is_independent_of(case.voter)
+            # Unlike blocks seldom go wrong alike, other than by overflowing. The side with fewer flaws is seldom wrong.
+            answer = case.answers[name]
+            is_trusted = in_answer and (answer.is_independent_of(case.voter) or case.voter in answer.flawed)
             signs = [_has_no_numbers] if is_trusted else _SIGNS
             if why := next(filter(None, (sign(case, name, suspect, other) for sign in signs)), None):
-                return Verdict(rejected=dict.fromkeys(suspect.voters, f"{name} {why}"), is_proven=False)
+                return Verdict(rejected=dict.fromkeys(suspect.voters, f"{name} {why}"), basis=Basis.SIGN)
     return None
 
 
@@ -51,22 +52,6 @@ def _leaves_gaps(case: Disagreement, name: str, suspect: Side, other: Side) -> s
     return next((f"has no values from {end}, where a block ends, unlike in other configs" for end in ends), None)
 
 
-def _reads_within_blocks(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
-    """Whether the input that an element depends on ends with a block, where the other side's goes on."""
-    ours, theirs = (case.findings.cuts.get((side.voters[0].run, name), ()) for side in (suspect, other))
-    if not ours or theirs or case.is_random or any(map(case.has_partial_results, case.results)):
-        return None
-    # Partial results and quantising groups rightly depend on their own blocks.
-    is_quantised = not other.value.is_floating_point() or case.context.output(name).is_near(suspect.value, other.value)
-    if is_quantised or case.is_reduced(name):
-        return None
-    for size in suspect.voters[0].blocks.values():
-        # A row, a group or a sequence may rightly end at a multiple of a length in the call.
-        if all(cut % size == 0 and all(cut % length for length in _lengths(case) if length >= size) for cut in ours):
-            return f"depends only on input within blocks of {size}, unlike in other configs"
-    return None
-
-
 def _differs_after_first_block(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
     """Whether the sides agree on just the suspect's first block, and the other side's blocks are larger."""
     output = case.context.output(name)
@@ -83,17 +68,7 @@ def _differs_after_first_block(case: Disagreement, name: str, suspect: Side, oth
     return None
 
 
-def _skips_input(case: Disagreement, name: str, suspect: Side, other: Side) -> str | None:
-    """Whether a side ignores an input element that the other uses, and no length in the call makes that padding."""
-    skip = case.findings.skipped_by.get(suspect.voters[0].run)
-    is_one_sided = len(case.findings.skipped_by) == 1 and not case.findings.other_layout
-    if skip is None or not skip.is_certain or case.context.is_random or not is_one_sided:
-        return None
-    is_padding = skip.probe.name not in case.context.inputs or (skip.is_to_end and skip.stop in _lengths(case))
-    return None if is_padding else f"does not depend on {skip}, which other configs use"
-
-
-_SIGNS = _has_no_numbers, _skips_input, _leaves_gaps, _reads_within_blocks, _differs_after_first_block
+_SIGNS = _has_no_numbers, _leaves_gaps, _differs_after_first_block
 
 
 def _differ_only_in(gaps: torch.Tensor, case: Disagreement, name: str, suspect: Side, other: Side) -> bool:

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from profiler.tensors import (
 from profiler.tolerance import is_blank
 
 _MOST_PROBED, _LARGEST_STORAGE_BYTES, _PROBING_SECONDS = 4, 1 << 30, 60.0
+_MARGIN_BYTES = 4 << 20  # A missing mask that is harmless in the caller's memory must not crash after our copy.
 _MOST_LENGTHS = 256  # An integer tensor of more elements is not taken for a list of lengths.
 
 
@@ -49,6 +51,7 @@ class Inputs:
         named, reads = loaded.call.named, loaded.compiled.reads
         self._written = [named[name] for name in outputs.written]
         self._copies: dict[str, torch.Tensor] = {}
+        self._margins: dict[str, torch.Tensor] = {}
         self._seconds = 0.0
         memory = {name: memory_of(value) for name, value in named.items() if reads is None or name in reads}
         self.tensors = {name: views[0] for name, views in memory.items() if len(views) == 1}
@@ -72,19 +75,42 @@ class Inputs:
         return {name: views[0] for name, value in members.items() if len(views := memory_of(value)) == 1}
 
     @property
+    def dimensions(self) -> set[int]:
+        return {size for view in memory_of(self._loaded.call.named) for size in view.shape}
+
+    @property
     def sizes(self) -> set[int]:
         """The integer arguments and the tensors' dimensions."""
-        named = self._loaded.call.named
-        shapes = [tuple(view.shape) for value in named.values() for view in memory_of(value)]
-        return {size for size in leaves_in([named, shapes]) if type(size) is int and size > 1}
+        integers = (size for size in leaves_in(self._loaded.call.named) if type(size) is int)
+        return {size for size in (*integers, *self.dimensions) if size > 1}
+
+    def _alterable(self, configs: Sequence[LoadedConfig]) -> dict[str, torch.Tensor]:
+        """The values of the inputs that may be altered, largest first."""
+        if self._launcher.offloader.on_host or not all(loaded.is_contained for loaded in configs):
+            return {}
+        names = sorted(filter(self._may_alter, self.tensors), key=lambda name: -self.tensors[name].numel())
+        return {name: values for name in names if (values := self._original(name)) is not None}
 
     def probes(self, configs: Sequence[LoadedConfig]) -> list[Probe]:
-        """A probe for each of the largest inputs that may be altered."""
-        if self._launcher.offloader.on_host or not all(loaded.is_contained for loaded in configs):
-            return []
-        names = sorted(filter(self._may_alter, self.tensors), key=lambda name: -self.tensors[name].numel())
-        originals = {name: self._original(name) for name in names[:_MOST_PROBED]}
-        return [Probe(name, values) for name, values in originals.items() if values is not None]
+        return list(itertools.starmap(Probe, self._alterable(configs).items()))[:_MOST_PROBED]
+
+    def movable(self, configs: Sequence[LoadedConfig]) -> dict[str, torch.Tensor]:
+        """The inputs that may be reordered. Masks may be too, if no other integers could be positions within them."""
+        alterable = self._alterable(configs)
+        integers = {name: tensor for name, tensor in self.read_only.items() if not _is_data(tensor)}
+        are_masks = all(self._is_replaceable(name) and _is_mask(tensor) for name, tensor in integers.items())
+        return alterable | integers if alterable and are_masks else alterable
+
+    @contextlib.contextmanager
+    def filling_margins(self) -> Iterator[None]:
+        """In the `with` block, each input's greatest value follows its copy in memory, in place of zeros."""
+        try:
+            for name, margin in self._margins.items():
+                margin.fill_(self.tensors[name].double().max().item())
+            yield
+        finally:
+            for margin in self._margins.values():
+                margin.zero_()
 
     def run(self, loaded: LoadedConfig, values: Results) -> Results:
         """Launch a config with other values for some inputs. A read-only input is replaced, and never written."""
@@ -161,15 +187,16 @@ class Inputs:
         return tuple(name for name in names if is_placeholder(named[name]))
 
     def _may_alter(self, name: str) -> bool:
+        return self._is_replaceable(name) and _is_data(tensor := self.tensors[name]) and can_poison(tensor)
+
+    def _is_replaceable(self, name: str) -> bool:
         tensor, call = self.tensors[name], self._loaded.call
-        if name in self.read_only:
-            value = call.named[name].base if is_descriptor(call.named[name]) else call.named[name]
-            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype == tensor.dtype
-            is_passed = call.factory is None or name not in call.factory.named
-            is_replaceable = is_plain and is_passed and tensor.untyped_storage().nbytes() <= _LARGEST_STORAGE_BYTES
-        else:
-            is_replaceable = name in self._outputs.names(self._loaded) and name not in self._outputs.poisoner
-        return is_replaceable and _is_data(tensor) and can_poison(tensor) and tensor.dtype is not torch.bool
+        if name not in self.read_only:
+            return name in self._outputs.names(self._loaded) and name not in self._outputs.poisoner
+        value = call.named[name].base if is_descriptor(call.named[name]) else call.named[name]
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype == tensor.dtype
+        is_passed = call.factory is None or name not in call.factory.named
+        return is_plain and is_passed and tensor.untyped_storage().nbytes() <= _LARGEST_STORAGE_BYTES
 
     def _original(self, name: str) -> torch.Tensor | None:
         """An input's values, if they are finite and span a range."""
@@ -181,8 +208,10 @@ class Inputs:
         """An input with these values, in a copy of its whole storage, since a kernel may read outside the view."""
         if name not in self._copies:
             tensor = self.tensors[name]
-            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-            self._copies[name] = tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
+            whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+            padded = whole.new_zeros(len(whole) + _MARGIN_BYTES // whole.itemsize)
+            padded[: len(whole)], self._margins[name] = whole, padded[len(whole) :]
+            self._copies[name] = padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return self._copies[name].copy_(values)
 
 
@@ -218,6 +247,10 @@ def _holds_placeholder(tensor: torch.Tensor) -> bool:
 def _is_data(tensor: torch.Tensor) -> bool:
     """Whether a tensor holds values. Integers wider than a byte may be indices or lengths."""
     return tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.uint8)
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    return can_poison(tensor) and torch.equal(values := tensor.double(), values.square())
 
 
 def _holding(argument: Any, tensor: torch.Tensor) -> Any:

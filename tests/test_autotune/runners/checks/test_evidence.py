@@ -238,8 +238,8 @@ def test_a_constant_result_loses_a_tied_vote():
     assert verdicts(kernel, (48, 48, 64, 128), torch.rand(8, 48) + 1)[0] == {48: "ok", 64: "wrong", 128: "wrong"}
 
 
-@pytest.mark.parametrize(("rescales", "status"), [(False, "wrong"), (True, "ok")])
-def test_a_softmax_that_depends_on_the_order_is_wrong_with_no_majority(rescales, status):
+@pytest.mark.parametrize(("rescales", "status"), [(False, "disputed"), (True, "ok")])
+def test_a_softmax_that_depends_on_the_order_loses_with_no_majority(rescales, status):
     def attend(scores, values, BLOCK, num_warps):
         top, total, out = torch.tensor(-1e30), 0, 0
         for block, rows in zip(scores.split(BLOCK), values.split(BLOCK), strict=True):
@@ -418,7 +418,7 @@ def test_majorities_that_together_outvote_every_config_leave_a_winner(logged):
         return tuple(x * (2 if size == BLOCK else 1) for size in (8, 16, 32, 64))
 
     found, checked = verdicts(kernel, (8, 16, 32, 64), torch.randn(256))
-    assert (set(found.values()), checked) == ({"ok"}, "none") and logged()
+    assert (found, checked) == ({8: "ok"} | dict.fromkeys((16, 32, 64), "disputed"), "none") and logged()
 
 
 @pytest.mark.parametrize("gains", [(1, 1.03, 2, 3, 4), (1, 1.02, 1.04, 1.06, 1.08)], ids=["a pair", "all"])
@@ -517,8 +517,8 @@ def test_twice_as_many_configs_do_not_prove_unlike_blocks_wrong(majority, minori
     assert found == dict.fromkeys(majority, "ok") | dict.fromkeys(minority, status)
 
 
-@pytest.mark.parametrize(("length", "status"), [(1280, "disputed"), (1279, "wrong")])
-def test_a_config_that_updates_more_in_place_is_wrong_only_if_it_goes_past_the_length(length, status):
+@pytest.mark.parametrize(("length", "status", "others"), [(1280, "ok", "disputed"), (1279, "wrong", "ok")])
+def test_a_config_that_updates_more_in_place_is_wrong_only_if_it_goes_past_the_length(length, status, others):
     def kernel(p, n, BLOCK, num_warps):
         part = p[:, : 1280 if BLOCK == 256 else 1279]
         total = part.sum(1)
@@ -526,4 +526,4 @@ def test_a_config_that_updates_more_in_place_is_wrong_only_if_it_goes_past_the_l
         return total
 
     found, _ = verdicts(kernel, (512, 1024, 2048, 4096, 256), torch.randn(4, 1280), length)
-    assert found == dict.fromkeys((512, 1024, 2048, 4096), "ok") | {256: status}
+    assert found == dict.fromkeys((512, 1024, 2048, 4096), others) | {256: status}

@@ -30,16 +30,8 @@ def masked_first_block(x, BLOCK, num_warps):
     return top + total.log()
 
 
-def softmax_in_each_block(x, BLOCK, num_warps):
-    return torch.cat([block.softmax(1) for block in x.split(BLOCK, 1)], 1)
-
-
 def positions_restart(x, BLOCK, num_warps):
     return torch.cat([block * torch.arange(block.shape[1]).cos() for block in x.split(BLOCK, 1)], 1)
-
-
-def mean_of_means(x, BLOCK, num_warps):
-    return torch.stack([block.mean(1) for block in x.split(BLOCK, 1)]).mean(0)
 
 
 def first_block_where_no_probe_may_run(x, BLOCK, num_warps):
@@ -48,19 +40,12 @@ def first_block_where_no_probe_may_run(x, BLOCK, num_warps):
     return out
 
 
-def stripes(x, BLOCK, num_warps):
-    return x * (torch.arange(200) % (256 // BLOCK) == 0)
-
-
 @pytest.mark.parametrize(
     ("kernel", "why"),
     [
         (masked_first_block, "has NaN or infinity in 5 elements"),
-        (softmax_in_each_block, "depends only on input within blocks of 64"),
         (positions_restart, "past its first block of 64"),
-        (mean_of_means, "depends on the order of the values"),
         (first_block_where_no_probe_may_run, "has no values from 64"),
-        (stripes, "does not depend on x"),
     ],
 )
 def test_a_sign_overturns_a_majority_of_like_blocks(kernel, why, logged):
@@ -69,7 +54,7 @@ def test_a_sign_overturns_a_majority_of_like_blocks(kernel, why, logged):
     assert why in logged()[0]
 
 
-@pytest.mark.parametrize("kernel", [masked_first_block, softmax_in_each_block, positions_restart])
+@pytest.mark.parametrize("kernel", [masked_first_block, positions_restart])
 @pytest.mark.parametrize("sizes", [(256, 64), (64, 256)])
 def test_a_sign_decides_between_two_configs(kernel, sizes):
     assert statuses(tune(kernel, sizes, torch.randn(16, 200))) == {256: "ok", 64: "disputed"}

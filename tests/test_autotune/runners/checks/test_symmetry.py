@@ -1,0 +1,84 @@
+"""A config loses if it lacks a symmetry that another has, or reads past an input. The last is always the fastest."""
+
+import pytest
+import torch
+
+from autotune import autotune
+from tests.support import InOrder, statuses
+from tests.test_autotune.runners.checks.test_signs import tune
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def softmax_in_each_block(x, BLOCK, num_warps):
+    return torch.cat([block.softmax(1) for block in x.split(BLOCK, 1)], 1)
+
+
+def mean_of_means(x, BLOCK, num_warps):
+    return torch.stack([block.mean(1) for block in x.split(BLOCK, 1)]).mean(0)
+
+
+def stripes(x, BLOCK, num_warps):
+    return x * (torch.arange(200) % (256 // BLOCK) == 0)
+
+
+@pytest.mark.parametrize("kernel", [softmax_in_each_block, mean_of_means, stripes])
+@pytest.mark.parametrize("sizes", [(256, 64), (64, 256), (256, 64, 64, 64, 64)])
+def test_a_config_whose_blocks_show_in_its_result_loses_even_as_a_majority(kernel, sizes, logged):
+    report = tune(kernel, sizes, torch.randn(16, 200))
+    assert (statuses(report), report.checked) == ({256: "ok", 64: "disputed"}, "none")
+    assert "passed over the config BLOCK=64" in logged()[0]
+
+
+@pytest.mark.parametrize("sizes", [(64, 64, 256, 32), (64, 32, 2048)])
+def test_a_loop_with_a_fixed_step_loses_to_the_block_of_that_size(sizes):
+    def step(p, g, BLOCK, num_warps):
+        for start in range(0, len(p), 64):
+            p[start : start + BLOCK] -= 1e-3 * g[start : start + BLOCK]
+
+    found = statuses(tune(step, sizes, torch.randn(500), torch.randn(500)))
+    assert [size for size, status in found.items() if status == "ok"] == [64]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_mask_moves_with_its_data(dtype):
+    def mean(x, mask, BLOCK, num_warps):
+        """It divides by the count of the last block."""
+        return (x * mask[..., None]).sum(1) / mask.split(BLOCK, 1)[-1].sum(1, keepdim=True)
+
+    mask = (torch.rand(4, 100) < 0.8).to(dtype)
+    assert statuses(tune(mean, [128, 64, 64, 64, 64], torch.randn(4, 100, 8), mask)) == {128: "ok", 64: "disputed"}
+
+
+def test_indices_are_never_altered_nor_is_a_mask_beside_them():
+    seen, ids, mask = [], torch.randperm(200), torch.rand(200) < 0.5
+
+    def kernel(x, ids, mask, BLOCK, num_warps):
+        seen.append((id(x), id(ids), id(mask)))
+        return softmax_in_each_block(x[:, ids] * mask, BLOCK, num_warps)
+
+    tune(kernel, [256, 64, 64], torch.randn(16, 200), ids, mask)
+    assert len({*seen}) > 1 and {each[1:] for each in seen} == {(id(ids), id(mask))}
+
+
+def test_padding_is_not_moved_into_the_data():
+    def total(x, n, BLOCK, num_warps):
+        return (x if BLOCK == 128 else x[:, :n]).sum(1)
+
+    found = statuses(tune(total, [32, 64, 128], torch.randn(4, 128), 100))
+    assert found == {32: "ok", 64: "ok", 128: "wrong"}
+
+
+def test_a_majority_that_reads_past_an_input_loses_to_a_config_that_does_not():
+    def running_pairs(x, BLOCK, num_warps):
+        """A mask that is off by one reads the next row's first element, unless the blocks end with the row."""
+        extra = int(x.shape[1] % BLOCK > 0)
+        return x.as_strided((len(x), x.shape[1] + extra), x.stride()).cumsum(1).square().sum(1)
+
+    x = torch.randn(4 * 96 + 1)[:-1].view(4, 96)
+    configs = [{"BLOCK": size} for size in (32, 64, 128, 256, 512)]
+    report = autotune(configs, do_bench=InOrder())(lambda x, BLOCK: running_pairs(x, BLOCK, 4)).tune(x)
+    assert statuses(report) == {32: "ok"} | dict.fromkeys([64, 128, 256, 512], "disputed")
