@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from profiler.ballots import Answer, Context, Voter, grouped, weight_of
 from profiler.dependence import ProbeFailed, Run
-from profiler.symmetry import symmetries
+from profiler.symmetry import Order, orders_for, symmetries
 from profiler.triggers import Camps, trigger_costs
 
 _ALL_VOTES = 4.6
@@ -74,9 +74,10 @@ def best(scored: Sequence[float]) -> int | None:
 def _flaws(groups: Camps, context: Context) -> list[int]:
     """For each group, the kinds of property of which another group has all of its own, and more."""
     found: dict[Voter, Sequence[set[Hashable]]] = {}
+    orders = list(orders_for(context))
     with contextlib.suppress(ProbeFailed):
         for first, *_ in sorted(groups, key=weight_of, reverse=True)[:_MOST_PROBED] if context.movable() else ():
-            found[first] = _properties(first.run, context)
+            found[first] = _properties(first.run, orders, context)
     flaws = {
         voter: sum(any(each < theirs[kind] for theirs in found.values()) for kind, each in enumerate(ours))
         for voter, ours in found.items()
@@ -84,8 +85,8 @@ def _flaws(groups: Camps, context: Context) -> list[int]:
     return [flaws.get(first, max(flaws.values(), default=0)) for first, *_ in groups]  # Not to be probed is no gain.
 
 
-def _properties(run: Run, context: Context) -> Sequence[set[Hashable]]:
-    of_values, of_totals = symmetries(run, context)
+def _properties(run: Run, orders: Sequence[Order], context: Context) -> Sequence[set[Hashable]]:
+    of_values, of_totals = symmetries(run, orders, context)
     return of_values, {*of_values, *(("total", each) for each in of_totals)}, _within_bounds(run, context)
 
 

@@ -4,7 +4,7 @@ A kernel treats the rows of a batch alike, and the terms of a sum. A bug that de
 unalike, so the buggy config has fewer of these symmetries than a correct one.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,11 +14,11 @@ from profiler.dependence import Results, Run
 from profiler.tensors import bits, is_constant
 from profiler.tolerance import Tolerance, default_tolerance, mismatches
 
-_MOST_LENGTHS, _LEAST_GROUP = 6, 8
+_MOST_LENGTHS, _LONGEST, _LEAST_GROUP = 6, 1 << 24, 8
 _TIPPED = 0.002  # The share of elements that another order of rounding may change entirely.
 _SAME_TOTAL = 1e-3  # As a share of the values' norm.
 
-_Order = Mapping[int, torch.Tensor]  # For the axes of each length, the indices in their new order.
+Order = Mapping[int, torch.Tensor]  # For the axes of each length, the indices in their new order.
 
 
 class Symmetries(NamedTuple):
@@ -28,11 +28,11 @@ class Symmetries(NamedTuple):
     of_totals: set[Hashable]  # Its total stays, as with partial sums.
 
 
-def symmetries(run: Run, context: Context) -> Symmetries:
+def symmetries(run: Run, orders: Sequence[Order], context: Context) -> Symmetries:
     inputs, found = context.movable(), Symmetries(set(), set())
     # Zeros have every symmetry, and are more often a bug than an answer.
     plain = {name: values for name, (values, _) in _changes(run, inputs, context).items() if values.any()}
-    for number, order in enumerate(_orders(context)):
+    for number, order in enumerate(orders):
         reordered = {name: _reordered(values, order) for name, values in inputs.items()}
         for name, (after, tolerance) in _changes(run, reordered, context).items():
             if name not in plain or (before := plain[name]).shape != after.shape:
@@ -45,27 +45,27 @@ def symmetries(run: Run, context: Context) -> Symmetries:
     return found
 
 
-def _orders(context: Context) -> Iterator[_Order]:
+def orders_for(context: Context) -> Iterator[Order]:
     """For each length, a shuffle and a reversal of all axes of that length. Then the reversal of every axis."""
     inputs = context.movable()
     fixed = [values for name, values in context.inputs.items() if name not in inputs and not is_constant(values)]
-    sizes = {size for values in inputs.values() for size in values.shape if size > 1}
+    sizes = {size for values in inputs.values() for size in values.shape if 1 < size <= _LONGEST}
     lengths = {length for length in context.lengths() if length > 0} - context.dimensions
     generator, reversals = torch.Generator().manual_seed(0), {}
     for size in sorted(sizes.difference(*(values.shape for values in fixed)))[-_MOST_LENGTHS:]:
         # Any other integer of the call may be where data ends, or the size of a group. Nothing moves past those.
-        groups = (range(0, size, each) for each in lengths if each >= _LEAST_GROUP and size % each == 0)
-        parts = torch.arange(size, device="cpu").tensor_split(
-            sorted(end for end in lengths.union(*groups) if end < size)
-        )
-        shuffled = (part[torch.randperm(len(part), generator=generator, device="cpu")] for part in parts)
-        reversals[size] = torch.cat([part.flip(0) for part in parts])
-        yield from ({size: torch.cat(list(shuffled))}, {size: reversals[size]})
+        starts = torch.zeros(size, dtype=torch.bool, device="cpu")
+        for length in lengths:
+            starts[length :: length if length >= _LEAST_GROUP and size % length == 0 else size] = True
+        parts = starts.cumsum(0)
+        moves = torch.randperm(size, generator=generator, device="cpu"), torch.arange(size, device="cpu").flip(0)
+        shuffle, reversals[size] = (each[parts[each].argsort(stable=True)] for each in moves)
+        yield from ({size: shuffle}, {size: reversals[size]})
     if len(reversals) > 1:  # A convolution, or heads that share keys, has only this one.
         yield reversals
 
 
-def _reordered(values: torch.Tensor, order: _Order) -> torch.Tensor:
+def _reordered(values: torch.Tensor, order: Order) -> torch.Tensor:
     moved = bits(values)  # CUDA cannot index every dtype.
     for axis, size in enumerate(values.shape):
         moved = moved.index_select(axis, order[size].to(values.device)) if size in order else moved

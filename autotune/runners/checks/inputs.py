@@ -97,9 +97,9 @@ class Inputs:
     def movable(self, configs: Sequence[LoadedConfig]) -> dict[str, torch.Tensor]:
         """The inputs that may be reordered. Masks may be too, if no other integers could be positions within them."""
         alterable = self._alterable(configs)
-        integers = {name: tensor for name, tensor in self.read_only.items() if not _is_data(tensor)}
-        are_masks = all(self._is_replaceable(name) and _is_mask(tensor) for name, tensor in integers.items())
-        return alterable | integers if alterable and are_masks else alterable
+        integers = {n: each for n, each in self.tensors.items() if not (_is_data(each) or n in self._outputs.poisoner)}
+        masks = (n in self.read_only and self._is_replaceable(n) and _is_mask(each) for n, each in integers.items())
+        return alterable | integers if alterable and all(masks) else alterable
 
     @contextlib.contextmanager
     def filling_margins(self) -> Iterator[None]:
