@@ -29,7 +29,7 @@ class _Claim:
     names: frozenset[Hashable]
     thread: int = field(default_factory=threading.get_ident)
     is_borrowed: bool = False
-    was_lent: bool = False  # So its next launch will probably wait for a thread too.
+    was_lent: bool = False
 
 
 _changed = threading.Condition(forks.lock())
@@ -87,13 +87,18 @@ def _must_borrow_from(holder: _Claim) -> bool:
                 launch, since = frames[-1], since if frames[-1] is launch else time.monotonic()
                 patience = _LAUNCH_SECONDS
                 if launch in under_way and _module(frames[0]) in _WAITS:
-                    patience = 0.0 if holder.was_lent or holder.is_borrowed else _BLOCKED_SECONDS
+                    patience = 0.0 if _has_helpers(holder.thread) else _BLOCKED_SECONDS
                 if time.monotonic() - since >= patience:
                     return True
             _changed.wait(pause := min(2 * pause, _LAST_POLL_SECONDS))
         return False
     finally:
         del _waits_for[threading.get_ident()]
+
+
+def _has_helpers(thread: int) -> bool:
+    """Whether a thread's launches have needed other threads before, or it is such a thread itself."""
+    return any(each.was_lent or each.is_borrowed for each in _claims if each.thread == thread)
 
 
 def _is_waiting_for_us(holder: _Claim) -> bool:

@@ -71,3 +71,15 @@ def test_a_wrong_config_loses_in_every_dtype(dtype, style):
     assert statuses(fill.report) == {1: "ok", 2: "ok", 3: "wrong"}
     assert fill.report.checked == ("reference" if options else "consensus")
     assert style == "returned" or torch.equal(memory, right)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.int64], ids=str)
+def test_a_majority_whose_blocks_show_loses_once_the_inputs_are_reordered(dtype, mask_dtype):
+    @autotune([{"BLOCK": size, "variant": at} for at, size in enumerate([256, 64, 64, 64])], do_bench=InOrder())
+    def softmax(x, mask, BLOCK, variant):
+        return torch.cat([block.softmax(1) for block in (x.float() * mask).split(BLOCK, 1)], 1)
+
+    torch.manual_seed(0)
+    x, mask = torch.randn(16, 200).to(dtype).cuda(), (torch.rand(16, 200) < 0.8).to(mask_dtype).cuda()
+    assert statuses(softmax.tune(x, mask)) == {256: "ok", 64: "disputed"}

@@ -61,6 +61,21 @@ def test_threads_of_a_function_update_parts_of_its_view_once_with_another_kernel
     assert step.report.source == "tuned"
 
 
+def test_only_the_first_thread_of_a_tuning_has_to_wait(monkeypatch):
+    @autotune(blocks(2, 4), key=[], do_bench=InOrder())
+    def sort(x, BLOCK):
+        if len(x) > BLOCK:
+            first, second = x.chunk(2)
+            pool.submit(sort, first).result(timeout=20)
+            monkeypatch.setattr(claims, "_BLOCKED_SECONDS", 25.0)
+            sort(second)
+        x.copy_(x.sort().values)
+
+    with ThreadPoolExecutor(8) as pool:
+        sort((whole := -torch.arange(10.0))[1:9])
+    assert whole.tolist() == [0, *range(-8, 0), -9]
+
+
 def test_two_functions_that_call_each_other_are_tuned_at_once():
     inside, met = threading.Barrier(2), set()
 
