@@ -56,6 +56,7 @@ def _finish_imports() -> None:
 
 
 def _verify(name: str) -> None:
+    torch.use_deterministic_algorithms(True, warn_only=True)  # So `torch.empty` gives NaN, and not an earlier answer.
     oracle.verify(_cases[name][0])
 
 
