@@ -20,7 +20,7 @@ from autotune.backends.triton import backend
 from autotune.base import bounded, forks, progress
 from autotune.base.files import LockHeld, file_lock
 from autotune.base.patches import SharedPatch
-from autotune.runners import locks
+from autotune.runners import claims, locks
 from autotune.store.journal import Journal
 from autotune.tuning import policy
 from tests.support import InOrder, blocks
@@ -112,7 +112,7 @@ def test_a_child_waits_for_its_parents_lease_and_takes_the_winner():
 
 def test_the_short_locks_are_free_in_a_child():
     kernel = add_one()
-    held = [bounded._lock, policy._lock, locks._changed, locks._storages_changed, kernel.tuner.winners._lock]
+    held = [bounded._lock, policy._lock, locks._changed, claims._changed, kernel.tuner.winners._lock]
     held += [backend._interpreter_lock, getattr(type(kernel.tuner.spec).code, "lock", forks.lock())]
 
     def hold(stop):
