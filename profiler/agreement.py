@@ -8,7 +8,7 @@ import torch
 
 from profiler.closeness import difference
 from profiler.mismatch import describe
-from profiler.tensors import bits, is_constant, same_bits
+from profiler.tensors import bits, same_bits
 from profiler.tolerance import (
     Tolerance,
     chosen_tolerance,
@@ -228,7 +228,11 @@ def repeats_every(size: int, result: torch.Tensor) -> bool:
     """Whether the values vary, and repeat after a block of this size: in all, or along some axis."""
     for lines in result.flatten(), *(result.movedim(axis, 0) for axis in range(result.ndim)):
         later = lines[size : size + max(size, _REPEATED)]
-        if later.numel() >= _LEAST_REPEAT and same_bits(lines[: len(later)], later) and not is_constant(later):
+        if (
+            later.numel() >= _LEAST_REPEAT
+            and same_bits(lines[: len(later)], later)
+            and not same_bits(later[1:], later[:-1])
+        ):
             return True
     return False
 

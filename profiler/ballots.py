@@ -1,20 +1,23 @@
 """The configs in a vote, and the counting that finds the value that most of them give for each output."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from profiler.agreement import Output, same_distribution
-from profiler.dependence import Probe, Results, Run
+from profiler.probes import Probe, Results, Run
 
 _MOST_CANDIDATES = 8
 _LEAST_BLOCK = 8
 _REDUCTION = 4  # Partial results are at least this many times fewer than the values that they reduce.
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+ANY_OUTPUT = ""
+Facts = dict[tuple[Any, str], bool]  # For a subject and an output, whether some property holds, where that is known.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,36 +44,15 @@ class Voter:
         return {name: size for name, size in self.sizes.items() if size >= _LEAST_BLOCK}
 
 
-class Basis(Enum):
-    """What an objection to a config rests on."""
-
-    EVIDENCE = auto()
-    SIGN = auto()  # Something in its values that is usually a bug.
-    VOTES = auto()  # Only that other configs give other values.
-
-
 @dataclass(frozen=True)
 class Verdict:
     confirmed: bool = False  # The config is close to a majority on every output.
-    doubt: str | None = None  # An output on which it disagrees, with no evidence that it is wrong.
-    disputed: str | None = None  # How it disagrees, if there is no evidence that it is right either.
+    doubt: str | None = None  # An output on which it is not.
+    objection: str | None = None  # Why it must not win.
+    is_proven: bool = False  # The objection makes it wrong, and not just disputed.
+    overturns: bool = False  # It shows a fault in the configs that give the answers.
     differing: frozenset[str] = frozenset()  # The outputs on which it is not close to the answer.
     scratch: frozenset[str] = frozenset()  # Those of them that the caller probably does not use.
-    rejected: Mapping[Voter, str] = field(default_factory=dict)  # This config, or others that it shows to be wrong.
-    basis: Basis = Basis.VOTES  # Configs that a sign rejects are only disputed.
-
-    @property
-    def loses(self) -> bool:
-        return bool(self.rejected or self.disputed)
-
-    def on(self, voter: Voter) -> "Verdict":
-        """This verdict as one about a single config: one that it rejects, or one with the same values."""
-        if not self.rejected:
-            return self
-        why = self.rejected.get(voter) or next(iter(self.rejected.values()))
-        if self.basis is Basis.SIGN:
-            return Verdict(disputed=why, basis=self.basis)
-        return Verdict(rejected={voter: why}, basis=self.basis)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +70,13 @@ class Context:
     is_random: bool
     no_scratch: bool
 
+    @functools.cached_property
+    def stated(self) -> set[int]:
+        """The call's integers and sizes, at any of which data may end."""
+        return {length for length in (*self.lengths(), *self.sizes) if length > 1}
+
     def is_reduced(self, name: str, value: torch.Tensor) -> bool:
-        size = self.output(name).written_values(value).numel()
+        size = int(self.output(name).written(value).sum())
         return any(_REDUCTION * size <= source.numel() for source in self.inputs.values())
 
     def agree(self, name: str, result: torch.Tensor, agreed: torch.Tensor, *, closely: bool) -> bool:
@@ -108,28 +95,38 @@ class Answer:
     voters: list[Voter]
     is_close: bool  # False if those configs agree only roughly.
     camps: Sequence[list[Voter]] = ()  # The configs that give each value, this one among them.
-    likeliest: Voter | None = None  # A config of the group with the best score.
-    flawed: Collection[Voter] = ()  # Those with more flaws than the configs that give this value.
     is_majority: bool = False
     is_over_half: bool = False  # Of all the configs. A smaller camp also counts as a majority if it has no rival.
+    is_outvoted: bool = False  # A majority gives another value.
     is_spared: bool = False  # Its configs are exactly those that lack some trigger of bugs.
-    leads: bool = False  # It is likelier to be right than any other value.
 
     def is_independent_of(self, voter: Voter) -> bool:
-        """Whether most configs agree, and vary in each parameter in which this voter differs from all of them."""
+        return self.is_over_half and self.varies_like(voter)
+
+    def varies_like(self, voter: Voter) -> bool:
+        """Whether its configs vary in each parameter in which this voter differs from all of them."""
         configs = [other.config for other in self.voters]
         seen = {name: {repr(config.get(name)) for config in configs} for name in {*voter.config, *configs[0]}}
-        varies = (len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
-        return self.is_over_half and all(varies)
+        return all(len(values) > 1 or repr(voter.config.get(name)) in values for name, values in seen.items())
 
     def camp_of(self, voter: Voter) -> list[Voter]:
         return next((camp for camp in self.camps if voter in camp), [])
 
-    def outnumbers(self, camp: Sequence[Voter]) -> bool:
-        """Whether its configs are twice as many as a camp's, or three times if those have no block in common."""
-        blocks = [set(voter.blocks.items()) for voter in camp]
+    def are_alike(self, voter: Voter, other: Voter, is_random: bool) -> bool:
+        """Whether two configs give the same values, or random ones with the same distribution."""
+        return self.camp_of(voter) == self.camp_of(other) or (is_random and {voter, other} <= {*self.voters})
+
+    def outvotes(self, voter: Voter) -> bool:
+        """Whether its configs are over half, and twice as many as a voter's camp and all others of several configs.
+
+        It takes three times as many if that camp has no block in common.
+        """
+        theirs, votes = self.camp_of(voter), weight_of(self.voters)
+        blocks = [set(other.blocks.items()) for other in theirs]
         is_unlike = bool(blocks) and all(blocks) and not set.intersection(*blocks)
-        return weight_of(self.voters) >= (3 if is_unlike else 2) * weight_of(camp)
+        rivals = [camp for camp in self.camps if camp[0] not in self.voters and (len(camp) > 1 or camp is theirs)]
+        is_most = self.is_majority and 2 * votes > sum(map(weight_of, self.camps))
+        return is_most and votes >= (3 if is_unlike else 2) * sum(map(weight_of, rivals))
 
     def has_one_layout(self, voter: Voter) -> bool:
         """Whether this voter's parameters do not choose a layout. A rough agreement does not show that."""
@@ -143,11 +140,6 @@ def weight_of(voters: Collection[Voter]) -> int:
 def by_values(voters: Iterable[Voter], answers: Iterable[Answer]) -> list[list[Voter]]:
     """The voters, grouped by their camps on these outputs."""
     places = [{voter: place for place, camp in enumerate(answer.camps) for voter in camp} for answer in answers]
-    return grouped(voters, places)
-
-
-def grouped(voters: Iterable[Voter], places: Collection[Mapping[Voter, int]]) -> list[list[Voter]]:
-    """The voters, grouped by their places in all these mappings."""
     groups: dict[tuple[int | None, ...], list[Voter]] = {}
     for voter in voters:
         groups.setdefault(tuple(each.get(voter) for each in places), []).append(voter)
@@ -188,8 +180,7 @@ def count(voters: Sequence[Voter], context: Context, *, closely: bool, skip: Col
                 answers[name] = candidate
             best, uncounted = answers[name], weight_of(others.get(name, []))
             weight, rivals = weight_of(best.voters), [weight_of(c) for c in camps[name] if c is not best.voters]
-            best.leads = weight > max(1, uncounted, *rivals)
-            stands_out = best.leads and not uncounted and max(rivals, default=1) == 1
+            stands_out = weight > 1 and not uncounted and max(rivals, default=1) == 1
             best.is_majority = stands_out or weight > sum(rivals) + uncounted
             best.is_over_half, best.camps = 2 * weight > weight_of(voters), camps[name]
         if not (waiting := others):

@@ -1,182 +1,190 @@
-"""How one config's outputs differ from the answers, and whether rounding, chance or a layout explains that."""
+"""How one config's outputs differ from the likeliest result, and what explains that."""
 
-import itertools
+import contextlib
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-import torch
+from collections.abc import Mapping
+from enum import Enum, auto
 
 from profiler.agreement import is_permutation, picks_equal_values, same_distribution
 from profiler.ballots import Answer, Context, Voter
-from profiler.dependence import Findings, Results
+from profiler.coverage import sends_elsewhere
+from profiler.probes import ProbeFailed, Results
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
+_TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
+_MOST_TRACED = 2  # The inputs in which to look for an element that goes elsewhere.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
 
 
-class Side(NamedTuple):
-    voters: list[Voter]
-    value: torch.Tensor
+class Reason(Enum):
+    PADDING = auto()
+    SCRATCH = auto()
+    CHANCE = auto()
+    ROUNDING = auto()
+    LAYOUT = auto()
 
 
 class Disagreement:
-    """One voter's `results` for the outputs on which it is not close to the `answers`.
+    """One voter's `results` for the outputs on which it is not close to the `answers`, which are `likeliest`'s.
 
-    `unexplained` are the outputs whose values show no reason to differ. `open` are those that rounding does not
-    explain either.
+    `responsive` are the outputs that are seen to depend on an input.
     """
 
     def __init__(
         self,
         context: Context,
-        voters: Sequence[Voter],
         answers: Mapping[str, Answer],
-        voter: Voter,
+        voters: tuple[Voter, Voter],
         results: Results,
+        responsive: set[str],
         *,
         is_repeatable: bool,
     ) -> None:
-        self.context, self.answers, self.voter, self.results = context, answers, voter, results
-        self.is_repeatable = is_repeatable
+        self._context, self.answers, self.results, self._responsive = context, answers, results, responsive
+        self.voter, self.likeliest = voters
+        self._is_repeatable = is_repeatable
         self.is_random = context.is_random and is_repeatable  # Random streams would not agree on only some runs.
-        self.voters = list(dict.fromkeys([*voters, voter]))
-        self.probes, self.findings = context.probes() if is_repeatable else (), Findings()
-        self.untied: dict[str, int] = {}  # How many elements of an output still differ with noise on the inputs.
-        self.open = self.unexplained = [name for name in results if not self._is_explained_by_values(name)]
-        self.runs = voter.run, answers[next(iter(self.open or results))].voters[0].run
+        self._probes = context.probes() if is_repeatable else ()
+        self._jitters = [probe for probe in self._probes if probe.name not in answers]
+        self.doubtful: set[str] = set()  # The outputs in which rounding or a layout is possible, though not likely.
 
-    def investigate(self) -> None:
-        """Rerun both sides on altered inputs, to learn which errors are steady and what the outputs depend on."""
-        self.open = list(filter(self._is_steady, self.open))
-        for probe in self.probes:
-            probe.test_last_used(self.runs, self.findings)
-        for name in self.open:
-            for element in self.context.output(name).odd_elements(self.results[name], self.answers[name].value):
-                tests = (probe.test_edges(self.runs, name, element, self.findings) for probe in self.probes)
-                steps = itertools.chain.from_iterable(tests)
-                while not self._is_decided(name) and next(steps, False):
-                    pass
-                if name in self.findings.responsive or self._is_decided(name):
-                    break
+    def reason(self, name: str) -> Reason | None:
+        """What explains the difference in an output, if anything does."""
+        if self._is_padding(name):
+            return Reason.PADDING
+        if self._is_scratch(name):
+            return Reason.SCRATCH
+        if self._is_chance(name):
+            return Reason.CHANCE
+        if self._is_rounding(name):
+            return Reason.ROUNDING
+        return Reason.LAYOUT if self._is_reordered(name) or self._goes_with_parts(name) else None
 
-    def stop_probing(self) -> None:
-        """Go by the values alone, since a probe has failed."""
-        self.probes, self.findings = (), Findings()
-        self.investigate()
+    def describe(self, name: str) -> str:
+        return self._context.output(name).describe(self.results[name], self.answers[name].value)
 
-    def sides(self, name: str) -> tuple[Side, Side]:
-        """The voter's result for an output, and the answer."""
-        return Side([self.voter], self.results[name]), Side(self.answers[name].voters, self.answers[name].value)
-
-    def is_approximation(self, name: str) -> bool:
-        if self.voter in self.answers[name].voters:  # It is one of a majority that agrees only roughly.
-            return True
-        output, result, agreed = self.context.output(name), self.results[name], self.answers[name].value
-        depends_otherwise = any(name in names for names in self.findings.only_in.values())
-        is_small = output.is_near(result, agreed) and output.relative_error(result, agreed) < _APPROXIMATION
-        return is_small and not depends_otherwise and not self.answers[name].is_independent_of(self.voter)
-
-    def is_scratch(self, name: str) -> bool:
-        """Whether an output beside others is a counter, a flag, or a workspace whose use varies with a parameter."""
-        output, result, answer = self.context.output(name), self.results[name], self.answers[name]
-        if self.context.no_scratch or len(self.answers) == 1:
+    def _is_padding(self, name: str) -> bool:
+        """Whether the config only writes more, where that harms no data and adds no partial result."""
+        output, result, answer = self._context.output(name), self.results[name], self.answers[name]
+        if result.shape != answer.value.shape or not output.only_writes_more(result, answer.value):
             return False
-        is_counter = not result.is_floating_point() and output.written_values(answer.value).unique().numel() == 1
-        if is_counter and name not in self.findings.responsive:
-            return True
+        extra = result.double()[output.written(result) & ~output.written(answer.value)]
+        if self._context.is_reduced(name, result) and len(extra.unique()) > 1:
+            return False
+        return not output.destroys(result, answer.value, answer.is_independent_of(self.voter) or answer.is_spared)
+
+    def _is_scratch(self, name: str) -> bool:
+        """Whether an output beside others is a counter, a flag, or a workspace whose use varies with a parameter."""
+        output, result, answer = self._context.output(name), self.results[name], self.answers[name]
+        if self._context.no_scratch or len(self.answers) == 1:
+            return False
+        if not result.is_floating_point():
+            if name in self._responsive:
+                return False
+            if output.written_values(answer.value).unique().numel() == 1:
+                return True
         if len(self.results) >= len(self.answers) or answer.is_independent_of(self.voter):
             return False
         pair = result, answer.value
-        is_comparable = bool(self.probes) and result.shape == answer.value.shape
+        is_comparable = bool(self._probes) and result.shape == answer.value.shape
         return not is_comparable or output.writes_elsewhere(*pair) or not output.has_other_values(*pair)
 
-    def is_suspect(self, name: str) -> bool:
-        """Whether an output that the caller may use differs from the likeliest result."""
-        answer = self.answers[name]
-        return answer.leads and self.voter not in answer.voters and not self.is_scratch(name)
-
-    def is_other_layout(self, name: str) -> bool:
-        """Whether the config may have divided the work differently."""
-        result, answer = self.results[name], self.answers[name]
-        if not (layouts := self.findings.other_layout):
-            is_unresponsive = name not in self.findings.responsive
-            return self.is_scratch(name) or (is_unresponsive and self.has_partial_results(name))
-        has_one_layout = answer.has_one_layout(self.voter)
-        if has_one_layout and name not in layouts and name in self.findings.only_in[self.runs[1]]:
-            return False  # This output lacks a dependence, and has no other in its place.
-        if self.has_partial_results(name):
-            return True
-        if self.is_random and not same_distribution(result, answer.value):  # Masks differ as layouts do.
+    def _is_chance(self, name: str) -> bool:
+        output, result, agreed = self._context.output(name), self.results[name], self.answers[name].value
+        if not self.is_random or result.shape != agreed.shape or not same_distribution(result, agreed):
             return False
-        is_moved = bool(self.findings.firm_layout) and not has_one_layout
-        may_differ = is_moved or any(map(self.has_partial_results, self.results))
-        return may_differ and (name in layouts or not self.is_invariant(name))
+        ours, theirs = (int(output.written(each).sum()) for each in (result, agreed))
+        return 2 * ours > theirs and int(output.errors(result, agreed).count_nonzero()) >= min(_SAMPLES, theirs / 4)
 
-    def may_be_split(self, name: str) -> bool:
-        """Whether a reduction may be in parts that we cannot merge, such as maxima and sums side by side."""
-        return bool(self.findings.firm_layout) and self.is_reduced(name)
-
-    def is_invariant(self, name: str) -> bool:
-        """Whether configs that differ on another output agree on this one, which then has only one layout."""
-        answer = self.answers[name]
-        return len(answer.voters) > 1 and any(not {*answer.voters} <= {*a.voters} for a in self.answers.values())
-
-    def has_partial_results(self, name: str) -> bool:
-        output, result, agreed = self.context.output(name), self.results[name], self.answers[name].value
-        if result.shape != agreed.shape:
-            return True
-        if self.is_random and not self.is_reduced(name):  # Chance gives other values, so they show no layout.
+    def _is_rounding(self, name: str) -> bool:
+        """Whether the errors are those of rounding or ties, or the small and steady ones of a faster formula."""
+        output, result, answer = self._context.output(name), self.results[name], self.answers[name]
+        if result.shape != answer.value.shape:
             return False
-        if output.writes_elsewhere(result, agreed):
+        if any(picks_equal_values(result, answer.value, source) for source in self._context.inputs.values()):
             return True
-        is_split = name in self.findings.other_layout
-        return output.reduces_alike(result, agreed, is_split=is_split, is_reduced=self.is_reduced(name))
+        is_tipped, is_near = output.is_tipped(result, answer.value), output.is_near(result, answer.value)
+        if is_tipped and not (result.is_floating_point() and output.errors(result, answer.value).count_nonzero() > 1):
+            return True
+        if (left := self._errors_left_by_noise(name)) is not None:
+            self.doubtful.add(name)
+            may_be_ties = not (result.is_floating_point() or answer.is_majority)  # Equal rows stay equal under noise.
+            return is_near or may_be_ties or left <= _TIES * int(output.written(answer.value).sum())
+        if not is_near or (not self._jitters and (output.is_from_floats or not answer.is_close)):
+            return is_near
+        is_independent = answer.is_independent_of(self.voter)
+        if is_tipped or not (self._jitters and is_independent and answer.is_close):
+            self.doubtful.add(name)
+        # A block size chooses no formula.
+        formula = {key: repr(value) for key, value in self.voter.parameters.items() if key not in self.voter.blocks}
+        is_chosen = any(all(repr(v.config.get(key)) != value for v in answer.voters) for key, value in formula.items())
+        return is_chosen and not is_independent and output.relative_error(result, answer.value) < _APPROXIMATION
 
-    def is_reduced(self, name: str) -> bool:
-        return self.context.is_reduced(name, self.answers[name].value)
+    def _errors_left_by_noise(self, name: str) -> int | None:
+        """How many errors there are with noise on the inputs, or None if they are the same ones."""
+        output, result, answer = self._context.output(name), self.results[name], self.answers[name]
+        if not self._jitters or not (output.is_from_floats or result.is_floating_point()):  # Integers do not round.
+            return None
+        errors = output.errors(result, answer.value)
+        left = wrong = int(errors.count_nonzero())
+        rounds, kept = min(math.ceil(_SAMPLES / max(wrong, 1)), _MOST_JITTERS), 0
+        try:
+            for seed in range(rounds):
+                inputs = {probe.name: probe.jittered(seed) for probe in self._jitters}
+                ours = {other: out.clone() for other, out in self.voter.run(inputs).items() if other == name}.get(name)
+                theirs = self.likeliest.run(inputs).get(name)
+                if ours is not None and theirs is not None and ours.shape == theirs.shape == result.shape:
+                    kept += int(((errors != 0) & (output.difference(ours, theirs) / errors > 0.25)).sum())
+                    if 2 * output.errors(theirs, answer.value).count_nonzero() < theirs.numel():
+                        left = min(wrong, int(output.errors(ours, theirs).count_nonzero()))
+        except ProbeFailed:
+            self._jitters = []
+            return None
+        return None if kept >= _STEADY_SHARE * wrong * rounds else left
 
-    def has_one_value_a_row(self, name: str) -> bool:
-        """Whether an output has the shape of the largest input less one axis, which leaves no room for parts."""
-        shape = max((source.shape for source in self.context.inputs.values()), key=math.prod, default=())
+    def _is_reordered(self, name: str) -> bool:
+        output, result, answer = self._context.output(name), self.results[name], self.answers[name]
+        ours, theirs = output.written_values(result), output.written_values(answer.value)
+        return not answer.is_independent_of(self.voter) and is_permutation(ours, theirs, result.dtype)
+
+    def _goes_with_parts(self, name: str) -> bool:
+        """Whether an output holds partial results, or varies along with one that does, as codes do with scales."""
+        voters = {*self.answers[name].voters}
+        is_invariant = len(voters) > 1 and any(not voters <= {*answer.voters} for answer in self.answers.values())
+        return name in self._in_parts or (bool(self._in_parts) and not is_invariant)
+
+    @functools.cached_property
+    def _in_parts(self) -> set[str]:
+        return set(filter(self._is_in_parts, self.results))
+
+    def _is_in_parts(self, name: str) -> bool:
+        """Whether an output has room for partial results, and the configs send an input to different ones."""
+        output, result, answer = self._context.output(name), self.results[name], self.answers[name]
+        if result.shape != answer.value.shape:
+            return True
+        is_reduced, pair = self._context.is_reduced(name, answer.value), (result, answer.value)
+        if self.is_random and not is_reduced:  # Chance gives other values, so they show no layout.
+            return False
+        can_probe = bool(self._probes) and name in self._responsive
+        is_alike = output.reduces_alike(*pair, is_split=can_probe, is_reduced=is_reduced)
+        shows_parts = is_alike or output.writes_elsewhere(*pair)
+        has_room = is_reduced and self._is_repeatable and not self._has_one_value_a_row(name)
+        has_room &= not (answer.is_close and answer.varies_like(self.voter))
+        if can_probe:
+            return (shows_parts or has_room) and self._is_moved(name)
+        if has_room and not self._probes:
+            self.doubtful.add(name)
+        return shows_parts
+
+    def _has_one_value_a_row(self, name: str) -> bool:
+        """Whether an output has the shape of the largest input less one axis."""
+        shape = max((source.shape for source in self._context.inputs.values()), key=math.prod, default=())
         return any(self.results[name].shape == shape[:axis] + shape[axis + 1 :] for axis in range(len(shape)))
 
-    def _is_explained_by_values(self, name: str) -> bool:
-        """Whether the values alone show another shape or order, tipped roundings, padding or chance."""
-        output, result, answer = self.context.output(name), self.results[name], self.answers[name]
-        if result.shape != answer.value.shape or output.is_tipped(result, answer.value):
-            return True
-        is_independent = answer.is_independent_of(self.voter)
-        is_unusual = is_independent or answer.is_spared
-        if output.only_writes_more(result, answer.value) and not output.destroys(result, answer.value, is_unusual):
-            return True
-        if any(picks_equal_values(result, answer.value, source) for source in self.context.inputs.values()):
-            return True
-        ours, theirs = output.written_values(result), output.written_values(answer.value)
-        if self.is_random and 2 * ours.numel() > theirs.numel() and same_distribution(result, answer.value):
-            return int(output.errors(result, answer.value).count_nonzero()) >= max(_SAMPLES, theirs.numel() / 50)
-        return is_permutation(ours, theirs, result.dtype) and not is_independent
-
-    def _is_steady(self, name: str) -> bool:
-        """Whether the same errors appear after noise is added to the inputs. Rounding errors and ties would move."""
-        output, result, answer = self.context.output(name), self.results[name], self.answers[name]
-        probes = [probe for probe in self.probes if probe.name not in self.answers]
-        if not probes or not (output.is_from_floats or result.is_floating_point()):  # Integers do not round.
-            return not output.is_near(result, answer.value)
-        errors = output.errors(result, answer.value)
-        wrong = int(errors.count_nonzero())
-        jitters, kept = min(math.ceil(_SAMPLES / max(wrong, 1)), _MOST_JITTERS), 0
-        for seed in range(jitters):
-            inputs = {probe.name: probe.jittered(seed) for probe in probes}
-            ours = {other: out.clone() for other, out in self.voter.run(inputs).items() if other == name}.get(name)
-            theirs = answer.voters[0].run(inputs).get(name)
-            if ours is not None and theirs is not None and ours.shape == theirs.shape == result.shape:
-                kept += int(((errors != 0) & (output.difference(ours, theirs) / errors > 0.25)).sum())
-                if 2 * output.errors(theirs, answer.value).count_nonzero() < theirs.numel():
-                    self.untied[name] = int(output.errors(ours, theirs).count_nonzero())
-        return kept >= _STEADY_SHARE * wrong * jitters
-
-    def _is_decided(self, name: str) -> bool:
-        skip = self.findings.skipped_by.get(self.voter.run)
-        is_short = skip is not None and skip.is_certain and skip.is_cut_by(self.voter.blocks.values())
-        return is_short or (bool(self.findings.other_layout) and self.is_other_layout(name))
+    def _is_moved(self, name: str) -> bool:
+        elements = self._context.output(name).odd_elements(self.results[name], self.answers[name].value)
+        voters, probes = (self.voter, self.likeliest), self._probes[:_MOST_TRACED]
+        with contextlib.suppress(ProbeFailed):
+            return any(sends_elsewhere(voters, probe, (name, at)) for at in elements for probe in probes)
+        return True

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from profiler.ballots import Answer, Basis, Context, Verdict, Voter, by_values
-from profiler.likelihood import best, scores
+from profiler.ballots import Answer, Context, Verdict, Voter, by_values
+from profiler.likelihood import Ranking
 from profiler.merges import Merge, Parts, dequantising, merges_of
 from profiler.tolerance import default_tolerance
 from profiler.triggers import Camps
@@ -41,8 +41,10 @@ class _Merged(NamedTuple):
 class LayoutVote:
     """`verdicts` are those on the unmerged values, and `answers` say which configs give the same ones."""
 
-    def __init__(self, context: Context, answers: Mapping[str, Answer], verdicts: Mapping[Voter, Verdict]) -> None:
-        self._context, self._answers, self._verdicts = context, answers, verdicts
+    def __init__(
+        self, context: Context, answers: Mapping[str, Answer], verdicts: Mapping[Voter, Verdict], ranking: Ranking
+    ) -> None:
+        self._context, self._answers, self._verdicts, self._ranking = context, answers, verdicts, ranking
         self.cleared: dict[Voter, Verdict] = {}  # The new verdicts on configs that agree once merged.
         self.merged: defaultdict[Voter, set[str]] = defaultdict(set)  # The outputs on which they do.
         floats = [name for name, answer in answers.items() if answer.value.is_floating_point()]
@@ -82,10 +84,9 @@ class LayoutVote:
             if gap <= tolerance:
                 self._clear(layout, names, len(agreed))
             elif gap > _GROSS and len(agreed) > 2:
-                verdicts |= {voter: Verdict(rejected={voter: why}, basis=Basis.EVIDENCE) for voter in layout}
+                verdicts |= dict.fromkeys(layout, Verdict(objection=why, is_proven=True))
             elif len(result.values) >= _MANY:
-                basis = Basis.SIGN if len(agreed) > 1 else Basis.VOTES
-                verdicts |= dict.fromkeys(layout, Verdict(doubt=name, disputed=why, basis=basis))
+                verdicts |= dict.fromkeys(layout, Verdict(objection=why))
         return verdicts
 
     def _likeliest(
@@ -105,8 +106,8 @@ class LayoutVote:
             return None
         merge = min(fitting, key=lambda each: (len(camps[each]), _nearest(merged[each])))
         sides = [[voter for at in camp for voter in layouts[at]] for camp in camps[merge]]
-        side = best(scores(sides, self._context))
-        return None if side is None else (merge, camps[merge][side])
+        side, *level = self._ranking.best(sides, are_merged=True)
+        return None if level else (merge, camps[merge][side])
 
     def _clear(self, voters: Iterable[Voter], names: Sequence[str], layouts: int) -> None:
         """Note that outputs agree once merged. Equal totals end no dispute, and may be chance in two `layouts`."""
@@ -116,7 +117,7 @@ class LayoutVote:
             self.merged[voter].update(names)
             verdict = self._verdicts[voter]
             if is_in_parts and verdict.differing <= verdict.scratch | self.merged[voter]:
-                self.cleared[voter] = dataclasses.replace(verdict, disputed=None)
+                self.cleared[voter] = dataclasses.replace(verdict, objection=None)
 
     def _fits(self, results: Sequence[_Merged], camps: Sequence[Sequence[int]], is_alone: bool) -> bool:
         """Whether a merge brings layouts together as only the caller's would."""
@@ -137,7 +138,7 @@ class LayoutVote:
         """Only dequantising ends a dispute, since a sum also hides the zeros of a store past the end."""
         may_have_other_groups = bool(self._codes(name)) and not self._answers[name].has_one_layout(voter)
         verdict = self._verdicts[voter]
-        return not verdict.rejected and (may_have_other_groups or not verdict.disputed)
+        return not verdict.is_proven and (may_have_other_groups or not verdict.objection)
 
     def _axis_of_parts(self, name: str) -> int | None:
         """The only axis along which configs write different numbers of slices, if there is one."""

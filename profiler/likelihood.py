@@ -3,96 +3,100 @@
 The weights were fitted to the seen cases of the benchmark `trust`.
 """
 
-import contextlib
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
-from profiler.ballots import Answer, Context, Voter, grouped, weight_of
-from profiler.dependence import ProbeFailed, Run
-from profiler.symmetry import Order, orders_for, symmetries
-from profiler.triggers import Camps, trigger_costs
+from profiler.ballots import Context, Voter, weight_of
+from profiler.flaws import Failure, Flaw, Flaws
+from profiler.triggers import PLAUSIBLE, Camps, trigger_costs
 
-_ALL_VOTES = 4.6
-_BEST_TRIGGER = 3.0  # Less its cost.
-_FLAW = 2.2
+_VOTES, _UNLIKE_VOTES = 1.2, 1.05
+_BEST_TRIGGER, _TRIGGER = 3.0, 0.74
 _ODDS = 3  # A trigger counts for nothing against a majority that is this many times as large.
-_MOST_PROBED = 8
+_MOST_LEADERS = 8
 
 
 class Ranking:
-    """The scores of the groups of configs that agree on every output. `answers` are from a count of all configs."""
+    """`groups` are the configs that agree on every output."""
 
-    def __init__(self, voters: Sequence[Voter], answers: Mapping[str, Answer], context: Context) -> None:
-        self._camps: dict[str, dict[Voter, int]] = {}
-        for name, answer in answers.items():  # Random values agree if they have the same distribution.
-            camps = [*answer.camps, *([answer.voters] if context.is_random else ())]
-            self._camps[name] = {voter: place for place, camp in enumerate(camps) for voter in camp}
-        groups = grouped(voters, self._camps.values())
-        self._groups = {voter: place for place, group in enumerate(groups) for voter in group}
-        self._flaws = _flaws(groups, context) if len(groups) > 1 else [0]
-        self._costs = trigger_costs(groups, context.sizes)
-        self._scores = [score - _FLAW * self._flaws[place] for place, score in enumerate(scores(groups, context))]
+    def __init__(self, groups: Camps, context: Context) -> None:
+        self._context = context
+        self._group_of = {voter: group for group in groups for voter in group}
+        self._leaders = [group[0] for group in sorted(groups, key=weight_of, reverse=True)[:_MOST_LEADERS]]
+        firsts = [group[0] for group in groups]
+        self._costs = dict(zip(firsts, trigger_costs(groups, context.sizes), strict=True))
+        self._unlike = dict(zip(firsts, _unlike_votes(groups), strict=True))
+        self.flaws = Flaws(self._leaders, context)
 
-    def likeliest(self, voters: Iterable[Voter]) -> Voter | None:
-        """A config of the best group among these, or None if several are level."""
-        members = list({self._groups[voter]: voter for voter in voters}.values())
-        return None if (place := best(list(map(self.score, members)))) is None else members[place]
+    def group_of(self, voter: Voter) -> Sequence[Voter]:
+        """The configs with this one's values. The first of them is tested for all."""
+        return self._group_of.get(voter, [voter])
 
-    def score(self, voter: Voter) -> float:
-        return self._scores[self._groups[voter]]
+    def failures(self, voter: Voter, other: Voter, most_unlike: float = math.inf) -> list[Failure]:
+        """What fails for one config and holds for another, but for what seems to be the kernel's design."""
+        ours, theirs = self.group_of(voter)[0], self.group_of(other)[0]
+        has_trigger = self._costs.get(theirs, math.inf) < _BEST_TRIGGER
+        unlike = 1 if has_trigger else min(self._unlike.get(ours, 1), most_unlike)
+        return [each for each in self.flaws.failures(ours, theirs) if unlike < each.flaw.by_design]
 
-    def flaws(self, voter: Voter) -> int:
-        return self._flaws[self._groups[voter]]
+    def with_fact(self, failure: Failure, holds: bool) -> list[Voter]:
+        """The configs for which a fact holds, or else fails."""
+        facts = {voter: self.flaws.facts(group[0], failure.flaw) for voter, group in self._group_of.items()}
+        return [voter for voter, each in facts.items() if each.get((failure.subject, failure.output)) is holds]
 
-    def more_flawed_than(self, voter: Voter) -> list[Voter]:
-        return [other for other in self._groups if self.flaws(other) > self.flaws(voter)]
+    def responsive(self, voter: Voter) -> set[str]:
+        """The outputs that are seen to depend on an input."""
+        facts = self.flaws.facts(self.group_of(voter)[0], self.flaws.ignoring)
+        return {name for (_, name), uses in facts.items() if uses}
 
-    def trigger_cost(self, voter: Voter) -> float:
-        return self._costs[self._groups[voter]]
+    def best(self, camps: Camps, *, are_merged: bool = False) -> list[int]:
+        """The places of the camps with the highest score. Hints do not count if the camps agree only once merged."""
+        scores = self.scores(camps, are_merged=are_merged) if len(camps) > 1 else [0.0]
+        return [place for place, score in enumerate(scores) if math.isclose(score, max(scores), abs_tol=1e-9)]
 
-    def differences(self, voter: Voter, other: Voter) -> set[str]:
-        """The outputs on which two configs disagree."""
-        return {name for name, places in self._camps.items() if places.get(voter) != places.get(other)}
+    def scores(self, camps: Camps, *, are_merged: bool = False) -> list[float]:
+        weights, costs = list(map(weight_of, camps)), trigger_costs(camps, self._context.sizes)
+        majority = max(weights) if 2 * max(weights) > sum(weights) else 0
+        found = [self._flaws_of(camp, only_faults=are_merged) for camp in camps]
+        scores = []
+        for camp, weight, unlike, cost, own in zip(camps, weights, _unlike_votes(camps), costs, found, strict=True):
+            flaws = max(found, key=_cost_of) if self.flaws.untested.intersection(camp) else own  # So that is no gain.
+            is_spared = majority < _ODDS * weight and not any(flaw.gravity for flaw in flaws)
+            votes = _VOTES * math.log(weight) + _UNLIKE_VOTES * math.log(unlike)
+            scores.append(votes + _TRIGGER * max(0.0, _BEST_TRIGGER - cost) * is_spared - _cost_of(flaws))
+        return scores
 
+    def may_share_a_bug(self, majority: Voter, other: Voter) -> bool:
+        """Whether a majority has a flaw that another config lacks, or only a trigger speaks for either side."""
+        is_flawed = bool(self.failures(majority, other, most_unlike=2))  # More votes do not prove a design.
+        return is_flawed or (self.is_spared(other) and not self.failures(other, majority))
 
-def scores(groups: Camps, context: Context) -> list[float]:
-    """What each group gets for its share of the votes, and for a trigger that would explain a bug in the others."""
-    weights = list(map(weight_of, groups))
-    majority = max(weights) if 2 * max(weights) > sum(weights) else 0
-    return [
-        _ALL_VOTES * weight / sum(weights) + max(0.0, _BEST_TRIGGER - cost) * (majority < _ODDS * weight)
-        for weight, cost in zip(weights, trigger_costs(groups, context.sizes), strict=True)
-    ]
+    def is_spared(self, voter: Voter) -> bool:
+        """Whether some plausible trigger would explain a bug in all configs but those with this one's values."""
+        return self._costs.get(self.group_of(voter)[0], math.inf) < PLAUSIBLE
 
-
-def best(scored: Sequence[float]) -> int | None:
-    """The place of the highest score, or None if several are level."""
-    top = [place for place, score in enumerate(scored) if math.isclose(score, max(scored))]
-    return top[0] if len(top) == 1 else None
-
-
-def _flaws(groups: Camps, context: Context) -> list[int]:
-    """For each group, the kinds of property of which another group has all of its own, and more."""
-    found: dict[Voter, Sequence[set[Hashable]]] = {}
-    orders = list(orders_for(context))
-    with contextlib.suppress(ProbeFailed):
-        for first, *_ in sorted(groups, key=weight_of, reverse=True)[:_MOST_PROBED] if context.movable() else ():
-            found[first] = _properties(first.run, orders, context)
-    flaws = {
-        voter: sum(any(each < theirs[kind] for theirs in found.values()) for kind, each in enumerate(ours))
-        for voter, ours in found.items()
-    }
-    return [flaws.get(first, max(flaws.values(), default=0)) for first, *_ in groups]  # Not to be probed is no gain.
-
-
-def _properties(run: Run, orders: Sequence[Order], context: Context) -> Sequence[set[Hashable]]:
-    of_values, of_totals = symmetries(run, orders, context)
-    return of_values, {*of_values, *(("total", each) for each in of_totals)}, _within_bounds(run, context)
+    def _flaws_of(self, camp: Sequence[Voter], *, only_faults: bool) -> set[Flaw]:
+        """The flaws of the best group in a camp."""
+        found = []
+        for first in dict.fromkeys(self.group_of(voter)[0] for voter in camp):
+            failures = (each for leader in self._leaders for each in self.failures(first, leader))
+            found.append({each.flaw for each in failures if each.flaw.gravity or not only_faults})
+        return min(found, key=_cost_of)
 
 
-def _within_bounds(run: Run, context: Context) -> set[Hashable]:
-    """The outputs that do not depend on the memory after an input."""
-    plain = {name: result.clone() for name, result in run(context.movable()).items()}
-    with context.filling_margins():
-        results = run(context.movable())
-    return {name for name, value in results.items() if context.output(name).is_close(value, plain.get(name, value))}
+def _cost_of(flaws: set[Flaw]) -> float:
+    return math.fsum(flaw.cost for flaw in flaws)
+
+
+def _unlike_votes(camps: Camps) -> list[int]:
+    """Each camp's votes, counting configs as one unless they differ in a parameter that tells the camps apart."""
+
+    def votes(names: Sequence[str]) -> list[dict[str, Voter]]:
+        return [{repr([voter.config.get(name) for name in names]): voter for voter in camp} for camp in camps]
+
+    needed = list(camps[0][0].parameters)
+    for name in tuple(needed):
+        others = [each for each in needed if each != name]
+        if sum(map(len, fewer := votes(others))) == len(set().union(*fewer)):  # No two camps share their values.
+            needed = others
+    return [weight_of(each.values()) for each in votes(needed)]

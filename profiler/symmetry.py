@@ -1,51 +1,142 @@
-"""Finds the reorderings of a call's inputs that a config's results follow or ignore.
+"""The changes to a call's inputs that a config's results follow or ignore.
 
 A kernel treats the rows of a batch alike, and the terms of a sum. A bug that depends on the config treats blocks
-unalike, so the buggy config has fewer of these symmetries than a correct one.
+unalike, or mixes padding into the data, so the buggy config has fewer of these symmetries than a correct one.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator, Mapping
 
 import torch
 
-from profiler.ballots import Context
-from profiler.dependence import Results, Run
+from profiler.ballots import ANY_OUTPUT, Context, Facts, Voter
+from profiler.probes import Results
 from profiler.tensors import bits, is_constant
 from profiler.tolerance import Tolerance, default_tolerance, mismatches
 
 _MOST_LENGTHS, _LONGEST, _LEAST_GROUP = 6, 1 << 24, 8
+_MOST_SHIFTED, _REDUCTION = 2, 4
 _TIPPED = 0.002  # The share of elements that another order of rounding may change entirely.
 _SAME_TOTAL = 1e-3  # As a share of the values' norm.
+_FEW_VALUES = 1, 2, 3, 4
 
 Order = Mapping[int, torch.Tensor]  # For the axes of each length, the indices in their new order.
 
 
-class Symmetries(NamedTuple):
-    """Each member is a reordering and an output."""
+class Symmetries:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._orderings: dict[Voter, tuple[Facts, Facts]] = {}
 
-    of_values: set[Hashable]  # The output stays as it is, or is reordered in the same way.
-    of_totals: set[Hashable]  # Its total stays, as with partial sums.
+    def of_values(self, voter: Voter) -> Facts:
+        """Whether each output stays as it is when the inputs are reordered, or is reordered in the same way."""
+        return self._reorder(voter)[0]
+
+    def of_totals(self, voter: Voter) -> Facts:
+        """That, and whether its total stays, as with partial sums."""
+        return self.of_values(voter) | self._reorder(voter)[1]
+
+    def of_shifts(self, voter: Voter) -> Facts:
+        """Whether each output moves evenly as a constant is added to an input. Padding with zeros does not move."""
+        facts: Facts = {}
+        for probe in [each for each in self._context.probes() if not each.is_mask][:_MOST_SHIFTED]:
+            low, middle, high = (self._changes(voter, {probe.name: probe.shifted(share)}) for share in (0, 0.5, 1))
+            for name, (values, dtype) in middle.items():
+                if values.any() and all(name in end and end[name][0].shape == values.shape for end in (low, high)):
+                    even = (low[name][0] + high[name][0]) / 2
+                    rounding = default_tolerance(dtype, probe.dtype, on_gpu=values.is_cuda)
+                    if (holds := _are_close(values, even, rounding)) or not _are_close(values, even, _wider(rounding)):
+                        facts[probe, name] = holds
+        return facts
+
+    def of_means(self, voter: Voter) -> Facts:
+        """Whether each output gives back the value of a constant input, as a mean, a maximum or attention does."""
+        facts: Facts = {}
+        for probe in self._context.probes():
+            level = float((constant := probe.constant()).flatten()[0])
+            for name, (values, dtype) in self._changes(voter, {probe.name: constant}).items():
+                if dtype.is_floating_point and len(given := values[values != 0]):
+                    rounding = default_tolerance(dtype, on_gpu=values.is_cuda)
+                    holds, is_even = _is_all(given, level, rounding), _is_all(given, float(given[0]), rounding)
+                    # One value throughout an output of the input's size may be a rightly scaled copy.
+                    if holds or not is_even or _REDUCTION * len(given) <= constant.numel():
+                        facts[probe, name] = holds
+        return facts
+
+    def of_constants(self, voter: Voter) -> Facts:
+        """Whether each output has only a few different values when every input is constant."""
+        facts: Facts = {}
+        inputs = {probe.name: probe.constant() for probe in self._context.probes()}
+        for name, (values, dtype) in self._changes(voter, inputs).items() if inputs else ():
+            ordered, rounding = values.flatten().sort().values, default_tolerance(dtype, on_gpu=values.is_cuda)
+            steps = ordered.diff() > rounding.relative * (ordered[1:].abs() + ordered.abs().max() / 100)
+            facts |= {(most, name): int(steps.sum()) < most for most in _FEW_VALUES if values.any()}
+        return facts
+
+    def of_margins(self, voter: Voter) -> Facts:
+        """Whether each output ignores the memory after the inputs."""
+        if not (inputs := self._context.movable()):
+            return {}
+        plain = {name: result.clone() for name, result in voter.run(inputs).items()}
+        again = voter.run(inputs).items()
+        steady = [name for name, value in again if self._context.output(name).is_close(value, plain.get(name, value))]
+        with self._context.filling_margins():
+            results = voter.run(inputs)
+        names = results.keys() & plain.keys() & {*steady}
+        return {(name, ANY_OUTPUT): self._context.output(name).is_close(results[name], plain[name]) for name in names}
+
+    def _reorder(self, voter: Voter) -> tuple[Facts, Facts]:
+        if voter in self._orderings:
+            return self._orderings[voter]
+        inputs = self._context.movable()
+        plain = self._changes(voter, inputs) if self._orders else {}
+        of_values: Facts = {}
+        of_totals: Facts = {}
+        for number, order in enumerate(self._orders):
+            reordered = {name: _reordered(values, order) for name, values in inputs.items()}
+            for name, (after, dtype) in self._changes(voter, reordered).items():
+                before = plain[name][0] if name in plain else after.new_zeros(0)
+                # Zeros have every symmetry, and are more often a bug than an answer.
+                is_comparable = before.shape == after.shape and bool(before.any())
+                tolerance = default_tolerance(dtype, on_gpu=after.is_cuda)
+                of_values[number, name] = is_comparable and any(
+                    _are_close(after, each, tolerance) for each in (before, _reordered(before, order))
+                )
+                is_kept = abs(after.sum() - before.sum()) < _SAME_TOTAL * torch.linalg.vector_norm(before)
+                of_totals[("total", number), name] = is_comparable and bool(is_kept)
+        return self._orderings.setdefault(voter, (of_values, of_totals))
+
+    @functools.cached_property
+    def _orders(self) -> list[Order]:
+        return list(_orders_for(self._context))
+
+    def _changes(self, voter: Voter, inputs: Results) -> dict[str, tuple[torch.Tensor, torch.dtype]]:
+        """What a launch adds to each output, or stores in it."""
+        changes = {}
+        for name, result in voter.run(inputs).items():
+            values = result.double().nan_to_num(0.0, 0.0, 0.0)
+            if name in inputs:
+                values = (values - inputs[name].double()).where(values != 0, 0.0)
+            else:
+                values = values.where(self._context.output(name).written(result), 0.0)
+            if values.numel():
+                changes[name] = values, result.dtype
+        return changes
 
 
-def symmetries(run: Run, orders: Sequence[Order], context: Context) -> Symmetries:
-    inputs, found = context.movable(), Symmetries(set(), set())
-    # Zeros have every symmetry, and are more often a bug than an answer.
-    plain = {name: values for name, (values, _) in _changes(run, inputs, context).items() if values.any()}
-    for number, order in enumerate(orders):
-        reordered = {name: _reordered(values, order) for name, values in inputs.items()}
-        for name, (after, tolerance) in _changes(run, reordered, context).items():
-            if name not in plain or (before := plain[name]).shape != after.shape:
-                continue
-            wrong = (mismatches(after, each, tolerance).sum() for each in (before, _reordered(before, order)))
-            if any(count <= _TIPPED * after.numel() for count in wrong):
-                found.of_values.add((number, name))
-            if abs(after.double().sum() - before.double().sum()) < _SAME_TOTAL * torch.linalg.vector_norm(before):
-                found.of_totals.add((number, name))
-    return found
+def _are_close(first: torch.Tensor, second: torch.Tensor, tolerance: Tolerance) -> bool:
+    return int(mismatches(first, second, tolerance).sum()) <= _TIPPED * first.numel()
 
 
-def orders_for(context: Context) -> Iterator[Order]:
+def _is_all(values: torch.Tensor, value: float, tolerance: Tolerance) -> bool:
+    return not mismatches(values, torch.full_like(values, value), tolerance).any()
+
+
+def _wider(tolerance: Tolerance) -> Tolerance:
+    return Tolerance(relative=4 * tolerance.relative, absolute=4 * tolerance.absolute)
+
+
+def _orders_for(context: Context) -> Iterator[Order]:
     """For each length, a shuffle and a reversal of all axes of that length. Then the reversal of every axis."""
     inputs = context.movable()
     fixed = [values for name, values in context.inputs.items() if name not in inputs and not is_constant(values)]
@@ -70,17 +161,3 @@ def _reordered(values: torch.Tensor, order: Order) -> torch.Tensor:
     for axis, size in enumerate(values.shape):
         moved = moved.index_select(axis, order[size].to(values.device)) if size in order else moved
     return moved.view(values.dtype)
-
-
-def _changes(run: Run, inputs: Results, context: Context) -> dict[str, tuple[torch.Tensor, Tolerance]]:
-    """What a launch adds to each output, or stores in it, and how closely that can be compared."""
-    changes = {}
-    for name, result in run(inputs).items():
-        values = result.double().nan_to_num(0.0, 0.0, 0.0)
-        if name in inputs:
-            values = (values - inputs[name].double()).where(values != 0, 0.0)
-        else:
-            values = values.where(context.output(name).written(result), 0.0)
-        if values.numel():
-            changes[name] = values, default_tolerance(result.dtype, on_gpu=result.is_cuda)
-    return changes

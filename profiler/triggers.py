@@ -23,20 +23,23 @@ Camps = Sequence[Sequence[Voter]]
 class _Trigger(NamedTuple):
     exposure: Sequence[Hashable | None]  # How each config is exposed to the bug, or None where it is not.
     cost: float
+    most_unlike: float = math.inf  # How many agreements between unlike exposures count as coincidences.
 
 
 def trigger_costs(camps: Camps, sizes: Collection[int]) -> list[float]:
     """For each camp, the least cost of a trigger that spares all of it and no other config. Infinity if none does."""
     places, costs = [place for place, camp in enumerate(camps) for _ in camp], [math.inf] * len(camps)
     voters = [voter for camp in camps for voter in camp]
-    for exposure, cost in _triggers(voters, sizes) if len(places) >= _LEAST_CONFIGS and len(camps) > 1 else ():
+    for exposure, cost, most_unlike in (
+        _triggers(voters, sizes) if len(places) >= _LEAST_CONFIGS and len(camps) > 1 else ()
+    ):
         pairs = set(zip(places, exposure, strict=True))
         spared = [place for place, how in pairs if how is None]
         if len(spared) == 1 and sum(place == spared[0] for place, _ in pairs) == 1:
             [camp], alike_but_differing = spared, len(pairs) > len(set(exposure))
             # A voter with a weight stands for other configs too, which agreed with it.
             weighted = sum(voter.weight > 1 for voter in voters if voter not in camps[camp])
-            unlike_but_agreeing = len(pairs) - len(camps) + weighted
+            unlike_but_agreeing = min(len(pairs) - len(camps) + weighted, most_unlike)
             each = _LOOSE if weight_of(camps[camp]) == 1 else 1.0
             costs[camp] = min(costs[camp], cost + each * unlike_but_agreeing + _LOOSE * alike_but_differing)
     return costs
@@ -68,4 +71,5 @@ def _partly_filled(blocks: Sequence[int], sizes: Collection[int], cost: float) -
         yield _Trigger(
             [-size % block or None for block in blocks],
             cost + (_LOOSE if size <= min(blocks) else _WEAK * (size <= max(blocks))),
+            most_unlike=1,  # To be off by one does not depend on how much of a block is empty.
         )

@@ -16,7 +16,7 @@ from autotune.runners.checks.base import Check, Disputed, Inexact, rechecks
 from autotune.runners.checks.compared import ComparedOutputs
 from autotune.runners.checks.inputs import is_placeholder
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
-from profiler.dependence import ProbeFailed, Results
+from profiler.probes import ProbeFailed, Results
 from profiler.tensors import bits, same_bits
 
 

@@ -42,10 +42,10 @@ class ConsensusCheck(Check):
         """Judge new configs by the first configs' vote, since a search could give a fast, wrong answer a majority."""
         if self._vote is not None and any(answer.is_majority for answer in self._vote.answers.values()):
             with self._outputs.tolerances():
-                verdicts = {voter: self._vote.judge(voter) for voter in map(self._voter, fresh)}
-            if any(verdict.rejected.keys() - {voter} for voter, verdict in verdicts.items()):  # The first were wrong.
+                verdicts = {loaded: self._vote.judge(self._voter(loaded)) for loaded in fresh}
+            if any(verdict.overturns for verdict in verdicts.values()):
                 return self._hold_vote(configs)
-            return self._objections(dict(zip(fresh, verdicts.values(), strict=True)))
+            return self._objections(verdicts)
         votes = sum(self._vote_weights.get(loaded.config.id, 1) for loaded in configs)
         return self._hold_vote(configs) if votes >= _QUORUM and len(configs) <= _LAST_EARLY_VOTE else {}
 
@@ -76,9 +76,10 @@ class ConsensusCheck(Check):
         self._vote, self._verdicts = None, {}
         if sum(self._vote_weights.get(loaded.config.id, 1) for loaded in configs) < 2:
             return {}
-        vote, voters = Vote(self._context(configs)), {loaded: self._voter(loaded) for loaded in configs}
+        context, voters = self._context(configs), {loaded: self._voter(loaded) for loaded in configs}
         with self._outputs.tolerances():
-            verdicts = vote.hold(list(voters.values()), has_bug=self._has_objected)
+            vote = Vote(list(voters.values()), context)
+            verdicts = vote.hold(has_bug=self._has_objected)
         for answer in vote.answers.values():
             answer.value = self._launcher.offloader.adopt(answer.value)
         self._vote, self._verdicts = vote, {loaded: verdicts[voter] for loaded, voter in voters.items()}
@@ -108,8 +109,12 @@ class ConsensusCheck(Check):
         return Voter(functools.partial(self._inputs.run, loaded), loaded.config, weight)
 
     def _objections(self, verdicts: Mapping[LoadedConfig, Verdict]) -> dict[LoadedConfig, str]:
-        objections = {loaded: why for loaded, verdict in verdicts.items() for why in verdict.rejected.values()}
-        objections |= {loaded: Disputed(each.disputed) for loaded, each in verdicts.items() if each.disputed}
+        losers = sorted(verdicts.items(), key=lambda item: not item[1].is_proven)
+        objections = {
+            loaded: each.objection if each.is_proven else Disputed(each.objection)
+            for loaded, each in losers
+            if each.objection
+        }
         if objections and not self._has_objected:
             self._has_objected = True
             (first, why), others = next(iter(objections.items())), len(objections) - 1
@@ -119,8 +124,11 @@ class ConsensusCheck(Check):
         return objections
 
     def _warn_of_doubts(self, winner: LoadedConfig) -> None:
-        doubts = {loaded: verdict.doubt for loaded, verdict in self._verdicts.items() if verdict.doubt}
-        doubts = {loaded: name for loaded, name in doubts.items() if not self._verdicts[loaded].disputed}
+        doubts = {
+            loaded: verdict.doubt
+            for loaded, verdict in self._verdicts.items()
+            if verdict.doubt and not verdict.objection
+        }
         if self.no_majority:
             self._launcher.warn(f"no majority of the configs agrees, so the winner is unchecked. {_ADVICE}")
         elif doubts:

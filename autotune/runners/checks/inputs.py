@@ -15,8 +15,8 @@ from autotune.core.call import copy_descriptor, is_descriptor
 from autotune.core.faults import ConfigFailed
 from autotune.runners.checks.outputs import Outputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
-from profiler.dependence import Probe, ProbeFailed, Results
 from profiler.poison import can_poison
+from profiler.probes import Probe, ProbeFailed, Results
 from profiler.tensors import (
     arrays_in,
     bits,
@@ -74,7 +74,7 @@ class Inputs:
         members = with_members({name: named[name] for name in read if name not in aliases})
         return {name: views[0] for name, value in members.items() if len(views := memory_of(value)) == 1}
 
-    @property
+    @functools.cached_property
     def dimensions(self) -> set[int]:
         return {size for view in memory_of(self._loaded.call.named) for size in view.shape}
 
@@ -84,33 +84,32 @@ class Inputs:
         integers = (size for size in leaves_in(self._loaded.call.named) if type(size) is int)
         return {size for size in (*integers, *self.dimensions) if size > 1}
 
-    def _alterable(self, configs: Sequence[LoadedConfig]) -> dict[str, torch.Tensor]:
-        """The values of the inputs that may be altered, largest first."""
-        if self._launcher.offloader.on_host or not all(loaded.is_contained for loaded in configs):
-            return {}
-        names = sorted(filter(self._may_alter, self.tensors), key=lambda name: -self.tensors[name].numel())
-        return {name: values for name in names if (values := self._original(name)) is not None}
+    def _alterable(self, configs: Sequence[LoadedConfig]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The inputs that may be altered, largest first, with their values."""
+        if not self._launcher.offloader.on_host and all(loaded.is_contained for loaded in configs):
+            names = sorted(filter(self._may_alter, self.tensors), key=lambda name: -self.tensors[name].numel())
+            yield from ((name, values) for name in names if (values := self._original(name)) is not None)
 
     def probes(self, configs: Sequence[LoadedConfig]) -> list[Probe]:
-        return list(itertools.starmap(Probe, self._alterable(configs).items()))[:_MOST_PROBED]
+        return [Probe(*each) for each in itertools.islice(self._alterable(configs), _MOST_PROBED)]
 
     def movable(self, configs: Sequence[LoadedConfig]) -> dict[str, torch.Tensor]:
         """The inputs that may be reordered. Masks may be too, if no other integers could be positions within them."""
-        alterable = self._alterable(configs)
+        alterable = dict(self._alterable(configs))
         integers = {n: each for n, each in self.tensors.items() if not (_is_data(each) or n in self._outputs.poisoner)}
         masks = (n in self.read_only and self._is_replaceable(n) and _is_mask(each) for n, each in integers.items())
         return alterable | integers if alterable and all(masks) else alterable
 
     @contextlib.contextmanager
     def filling_margins(self) -> Iterator[None]:
-        """In the `with` block, each input's greatest value follows its copy in memory, in place of zeros."""
+        """In the `with` block, each input's greatest value follows its copy in memory."""
         try:
             for name, margin in self._margins.items():
                 margin.fill_(self.tensors[name].double().max().item())
             yield
         finally:
-            for margin in self._margins.values():
-                margin.zero_()
+            self._copies.clear()
+            self._margins.clear()
 
     def run(self, loaded: LoadedConfig, values: Results) -> Results:
         """Launch a config with other values for some inputs. A read-only input is replaced, and never written."""
@@ -210,7 +209,9 @@ class Inputs:
             tensor = self.tensors[name]
             whole = tensor.new_empty(0).set_(tensor.untyped_storage())
             padded = whole.new_zeros(len(whole) + _MARGIN_BYTES // whole.itemsize)
-            padded[: len(whole)], self._margins[name] = whole, padded[len(whole) :]
+            steps = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            last = int(tensor.storage_offset()) + sum(steps)
+            padded[: len(whole)], self._margins[name] = whole, padded[last + 1 :]
             self._copies[name] = padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return self._copies[name].copy_(values)
 

@@ -437,8 +437,8 @@ def test_a_majority_that_stops_far_short_of_the_calls_length_is_wrong():
     assert verdicts(two_blocks, (128, 32, 32, 32), torch.randn(8, 200), 200)[0] == {128: "ok", 32: "wrong"}
 
 
-def test_a_minority_that_stops_at_the_calls_length_is_not_called_wrong():
-    assert verdicts(padded_sum, (256, 256, 256, 32), torch.randn(4, 256), 96)[0] == {256: "ok", 32: "disputed"}
+def test_a_minority_that_stops_at_the_calls_length_beats_a_majority_that_reads_on():
+    assert verdicts(padded_sum, (256, 256, 256, 32), torch.randn(4, 256), 96)[0] == {256: "disputed", 32: "ok"}
 
 
 def dropout(x, seed, BLOCK):
@@ -481,7 +481,7 @@ def test_other_random_values_in_half_of_the_places_are_no_layout():
         out[:rows] = dropout(x, seed, BLOCK)[:rows]
 
     found, _ = verdicts(kernel, (32, 64, 128, 256), torch.randn(64, 256), 3, torch.randn(64, 256))
-    assert found == {32: "ok", 64: "ok", 128: "ok", 256: "disputed"}
+    assert found == {32: "ok", 64: "ok", 128: "ok", 256: "wrong"}
 
 
 def test_ties_that_noise_does_not_break_are_not_disputed_where_there_is_no_majority():

@@ -43,9 +43,9 @@ def first_block_where_no_probe_may_run(x, BLOCK, num_warps):
 @pytest.mark.parametrize(
     ("kernel", "why"),
     [
-        (masked_first_block, "has NaN or infinity in 5 elements"),
-        (positions_restart, "past its first block of 64"),
-        (first_block_where_no_probe_may_run, "has no values from 64"),
+        (masked_first_block, "has NaN or infinity"),
+        (positions_restart, "the same in every block of 64"),
+        (first_block_where_no_probe_may_run, "has values only in its first block"),
     ],
 )
 def test_a_sign_overturns_a_majority_of_like_blocks(kernel, why, logged):
