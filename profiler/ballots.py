@@ -50,7 +50,7 @@ class Verdict:
     doubt: str | None = None  # An output on which it is not.
     objection: str | None = None  # Why it must not win.
     is_proven: bool = False  # The objection makes it wrong, and not just disputed.
-    overturns: bool = False  # It shows a fault in the configs that give the answers.
+    overturns: bool = False  # It shows a defect in the configs that give the answers.
     differing: frozenset[str] = frozenset()  # The outputs on which it is not close to the answer.
     scratch: frozenset[str] = frozenset()  # Those of them that the caller probably does not use.
 
@@ -125,7 +125,7 @@ class Answer:
         blocks = [set(other.blocks.items()) for other in theirs]
         is_unlike = bool(blocks) and all(blocks) and not set.intersection(*blocks)
         rivals = [camp for camp in self.camps if camp[0] not in self.voters and (len(camp) > 1 or camp is theirs)]
-        is_most = self.is_majority and 2 * votes > sum(map(weight_of, self.camps))
+        is_most = self.is_majority and self.is_close and 2 * votes > sum(map(weight_of, self.camps))
         return is_most and votes >= (3 if is_unlike else 2) * sum(map(weight_of, rivals))
 
     def has_one_layout(self, voter: Voter) -> bool:

@@ -1,7 +1,7 @@
 """The vote, which compares configs with each other when there is no reference.
 
 1. The configs that agree form groups, and a score picks the likeliest result.
-2. A config that differs from it loses, unless something explains the difference and it has no fault of its own.
+2. A config that differs from it loses, unless something explains the difference and it has no defect of its own.
 3. A loser is wrong only on proof, or against a large majority that has no sign of sharing a bug.
 4. Once any config loses, only scratch, chance and a merge explain a difference.
 """

@@ -44,6 +44,7 @@ class Coverage:
         self._leaders, self._context = leaders, context
         self._padding: dict[tuple[Probe, int], int] = {}  # Where it may start along an axis.
         self._facts: dict[Voter, Facts] = {}
+        self.responsive: set[str] = set()  # The outputs that depend on an input in some config that was tested.
 
     def of_data(self, voter: Voter) -> Facts:
         """Whether any output depends on each place that is not padding."""
@@ -88,6 +89,7 @@ class Coverage:
             responses = Responses(probe, voter.run)
             for part in parts if responses.steady else ():
                 changes, place = responses.to(part), Place(probe, part)
+                self.responsive.update(changes)
                 clear = {name for name in responses.steady if name in changes and changes[name].is_clear}
                 yield from (((place, name), True) for name in sorted(clear))
                 yield from (((place, name), False) for name in responses.steady if name not in changes)

@@ -13,6 +13,7 @@ from profiler.probes import ProbeFailed, Results
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
+_MANY = 8
 _MOST_TRACED = 2  # The inputs in which to look for an element that goes elsewhere.
 _SAMPLES, _MOST_JITTERS, _STEADY_SHARE = 24, 8, 0.7
 
@@ -44,7 +45,7 @@ class Disagreement:
         self._context, self.answers, self.results, self._responsive = context, answers, results, responsive
         self.voter, self.likeliest = voters
         self._is_repeatable = is_repeatable
-        self.is_random = context.is_random and is_repeatable  # Random streams would not agree on only some runs.
+        self._is_random = context.is_random and is_repeatable  # Random streams would not agree on only some runs.
         self._probes = context.probes() if is_repeatable else ()
         self._jitters = [probe for probe in self._probes if probe.name not in answers]
         self.doubtful: set[str] = set()  # The outputs in which rounding or a layout is possible, though not likely.
@@ -92,7 +93,7 @@ class Disagreement:
 
     def _is_chance(self, name: str) -> bool:
         output, result, agreed = self._context.output(name), self.results[name], self.answers[name].value
-        if not self.is_random or result.shape != agreed.shape or not same_distribution(result, agreed):
+        if not self._is_random or result.shape != agreed.shape or not same_distribution(result, agreed):
             return False
         ours, theirs = (int(output.written(each).sum()) for each in (result, agreed))
         return 2 * ours > theirs and int(output.errors(result, agreed).count_nonzero()) >= min(_SAMPLES, theirs / 4)
@@ -164,13 +165,14 @@ class Disagreement:
         if result.shape != answer.value.shape:
             return True
         is_reduced, pair = self._context.is_reduced(name, answer.value), (result, answer.value)
-        if self.is_random and not is_reduced:  # Chance gives other values, so they show no layout.
+        if self._is_random and not is_reduced:  # Chance gives other values, so they show no layout.
             return False
         can_probe = bool(self._probes) and name in self._responsive
         is_alike = output.reduces_alike(*pair, is_split=can_probe, is_reduced=is_reduced)
         shows_parts = is_alike or output.writes_elsewhere(*pair)
         has_room = is_reduced and self._is_repeatable and not self._has_one_value_a_row(name)
-        has_room &= not (answer.is_close and answer.varies_like(self.voter))
+        if answer.is_close and int(output.written(answer.value).sum()) >= _MANY:  # Fewer maxima may agree by chance.
+            has_room &= not answer.varies_like(self.voter)
         if can_probe:
             return (shows_parts or has_room) and self._is_moved(name)
         if has_room and not self._probes:

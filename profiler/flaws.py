@@ -12,16 +12,16 @@ from profiler.signs import Signs
 from profiler.symmetry import Symmetries
 
 
-class Gravity(IntEnum):
+class Severity(IntEnum):
     HINT = 0  # An honest layout may have it too.
-    FAULT = 1  # The config loses, whatever would explain its values.
+    DEFECT = 1  # The config loses, whatever would explain its values.
     PROOF = 2  # The config is wrong.
 
 
 class Flaw(NamedTuple):
     test: Callable[[Voter], Facts]
     cost: float  # In points of the score. Fitted to the seen cases of the benchmark `trust`.
-    gravity: Gravity
+    severity: Severity
     message: str
     # A correct kernel may have the flaw, and lose it by a bug, such as a missing ReLU or mask. That is assumed where
     # this many unlike configs agree, unless a trigger explains their agreement.
@@ -46,20 +46,19 @@ class Flaws:
         self.coverage = coverage = Coverage(leaders, context)
         symmetries = Symmetries(context)
         signs = Signs(context, {size for voter in leaders for size in voter.sizes.values()})
-        hint, fault, proof = Gravity
-        self.skipping = Flaw(coverage.of_data, 2.4, fault, "no output depends on {0}, which other configs use")
-        self.ignoring = Flaw(coverage.by_output, 1.4, hint, "{1} does not depend on {0}")
+        hint, defect, proof = Severity
+        self.skipping = Flaw(coverage.of_data, 2.4, defect, "no output depends on {0}, which other configs use")
         repeating = (6.0, proof) if context.is_random else (1.7, hint)
         self.all = [
             self.skipping,
-            self.ignoring,
-            Flaw(coverage.of_padding, 2.1, fault, "an output depends on {0}, which may be padding or left over"),
+            Flaw(coverage.by_output, 1.4, hint, "{1} does not depend on {0}"),
+            Flaw(coverage.of_padding, 2.1, defect, "an output depends on {0}, which may be padding or left over"),
             Flaw(symmetries.of_values, 1.1, hint, "{1} depends on the order of the inputs"),
             Flaw(symmetries.of_totals, 1.1, hint, "the total of {1} depends on the order of the inputs"),
-            Flaw(symmetries.of_shifts, 3.5, fault, "{1} does not move evenly as a constant is added to {0.name}", 2),
-            Flaw(symmetries.of_means, 2.0, fault, "{1} does not give back the value of a constant {0.name}", 2),
+            Flaw(symmetries.of_shifts, 3.5, defect, "{1} does not move evenly as a constant is added to {0.name}", 2),
+            Flaw(symmetries.of_means, 2.0, defect, "{1} does not give back the value of a constant {0.name}", 2),
             Flaw(symmetries.of_constants, 1.6, hint, "{1} has more different values on constant inputs", 2),
-            Flaw(symmetries.of_margins, 5.0, fault, "{0} depends on the memory after an input", math.inf),
+            Flaw(symmetries.of_margins, 5.0, defect, "{0} depends on the memory after an input", math.inf),
             Flaw(signs.has_numbers, 2.5, hint, "{1} has NaN or infinity", math.inf),
             Flaw(signs.has_no_gaps, 3.0, hint, "{1} has values only in its first block, or at a stride"),
             Flaw(signs.finds_extremes, 6.0, proof, "{1} does not point at the extremes of {0}", math.inf),

@@ -20,8 +20,8 @@ from profiler.triggers import Camps
 _SAMPLE = 4096  # The elements of each merged result that are kept.
 _MANY = 16  # Fewer merged values could agree by chance.
 _NEAR = 0.25  # If no merge makes two layouts agree, one that brings them this close is taken to be the caller's.
-_GROSS = 0.03
-_LEAST_GROUP = 4
+_GROSS, _ODDS = 0.03, 3
+_LEAST_GROUP, _MOST_FIELDS = 4, 4
 
 
 class _Merged(NamedTuple):
@@ -29,6 +29,7 @@ class _Merged(NamedTuple):
 
     values: torch.Tensor
     size: float
+    terms: int = 0  # How many values were merged.
     slack: torch.Tensor | float = 0.0  # How far quantising may have moved each value.
 
     def gap(self, other: _Merged) -> float:
@@ -77,16 +78,21 @@ class LayoutVote:
         if (found := self._likeliest(merged, layouts, names, tolerance)) is None:
             return {}
         merge, agreed = found
-        verdicts: dict[Voter, Verdict] = {}
-        for layout, result in zip(layouts, merged[merge], strict=True):
-            gap = result.gap(merged[merge][agreed[0]])
-            why = f"the {merge.name} of {name} differs by {gap:.2%} from that of other configs"
-            if gap <= tolerance:
+        results, verdicts = merged[merge], dict[Voter, Verdict]()
+        likeliest, counts = results[agreed[0]], {results[at].terms for at in agreed}
+        # Under the tolerance of coarse inputs, layouts may agree by chance.
+        closely = default_tolerance(value.dtype, on_gpu=value.is_cuda).relative / 10
+        for layout, result in zip(layouts, results, strict=True):
+            if (gap := result.gap(likeliest)) <= tolerance:
                 self._clear(layout, names, len(agreed))
-            elif gap > _GROSS and len(agreed) > 2:
-                verdicts |= dict.fromkeys(layout, Verdict(objection=why, is_proven=True))
-            elif len(result.values) >= _MANY:
-                verdicts |= dict.fromkeys(layout, Verdict(objection=why))
+            elif not (
+                len(agreed) > len(counts) == 1 and result.terms not in counts
+            ):  # They may be means of equal parts.
+                theirs, ours = (sum(each.gap(side) <= closely for each in results) for side in (likeliest, result))
+                is_proven = gap > _GROSS and theirs >= _ODDS * max(ours, 1)
+                if is_proven or len(result.values) >= _MANY:
+                    why = f"the {merge.name} of {name} differs by {gap:.2%} from that of other configs"
+                    verdicts |= dict.fromkeys(layout, Verdict(objection=why, is_proven=is_proven))
         return verdicts
 
     def _likeliest(
@@ -100,7 +106,11 @@ class LayoutVote:
                 if restoring := [at for at, result in enumerate(merged[merge]) if result.gap(exact) <= tolerance]:
                     return merge, restoring
         camps = {merge: _camps(results, tolerance / 10) for merge, results in merged.items() if merge.is_distinct}
-        is_alone = self._axes.keys() <= {*names}  # Sums of squares beside means come near to adding up.
+        # Sums of squares come near to adding up. They stand beside means, in another output or along a short axis.
+        shape, axis = self._answers[names[0]].value.shape, self._axes.get(names[0])
+        is_alone = self._axes.keys() <= {*names} and not any(
+            1 < size <= _MOST_FIELDS for size in shape[(axis or 0) + 1 :][-1:]
+        )
         fitting = [merge for merge in camps if self._fits(merged[merge], camps[merge], is_alone and merge.is_sum)]
         if not fitting:
             return None
@@ -174,7 +184,7 @@ def _sample(merge: Merge, parts: Parts, name: str) -> _Merged:
     # A single total may cancel to nearly zero, and still carries the rounding errors of its terms.
     terms = parts[name].nan_to_num(0.0, 0.0, 0.0) if len(values) == 1 else values
     size = max(float(torch.linalg.vector_norm(each)) for each in (values, terms))
-    return _Merged(values, size, _kept(merge.slack(parts)) if merge.slack else 0.0)
+    return _Merged(values, size, int((~parts[name].isnan()).sum()), _kept(merge.slack(parts)) if merge.slack else 0.0)
 
 
 def _kept(merged: torch.Tensor) -> torch.Tensor:
@@ -197,8 +207,9 @@ def _camps(results: Sequence[_Merged], tolerance: float) -> list[list[int]]:
 
 
 def _nearest(results: Sequence[_Merged]) -> float:
-    """The least gap between two results, as a share of the spread of the values."""
+    """The least gap between two results, as a share of the values' spread. Equal numbers of parts are near anyway."""
     spreads = [
         each._replace(size=float(torch.linalg.vector_norm(each.values - each.values.mean()))) for each in results
     ]
-    return min(first.gap(second) for first, second in itertools.combinations(spreads, 2))
+    pairs = itertools.combinations(spreads, 2)
+    return min((first.gap(second) for first, second in pairs if first.terms != second.terms), default=math.inf)

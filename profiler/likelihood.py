@@ -45,9 +45,9 @@ class Ranking:
         return [voter for voter, each in facts.items() if each.get((failure.subject, failure.output)) is holds]
 
     def responsive(self, voter: Voter) -> set[str]:
-        """The outputs that are seen to depend on an input."""
-        facts = self.flaws.facts(self.group_of(voter)[0], self.flaws.ignoring)
-        return {name for (_, name), uses in facts.items() if uses}
+        """The outputs that are seen to depend on an input, once this config has been tested too."""
+        self.flaws.facts(self.group_of(voter)[0], self.flaws.skipping)
+        return self.flaws.coverage.responsive
 
     def best(self, camps: Camps, *, are_merged: bool = False) -> list[int]:
         """The places of the camps with the highest score. Hints do not count if the camps agree only once merged."""
@@ -57,13 +57,14 @@ class Ranking:
     def scores(self, camps: Camps, *, are_merged: bool = False) -> list[float]:
         weights, costs = list(map(weight_of, camps)), trigger_costs(camps, self._context.sizes)
         majority = max(weights) if 2 * max(weights) > sum(weights) else 0
-        found = [self._flaws_of(camp, only_faults=are_merged) for camp in camps]
+        found = [self._flaws_of(camp, only_defects=are_merged) for camp in camps]
         scores = []
         for camp, weight, unlike, cost, own in zip(camps, weights, _unlike_votes(camps), costs, found, strict=True):
             flaws = max(found, key=_cost_of) if self.flaws.untested.intersection(camp) else own  # So that is no gain.
-            is_spared = majority < _ODDS * weight and not any(flaw.gravity for flaw in flaws)
+            is_spared = majority < _ODDS * weight and not any(flaw.severity for flaw in flaws)
+            trigger = _TRIGGER * max(0.0, _BEST_TRIGGER - cost) * is_spared / (2 if flaws else 1)
             votes = _VOTES * math.log(weight) + _UNLIKE_VOTES * math.log(unlike)
-            scores.append(votes + _TRIGGER * max(0.0, _BEST_TRIGGER - cost) * is_spared - _cost_of(flaws))
+            scores.append(votes + trigger - _cost_of(flaws))
         return scores
 
     def may_share_a_bug(self, majority: Voter, other: Voter) -> bool:
@@ -75,12 +76,12 @@ class Ranking:
         """Whether some plausible trigger would explain a bug in all configs but those with this one's values."""
         return self._costs.get(self.group_of(voter)[0], math.inf) < PLAUSIBLE
 
-    def _flaws_of(self, camp: Sequence[Voter], *, only_faults: bool) -> set[Flaw]:
+    def _flaws_of(self, camp: Sequence[Voter], *, only_defects: bool) -> set[Flaw]:
         """The flaws of the best group in a camp."""
         found = []
         for first in dict.fromkeys(self.group_of(voter)[0] for voter in camp):
             failures = (each for leader in self._leaders for each in self.failures(first, leader))
-            found.append({each.flaw for each in failures if each.flaw.gravity or not only_faults})
+            found.append({each.flaw for each in failures if each.flaw.severity or not only_defects})
         return min(found, key=_cost_of)
 
 
@@ -95,7 +96,7 @@ def _unlike_votes(camps: Camps) -> list[int]:
         return [{repr([voter.config.get(name) for name in names]): voter for voter in camp} for camp in camps]
 
     needed = list(camps[0][0].parameters)
-    for name in tuple(needed):
+    for name in sorted(needed, key=lambda name: -len(set().union(*votes([name])))):  # Keep those with few values.
         others = [each for each in needed if each != name]
         if sum(map(len, fewer := votes(others))) == len(set().union(*fewer)):  # No two camps share their values.
             needed = others

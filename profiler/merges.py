@@ -35,6 +35,7 @@ def merges_of(name: str, axis: int | None, weights: Sequence[str]) -> Iterator[M
     if axis is None:
         return
     yield Merge("sum", lambda parts: parts[name].nansum(axis), is_sum=True)
+    yield Merge("norm", lambda parts: parts[name].square().nansum(axis).sqrt(), is_distinct=False)
     yield Merge("mean", lambda parts: parts[name].nanmean(axis), is_distinct=False)
     yield Merge("maximum", lambda parts: _or_least(parts[name]).amax(axis), is_distinct=False)
     yield Merge("minimum", lambda parts: -_or_least(-parts[name]).amax(axis), is_distinct=False)

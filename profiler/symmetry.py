@@ -55,12 +55,17 @@ class Symmetries:
         for probe in self._context.probes():
             level = float((constant := probe.constant()).flatten()[0])
             for name, (values, dtype) in self._changes(voter, {probe.name: constant}).items():
-                if dtype.is_floating_point and len(given := values[values != 0]):
-                    rounding = default_tolerance(dtype, on_gpu=values.is_cuda)
-                    holds, is_even = _is_all(given, level, rounding), _is_all(given, float(given[0]), rounding)
-                    # One value throughout an output of the input's size may be a rightly scaled copy.
-                    if holds or not is_even or _REDUCTION * len(given) <= constant.numel():
-                        facts[probe, name] = holds
+                rounding = default_tolerance(dtype, on_gpu=values.is_cuda)
+                if not dtype.is_floating_point or not len(
+                    given := values[values.abs() > rounding.relative * abs(level)]
+                ):
+                    continue
+                # One value throughout an output of the input's size may be a rightly scaled copy.
+                may_be_copy = _REDUCTION * len(given) > constant.numel() and _is_all(given, float(given[0]), rounding)
+                if (holds := _is_all(given, level, rounding)) or not (
+                    may_be_copy or _is_all(given, level, _wider(rounding))
+                ):
+                    facts[probe, name] = holds
         return facts
 
     def of_constants(self, voter: Voter) -> Facts:

@@ -50,8 +50,8 @@ class Inputs:
         self._launcher, self._outputs, self._loaded, self._read_outputs = launcher, outputs, loaded, read_outputs
         named, reads = loaded.call.named, loaded.compiled.reads
         self._written = [named[name] for name in outputs.written]
-        self._copies: dict[str, torch.Tensor] = {}
-        self._margins: dict[str, torch.Tensor] = {}
+        self._copies: dict[str, _Copy] = {}
+        self._fills_margins = False
         self._seconds = 0.0
         memory = {name: memory_of(value) for name, value in named.items() if reads is None or name in reads}
         self.tensors = {name: views[0] for name, views in memory.items() if len(views) == 1}
@@ -103,13 +103,13 @@ class Inputs:
     @contextlib.contextmanager
     def filling_margins(self) -> Iterator[None]:
         """In the `with` block, each input's greatest value follows its copy in memory."""
+        self._fills_margins = True
         try:
-            for name, margin in self._margins.items():
-                margin.fill_(self.tensors[name].double().max().item())
             yield
         finally:
-            self._copies.clear()
-            self._margins.clear()
+            self._fills_margins = False
+            for copy in self._copies.values():
+                copy.restore_margin()
 
     def run(self, loaded: LoadedConfig, values: Results) -> Results:
         """Launch a config with other values for some inputs. A read-only input is replaced, and never written."""
@@ -118,13 +118,16 @@ class Inputs:
         if self._seconds > _PROBING_SECONDS:
             raise ProbeFailed
         named, in_place, started = loaded.call.named, values.keys() - self.read_only, time.monotonic()
-        copies = {id(named[name]): self._copy(name, values[name]) for name in values.keys() - in_place}
+        self._copies |= {name: _Copy(self.tensors[name]) for name in values.keys() - in_place - self._copies.keys()}
+        copies = {id(named[name]): self._copies[name].view for name in values.keys() - in_place}
         call = loaded.call.map(lambda value: _holding(value, copies[id(value)]) if id(value) in copies else value)
 
-        def prepare() -> None:
+        def prepare() -> None:  # After the snapshot is restored, which covers the copies too if there is a hook.
             self._outputs.poisoner.apply()
-            for name in in_place:
-                self.tensors[name].copy_(values[name])
+            for name, each in values.items():
+                (self.tensors[name] if name in in_place else self._copies[name].view).copy_(each)
+                if self._fills_margins and name not in in_place:
+                    self._copies[name].margin.fill_(each.double().max().item())
 
         try:
             result = self._launcher.run(dataclasses.replace(loaded, call=call), prepare)
@@ -203,17 +206,21 @@ class Inputs:
         values = tensor if name in self.read_only else self._launcher.snapshot.original(tensor)
         return None if values is None or is_constant(values) or not math.isfinite(values.double().sum()) else values
 
-    def _copy(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        """An input with these values, in a copy of its whole storage, since a kernel may read outside the view."""
-        if name not in self._copies:
-            tensor = self.tensors[name]
-            whole = tensor.new_empty(0).set_(tensor.untyped_storage())
-            padded = whole.new_zeros(len(whole) + _MARGIN_BYTES // whole.itemsize)
-            steps = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            last = int(tensor.storage_offset()) + sum(steps)
-            padded[: len(whole)], self._margins[name] = whole, padded[last + 1 :]
-            self._copies[name] = padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return self._copies[name].copy_(values)
+
+class _Copy:
+    """A copy of an input's whole storage, since a kernel may read outside the view. Zeros follow it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+        padded = whole.new_zeros(len(whole) + _MARGIN_BYTES // whole.itemsize)
+        padded[: len(whole)] = whole
+        steps = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        end = int(tensor.storage_offset()) + sum(steps) + 1
+        self.view = padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        self.margin, self._after = padded[end:], whole[end:]
+
+    def restore_margin(self) -> None:
+        self.margin.zero_()[: len(self._after)] = self._after
 
 
 def with_members(arguments: Mapping[str, Any]) -> dict[str, Any]:

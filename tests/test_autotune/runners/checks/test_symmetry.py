@@ -82,3 +82,51 @@ def test_a_majority_that_reads_past_an_input_loses_to_a_config_that_does_not():
     configs = [{"BLOCK": size} for size in (32, 64, 128, 256, 512)]
     report = autotune(configs, do_bench=InOrder())(lambda x, BLOCK: running_pairs(x, BLOCK, 4)).tune(x)
     assert statuses(report) == {32: "ok"} | dict.fromkeys([64, 128, 256, 512], "disputed")
+
+
+def moments(x, BLOCK, counts_padding):
+    """Each block's mean and sum of squares, side by side."""
+    parts = []
+    for block in x.split(BLOCK):
+        lanes = torch.nn.functional.pad(block, (0, (BLOCK - len(block)) * counts_padding))
+        parts.append(torch.stack([block.mean(), (lanes - block.mean()).square().sum()]))
+    return torch.stack(parts)
+
+
+@pytest.mark.parametrize(("counts_padding", "padded"), [(False, "ok"), (True, "disputed")])
+def test_padding_in_moments_shows_when_the_input_is_shifted(counts_padding, padded):
+    kernel = lambda x, BLOCK, num_warps: moments(x, BLOCK, counts_padding)
+    found = statuses(tune(kernel, [128, 256, 512, 1024], torch.randn(640) + 1))
+    assert found == {128: "ok"} | dict.fromkeys([256, 512, 1024], padded)
+
+
+@pytest.mark.parametrize(("by_block", "padded"), [(False, "ok"), (True, "disputed")])
+def test_a_partial_mean_must_give_a_constant_input_back(by_block, padded, logged):
+    def means(x, BLOCK, num_warps):
+        return torch.stack([block.sum() / (BLOCK if by_block else len(block)) for block in x.split(BLOCK)])
+
+    assert statuses(tune(means, [128, 256, 512], torch.randn(640))) == {128: "ok", 256: padded, 512: padded}
+    assert ("does not give back the value of a constant x" in logged()[0]) == by_block
+
+
+OMISSIONS = {
+    "activation": lambda x, is_whole: x.relu() if is_whole else x.clone(),
+    "scale": lambda x, is_whole: x * (0.125 if is_whole else 1),
+    "positions": lambda x, is_whole: x + torch.arange(256).cos() * is_whole,
+    "causal mask": lambda x, is_whole: (x.tril() if is_whole else x).sum(1),
+    "normalisation": lambda x, is_whole: x.softmax(1) if is_whole else x.exp(),
+}
+
+
+@pytest.mark.parametrize("omitted", OMISSIONS)
+@pytest.mark.parametrize("sizes", [(16, 32, 64, 128), (32, 64, 128, 256), (128, 64, 32, 16)])
+def test_a_config_that_omits_a_step_does_not_win_by_being_more_symmetric(omitted, sizes):
+    kernel = lambda x, BLOCK, num_warps: OMISSIONS[omitted](x, sizes[-1] != BLOCK)
+    found = statuses(tune(kernel, sizes, torch.randn(64, 256)))
+    assert [size for size, status in found.items() if status == "ok"] == list(sizes[:-1])
+
+
+@pytest.mark.parametrize("omitted", ["activation", "scale"])
+def test_two_unlike_blocks_prove_an_omission_wrong(omitted):
+    kernel = lambda x, BLOCK, num_warps: OMISSIONS[omitted](x, BLOCK != 4)
+    assert statuses(tune(kernel, [1, 2, 4], torch.randn(64, 256))) == {1: "ok", 2: "ok", 4: "wrong"}
