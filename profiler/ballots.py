@@ -75,6 +75,10 @@ class Context:
         """The call's integers and sizes, at any of which data may end."""
         return {length for length in (*self.lengths(), *self.sizes) if length > 1}
 
+    def constants(self, end: int = 1) -> dict[str, torch.Tensor]:
+        """Each input that may be probed, with its least (0) or greatest (1) value throughout."""
+        return {probe.name: probe.constant(end) for probe in self.probes()}
+
     def is_reduced(self, name: str, value: torch.Tensor) -> bool:
         size = int(self.output(name).written(value).sum())
         return any(_REDUCTION * size <= source.numel() for source in self.inputs.values())

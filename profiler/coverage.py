@@ -86,15 +86,22 @@ class Coverage:
     def _find_facts(self, voter: Voter) -> Iterator[tuple[tuple[Place, str], bool]]:
         """A change that is not clear gives no fact, since another config may round it away."""
         for probe, parts in self._parts.items():
-            responses = Responses(probe, voter.run)
+            responses, ignored = Responses(probe, voter.run), []
             for part in parts if responses.steady else ():
                 changes, place = responses.to(part), Place(probe, part)
                 self.responsive.update(changes)
                 clear = {name for name in responses.steady if name in changes and changes[name].is_clear}
                 yield from (((place, name), True) for name in sorted(clear))
                 yield from (((place, name), False) for name in responses.steady if name not in changes)
-                if clear or not changes:
-                    yield (place, ANY_OUTPUT), bool(clear)
+                if clear:
+                    yield (place, ANY_OUTPUT), True
+                elif not changes:
+                    ignored.append(place)
+            for end in 0, 1:  # A maximum ignores what other values outdo. Among constants, nothing does.
+                if ignored:
+                    responses = Responses(probe.flat(), voter.run, self._context.constants(end))
+                    ignored = [place for place in ignored if not responses.uses(place.part)]
+            yield from (((place, ANY_OUTPUT), False) for place in ignored)
 
     @functools.cached_property
     def _parts(self) -> dict[Probe, list[Part]]:

@@ -174,7 +174,8 @@ class Disagreement:
         if answer.is_close and int(output.written(answer.value).sum()) >= _MANY:  # Fewer maxima may agree by chance.
             has_room &= not answer.varies_like(self.voter)
         if can_probe:
-            return (shows_parts or has_room) and self._is_moved(name)
+            is_plain = shows_parts and is_reduced and result.is_floating_point()  # Every part may use every input.
+            return is_plain or ((shows_parts or has_room) and self._is_moved(name))
         if has_room and not self._probes:
             self.doubtful.add(name)
         return shows_parts

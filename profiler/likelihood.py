@@ -62,7 +62,7 @@ class Ranking:
         for camp, weight, unlike, cost, own in zip(camps, weights, _unlike_votes(camps), costs, found, strict=True):
             flaws = max(found, key=_cost_of) if self.flaws.untested.intersection(camp) else own  # So that is no gain.
             is_spared = majority < _ODDS * weight and not any(flaw.severity for flaw in flaws)
-            trigger = _TRIGGER * max(0.0, _BEST_TRIGGER - cost) * is_spared / (2 if flaws else 1)
+            trigger = _TRIGGER * max(0.0, _BEST_TRIGGER - cost) * is_spared
             votes = _VOTES * math.log(weight) + _UNLIKE_VOTES * math.log(unlike)
             scores.append(votes + trigger - _cost_of(flaws))
         return scores

@@ -16,7 +16,7 @@ from profiler.tolerance import Tolerance, mismatches, rms
 Results = Mapping[str, torch.Tensor]
 Run = Callable[[Results], Results]  # Launches a config with these values for some inputs, and returns its outputs.
 
-_JITTER = 1 / 64
+_JITTER, _SHRUNK = 1 / 64, 1 / 16
 _QUANTISED = 4  # Integers that are usually larger than this may be rounded reals, so a change by one says little.
 _ROUNDING_STEPS = 4  # A smaller change in one config may have been rounded away in another.
 _CLEAR = 2.0**-7  # This change shows even in a config that computes in bfloat16.
@@ -37,8 +37,13 @@ class Part(NamedTuple):
 class Probe:
     """Alters one input. Every value that it makes lies between the input's least and greatest, so is as valid."""
 
-    def __init__(self, name: str, values: torch.Tensor) -> None:
+    def __init__(self, name: str, values: torch.Tensor, *, is_flat: bool = False) -> None:
         self.name, self.shape, self.dtype, self._values = name, values.shape, values.dtype, values
+        self._is_flat = is_flat
+
+    def flat(self) -> Probe:
+        """This probe, with a base that has the input's mean everywhere."""
+        return Probe(self.name, self._values, is_flat=True)
 
     def length(self, axis: int | None) -> int:
         return self.shape.numel() if axis is None else self.shape[axis]
@@ -53,13 +58,14 @@ class Probe:
         low, high = self.range
         return self._values.float().lerp(low + (high - low) * noise, _JITTER).to(self.dtype)
 
-    def constant(self) -> torch.Tensor:
-        return torch.full_like(self.base, self.range[1])
+    def constant(self, end: int = 1) -> torch.Tensor:
+        """The input's least (0) or greatest (1) value everywhere."""
+        return torch.full_like(self.base, self.range[end])
 
     def shifted(self, share: float) -> torch.Tensor:
-        """The input shrunk to a quarter of its range, and moved to the bottom (0) or the top (1) of it."""
+        """The input shrunk to a part of its range, and moved to the bottom (0) or the top (1) of it."""
         low, high = self.range
-        return (self._values.double() / 4 + 0.75 * (low + share * (high - low))).to(self.dtype)
+        return (self._values.double() * _SHRUNK + (1 - _SHRUNK) * (low + share * (high - low))).to(self.dtype)
 
     def altered(self, part: Part, phase: int = 0) -> torch.Tensor:
         """The `base`, with the least and the greatest value in turn in a part of it."""
@@ -88,7 +94,7 @@ class Probe:
     def base(self) -> torch.Tensor:
         """The input moved halfway to its mean, so that its least and greatest values stand out from all the others."""
         values = self._values.float()
-        return values.lerp(values.mean(), 0.5).to(self.dtype).contiguous()
+        return values.lerp(values.mean(), 1.0 if self._is_flat else 0.5).to(self.dtype).contiguous()
 
 
 class _Plain(NamedTuple):
@@ -107,8 +113,8 @@ class Change(NamedTuple):
 class Responses:
     """How one config's outputs change when parts of one input are altered. It keeps a copy of the outputs."""
 
-    def __init__(self, probe: Probe, run: Run) -> None:
-        self._probe, self._run = probe, run
+    def __init__(self, probe: Probe, run: Run, others: Results | None = None) -> None:
+        self._probe, self._run, self._others = probe, run, others or {}
         plain = {name: result.clone() for name, result in self._launch(probe.base).items()}
         noise = {name: _distance(plain.get(name), again) for name, again in self._launch(probe.base).items()}
         altered = self._launch(probe.altered(Part(None, 0, probe.length(None))))
@@ -145,7 +151,7 @@ class Responses:
         return length - _first(length, lambda at: self.uses(Part(axis, length - at - 1, length), element))
 
     def _launch(self, values: torch.Tensor) -> Results:
-        return self._run({self._probe.name: values})
+        return self._run({**self._others, self._probe.name: values})
 
 
 def _first(length: int, holds: Callable[[int], bool]) -> int:

@@ -50,7 +50,7 @@ class Signs:
 
     def has_unlike_blocks(self, voter: Voter) -> Facts:
         """Whether each output varies from block to block on constant inputs, as random numbers and positions do."""
-        inputs = {probe.name: probe.constant() for probe in self._context.probes()}
+        inputs = self._context.constants()
         results = voter.run(inputs) if inputs else {}
         repeats = {(size, name): repeats_every(size, results[name]) for name in results for size in self._sizes}
         # To repeat after another config's block shows nothing.

@@ -40,9 +40,11 @@ class Symmetries:
         """Whether each output moves evenly as a constant is added to an input. Padding with zeros does not move."""
         facts: Facts = {}
         for probe in [each for each in self._context.probes() if not each.is_mask][:_MOST_SHIFTED]:
-            low, middle, high = (self._changes(voter, {probe.name: probe.shifted(share)}) for share in (0, 0.5, 1))
+            shifted = (self._context.constants() | {probe.name: probe.shifted(share)} for share in (0, 0.5, 1))
+            low, middle, high = (self._changes(voter, inputs) for inputs in shifted)
             for name, (values, dtype) in middle.items():
-                if values.any() and all(name in end and end[name][0].shape == values.shape for end in (low, high)):
+                is_comparable = all(name in end and end[name][0].shape == values.shape for end in (low, high))
+                if is_comparable and dtype.is_floating_point and values.any():  # A shift makes ties, so indices jump.
                     even = (low[name][0] + high[name][0]) / 2
                     rounding = default_tolerance(dtype, probe.dtype, on_gpu=values.is_cuda)
                     if (holds := _are_close(values, even, rounding)) or not _are_close(values, even, _wider(rounding)):
@@ -71,7 +73,7 @@ class Symmetries:
     def of_constants(self, voter: Voter) -> Facts:
         """Whether each output has only a few different values when every input is constant."""
         facts: Facts = {}
-        inputs = {probe.name: probe.constant() for probe in self._context.probes()}
+        inputs = self._context.constants()
         for name, (values, dtype) in self._changes(voter, inputs).items() if inputs else ():
             ordered, rounding = values.flatten().sort().values, default_tolerance(dtype, on_gpu=values.is_cuda)
             steps = ordered.diff() > rounding.relative * (ordered[1:].abs() + ordered.abs().max() / 100)

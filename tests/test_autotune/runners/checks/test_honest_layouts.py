@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autotune import autotune
-from tests.support import InOrder, statuses
+from tests.support import InOrder, blocks, statuses
 
 
 def softmax_state(part):
@@ -26,13 +26,20 @@ STATES = {
     "sums of powers": lambda part: (part.sum(1), part.square().sum(1)),
     "top two": lambda part: part.topk(2).values.unbind(1),
 }
+BEFORE = [
+    lambda x, w: x,
+    torch.mul,
+    torch.add,
+    lambda x, w: (x * w).relu(),
+    lambda x, w: w[: len(x) ** 2].view(len(x), -1) @ x,
+]
 
 
 def parts_of(x, block, programs):
     """A part for each block, or for each of a fixed number of programs, which take the blocks in turn."""
-    blocks = x.split(block, 1)
+    pieces = x.split(block, 1)
     return (
-        [torch.cat(blocks[first::programs], 1) for first in range(min(programs, len(blocks)))] if programs else blocks
+        [torch.cat(pieces[first::programs], 1) for first in range(min(programs, len(pieces)))] if programs else pieces
     )
 
 
@@ -49,8 +56,11 @@ def draw_case(seed):
     width = programs or -(-x.shape[1] // min(sizes))
     out = torch.full((len(x), width, len(state(x))), draw.choice([0.0, -torch.inf]))
 
-    def kernel(x, first, second, BLOCK, num_warps):
-        fields = [torch.stack(each, 1) for each in zip(*map(state, parts_of(x.float(), BLOCK, programs)), strict=True)]
+    before, w = draw.choice(BEFORE), torch.randn(x.shape[1])
+
+    def kernel(x, w, first, second, BLOCK, num_warps):
+        parts = parts_of(before(x.float(), w), BLOCK, programs)
+        fields = [torch.stack(each, 1) for each in zip(*map(state, parts), strict=True)]
         if form == "new":
             return fields
         for target, values in zip(first.unbind(2) if form == "packed" else (first, second), fields, strict=False):
@@ -58,7 +68,7 @@ def draw_case(seed):
         return None
 
     outputs = (out, None) if form == "packed" else (out[..., 0].clone(), out[..., -1].clone())
-    return kernel, [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate(sizes)], (x, *outputs)
+    return kernel, [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate(sizes)], (x, w, *outputs)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -66,3 +76,17 @@ def test_no_layout_loses(seed):
     kernel, configs, arguments = draw_case(seed)
     report = autotune(configs, do_bench=InOrder())(kernel).tune(*arguments)
     assert set(statuses(report, "num_warps").values()) == {"ok"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_partial_maxima_may_come_with_their_indices(dtype):
+    def kernel(x, w, BLOCK):
+        best = [block.max(1) for block in (x.float() * w).split(BLOCK, 1)]
+        places = [each.indices + at * BLOCK for at, each in enumerate(best)]
+        return torch.stack([each.values for each in best]), torch.stack(places)
+
+    torch.manual_seed(0)
+    report = autotune(blocks(1024, 128, 32), do_bench=InOrder())(kernel).tune(
+        torch.randn(32, 1000).to(dtype), torch.randn(1000)
+    )
+    assert set(statuses(report).values()) == {"ok"}
