@@ -228,11 +228,8 @@ def repeats_every(size: int, result: torch.Tensor) -> bool:
     """Whether the values vary, and repeat after a block of this size: in all, or along some axis."""
     for lines in result.flatten(), *(result.movedim(axis, 0) for axis in range(result.ndim)):
         later = lines[size : size + max(size, _REPEATED)]
-        if (
-            later.numel() >= _LEAST_REPEAT
-            and same_bits(lines[: len(later)], later)
-            and not same_bits(later[1:], later[:-1])
-        ):
+        is_repeated = later.numel() >= _LEAST_REPEAT and same_bits(lines[: len(later)], later)
+        if is_repeated and not same_bits(later[1:], later[:-1]):
             return True
     return False
 

@@ -83,11 +83,10 @@ class LayoutVote:
         # Under the tolerance of coarse inputs, layouts may agree by chance.
         closely = default_tolerance(value.dtype, on_gpu=value.is_cuda).relative / 10
         for layout, result in zip(layouts, results, strict=True):
+            may_be_means = len(agreed) > len(counts) == 1 and result.terms not in counts  # Equal parts' means agree.
             if (gap := result.gap(likeliest)) <= tolerance:
                 self._clear(layout, names, len(agreed))
-            elif not (
-                len(agreed) > len(counts) == 1 and result.terms not in counts
-            ):  # They may be means of equal parts.
+            elif not may_be_means:
                 theirs, ours = (sum(each.gap(side) <= closely for each in results) for side in (likeliest, result))
                 is_proven = gap > _GROSS and theirs >= _ODDS * max(ours, 1)
                 if is_proven or len(result.values) >= _MANY:
@@ -108,9 +107,8 @@ class LayoutVote:
         camps = {merge: _camps(results, tolerance / 10) for merge, results in merged.items() if merge.is_distinct}
         # Sums of squares come near to adding up. They stand beside means, in another output or along a short axis.
         shape, axis = self._answers[names[0]].value.shape, self._axes.get(names[0])
-        is_alone = self._axes.keys() <= {*names} and not any(
-            1 < size <= _MOST_FIELDS for size in shape[(axis or 0) + 1 :][-1:]
-        )
+        has_fields = len(shape) > (axis or 0) + 1 and 1 < shape[-1] <= _MOST_FIELDS
+        is_alone = self._axes.keys() <= {*names} and not has_fields
         fitting = [merge for merge in camps if self._fits(merged[merge], camps[merge], is_alone and merge.is_sum)]
         if not fitting:
             return None

@@ -58,16 +58,15 @@ class Symmetries:
             level = float((constant := probe.constant()).flatten()[0])
             for name, (values, dtype) in self._changes(voter, {probe.name: constant}).items():
                 rounding = default_tolerance(dtype, on_gpu=values.is_cuda)
-                if not dtype.is_floating_point or not len(
-                    given := values[values.abs() > rounding.relative * abs(level)]
-                ):
+                given = values[values.abs() > rounding.relative * abs(level)]  # The rest may be zeros, rounded.
+                if not dtype.is_floating_point or not len(given):
                     continue
                 # One value throughout an output of the input's size may be a rightly scaled copy.
                 may_be_copy = _REDUCTION * len(given) > constant.numel() and _is_all(given, float(given[0]), rounding)
-                if (holds := _is_all(given, level, rounding)) or not (
-                    may_be_copy or _is_all(given, level, _wider(rounding))
-                ):
-                    facts[probe, name] = holds
+                if _is_all(given, level, rounding):
+                    facts[probe, name] = True
+                elif not may_be_copy and not _is_all(given, level, _wider(rounding)):
+                    facts[probe, name] = False
         return facts
 
     def of_constants(self, voter: Voter) -> Facts:
@@ -106,9 +105,8 @@ class Symmetries:
                 # Zeros have every symmetry, and are more often a bug than an answer.
                 is_comparable = before.shape == after.shape and bool(before.any())
                 tolerance = default_tolerance(dtype, on_gpu=after.is_cuda)
-                of_values[number, name] = is_comparable and any(
-                    _are_close(after, each, tolerance) for each in (before, _reordered(before, order))
-                )
+                expected = (before, _reordered(before, order)) if is_comparable else ()
+                of_values[number, name] = any(_are_close(after, each, tolerance) for each in expected)
                 is_kept = abs(after.sum() - before.sum()) < _SAME_TOTAL * torch.linalg.vector_norm(before)
                 of_totals[("total", number), name] = is_comparable and bool(is_kept)
         return self._orderings.setdefault(voter, (of_values, of_totals))

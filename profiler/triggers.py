@@ -30,9 +30,8 @@ def trigger_costs(camps: Camps, sizes: Collection[int]) -> list[float]:
     """For each camp, the least cost of a trigger that spares all of it and no other config. Infinity if none does."""
     places, costs = [place for place, camp in enumerate(camps) for _ in camp], [math.inf] * len(camps)
     voters = [voter for camp in camps for voter in camp]
-    for exposure, cost, most_unlike in (
-        _triggers(voters, sizes) if len(places) >= _LEAST_CONFIGS and len(camps) > 1 else ()
-    ):
+    can_tell = len(places) >= _LEAST_CONFIGS and len(camps) > 1
+    for exposure, cost, most_unlike in _triggers(voters, sizes) if can_tell else ():
         pairs = set(zip(places, exposure, strict=True))
         spared = [place for place, how in pairs if how is None]
         if len(spared) == 1 and sum(place == spared[0] for place, _ in pairs) == 1:
