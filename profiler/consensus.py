@@ -47,7 +47,7 @@ class Vote:
             verdicts = revised
         if has_bug or any(verdict.objection for verdict in verdicts.values()):
             verdicts |= self._without_excuses(verdicts, layouts.merged)
-            self._commonest = self.answers
+            self._commonest = self.answers  # Frees the values that lost.
         else:  # All may be right, and only the commonest values can confirm a winner.
             self.answers = self._commonest
             self._likeliest = next(filter(self._gives_commonest, self._voters), self._likeliest)

@@ -70,8 +70,8 @@ class Disagreement:
         output, result, answer = self._context.output(name), self.results[name], self.answers[name]
         if result.shape != answer.value.shape or not output.only_writes_more(result, answer.value):
             return False
-        extra = result.double()[output.written(result) & ~output.written(answer.value)]
-        if self._context.is_reduced(name, result) and len(extra.unique()) > 1:
+        is_extra = output.written(result) & ~output.written(answer.value)
+        if self._context.is_reduced(name, result) and len(result.double()[is_extra].unique()) > 1:
             return False
         return not output.destroys(result, answer.value, answer.is_independent_of(self.voter) or answer.is_spared)
 
@@ -160,7 +160,7 @@ class Disagreement:
         return set(filter(self._is_in_parts, self.results))
 
     def _is_in_parts(self, name: str) -> bool:
-        """Whether an output has room for partial results, and the configs send an input to different ones."""
+        """Whether an output holds partial results, by its values or by where the configs send an input."""
         output, result, answer = self._context.output(name), self.results[name], self.answers[name]
         if result.shape != answer.value.shape:
             return True

@@ -60,7 +60,8 @@ class Ranking:
         found = [self._flaws_of(camp, only_defects=are_merged) for camp in camps]
         scores = []
         for camp, weight, unlike, cost, own in zip(camps, weights, _unlike_votes(camps), costs, found, strict=True):
-            flaws = max(found, key=_cost_of) if self.flaws.untested.intersection(camp) else own  # So that is no gain.
+            # A config must not gain by failing its probes.
+            flaws = max(found, key=_cost_of) if self.flaws.untested.intersection(camp) else own
             is_spared = majority < _ODDS * weight and not any(flaw.severity for flaw in flaws)
             trigger = _TRIGGER * max(0.0, _BEST_TRIGGER - cost) * is_spared
             votes = _VOTES * math.log(weight) + _UNLIKE_VOTES * math.log(unlike)

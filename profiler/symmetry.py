@@ -40,7 +40,8 @@ class Symmetries:
         """Whether each output moves evenly as a constant is added to an input. Padding with zeros does not move."""
         facts: Facts = {}
         for probe in [each for each in self._context.probes() if not each.is_mask][:_MOST_SHIFTED]:
-            shifted = (self._context.constants() | {probe.name: probe.shifted(share)} for share in (0, 0.5, 1))
+            others = self._context.constants()
+            shifted = (others | {probe.name: probe.shifted(share)} for share in (0, 0.5, 1))
             low, middle, high = (self._changes(voter, inputs) for inputs in shifted)
             for name, (values, dtype) in middle.items():
                 is_comparable = all(name in end and end[name][0].shape == values.shape for end in (low, high))

@@ -28,6 +28,7 @@ from profiler.tensors import (
     objects_in,
     same_bits,
     shares_memory,
+    span,
     to_host,
 )
 from profiler.tolerance import is_blank
@@ -214,8 +215,7 @@ class _Copy:
         whole = tensor.new_empty(0).set_(tensor.untyped_storage())
         padded = whole.new_zeros(len(whole) + _MARGIN_BYTES // whole.itemsize)
         padded[: len(whole)] = whole
-        steps = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        end = int(tensor.storage_offset()) + sum(steps) + 1
+        end = span(tensor)[1] // whole.itemsize
         self.view = padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         self.margin, self._after = padded[end:], whole[end:]
 
