@@ -46,7 +46,7 @@ def test_launches_in_a_compiled_graph_are_counted(recorded, backend):  # noqa: F
 
 
 FLA = """
-    import sys, torch, torch.nn.functional as F, triton, autotune
+    import sys, torch, triton, autotune
     autotune.patch_triton(all_kernels=True)
     from fla.ops.simple_gla import chunk_simple_gla
 
@@ -56,8 +56,8 @@ FLA = """
             if isinstance(kernel, triton.runtime.Autotuner):
                 kernel.configs = kernel.configs[:: len(kernel.configs) - 1 or 1]  # The first and the last.
     torch.manual_seed(0)
-    inputs = [*(torch.randn(3, 1, 70, 1, 16) / 2).half(), F.logsigmoid(torch.randn(1, 70, 1) + 2)]
-    inputs = [tensor.cuda().requires_grad_() for tensor in inputs]
+    # No gate, which fla refuses on an H100 before Triton 3.7.1.
+    inputs = [tensor.cuda().requires_grad_() for tensor in (torch.randn(3, 1, 70, 1, 16) / 2).half()]
     (out := chunk_simple_gla(*inputs)[0]).square().sum().backward()
     torch.save([out.detach().cpu(), *(tensor.grad.cpu() for tensor in inputs)], "results.pt")
     print(*autotune.base.tally.summary())
