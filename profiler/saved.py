@@ -3,6 +3,8 @@
 import array
 import ctypes
 import mmap
+import pickle
+import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, MutableMapping
@@ -162,6 +164,32 @@ class Buffer:
             np.frombuffer(view, np.uint8)[:] = np.frombuffer(self._saved, np.uint8)
         else:
             np.asarray(view).flat[:] = np.frombuffer(self._saved, view.format)
+
+
+class RandomState:
+    """A random number generator of NumPy's or Python's."""
+
+    def __init__(self, generator: Any) -> None:
+        self.key, self._live = (RandomState, id(generator)), generator
+        self._saved = self._state()
+
+    @staticmethod
+    def takes(value: object) -> bool:
+        kinds = np.random.Generator, np.random.RandomState, random.Random
+        return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+    def changed(self) -> bool:
+        return self._state() != self._saved
+
+    def restore(self) -> None:
+        self._holder.__setstate__(pickle.loads(self._saved))
+
+    def _state(self) -> bytes:
+        return pickle.dumps(self._holder.__getstate__())
+
+    @property
+    def _holder(self) -> Any:
+        return getattr(self._live, "bit_generator", self._live)
 
 
 def _items(container: Any) -> dict[Any, Any]:

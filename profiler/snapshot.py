@@ -1,4 +1,4 @@
-"""Snapshots of the state that a trial may change: memory, tensors' attributes, and torch's random number generators."""
+"""Snapshots of the state that a trial may change: memory, tensors' attributes, and random number generators."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from profiler.offload import Offloader
-from profiler.saved import Attributes, Bindings, Buffer, Region, Saved, place_of
+from profiler.saved import Attributes, Bindings, Buffer, RandomState, Region, Saved, place_of
 from profiler.tensors import MOST_OBJECTS, arrays_in, memory_of, objects_in, overlap, same_bits, span
 
 _EAGER_COPY_BYTES = 32 << 20
@@ -23,9 +23,9 @@ class Snapshot:
         self.offloader = Offloader()
         self._saved: dict[Hashable, Saved] = {}
         self._in_case: set[Saved] = set()
-        self._objects = objects_in(list(arguments))
+        self.objects = objects_in(list(arguments))  # All that the arguments refer to.
         self._generators: dict[torch.Generator, torch.Tensor] = {}
-        self._save_generators([torch.default_generator, *self._objects])
+        self._save_generators([torch.default_generator, *self.objects])
         self._gpu_rng: dict[torch.device, torch.Tensor] = {}
         if torch.cuda.is_initialized():
             self._save_rng(torch.device("cuda", torch.cuda.current_device()))
@@ -113,7 +113,7 @@ class Snapshot:
         finally:
             self._saved.clear()
             self._in_case.clear()
-            self._objects.clear()
+            self.objects.clear()
 
     @contextlib.contextmanager
     def keeping_changes(self) -> Iterator[None]:
@@ -135,13 +135,13 @@ class Snapshot:
 
     def save_objects(self, is_trials: Callable[[Any], bool]) -> None:
         """Save what the arguments refer to, such as a module's buffers, which may change with no torch operation."""
-        self.save_attributes(arrays := list(filter(Region.takes, self._objects)), in_case=True)
+        self.save_attributes(arrays := list(filter(Region.takes, self.objects)), in_case=True)
         self.save(_small(arrays, np.ndarray), in_case=True)
-        for each in self._objects:
+        for each in self.objects:
             if Bindings.takes(each):
                 self._add((Bindings, id(each)), functools.partial(Bindings, each, is_trials), in_case=True)
-            elif Buffer.takes(each):
-                self._add((Buffer, id(each)), functools.partial(Buffer, each), in_case=True)
+        self._save_each(Buffer, self.objects)
+        self._save_each(RandomState, self.objects)
 
     def save_outer(self, values: list[Any], variables: Iterable[Any], is_trials: Callable[[Any], bool]) -> None:
         """Save which tensors are where, among values that a function names and variables that it assigns.
@@ -151,6 +151,7 @@ class Snapshot:
         # Within `parametrize.cached()`, the real launch would reuse a trial's weights, which have no gradient.
         objects = objects_in([parametrize._cache, *values])
         self._save_generators(objects)
+        self._save_each(RandomState, objects)
         self.save_attributes([each for each in objects if isinstance(each, torch.Tensor)], in_case=True)
         self.save(_small(each for each in objects if isinstance(each, np.ndarray)), in_case=True)
         for each in (*variables, *filter(Bindings.takes, objects)):
@@ -158,6 +159,10 @@ class Snapshot:
             if not isinstance(each, (dict, list)) or len(each) <= MOST_OBJECTS:
                 save = functools.partial(Bindings, each, is_trials, is_shared=True)
                 self._add((Bindings, id(each)), save, in_case=True)
+
+    def _save_each(self, kind: Any, values: Iterable[Any]) -> None:
+        for each in filter(kind.takes, values):
+            self._add((kind, id(each)), functools.partial(kind, each), in_case=True)
 
     def _keep_changes(self) -> None:
         unchanged = {item for item in self._in_case if item.key is None or not item.changed()}

@@ -197,7 +197,7 @@ class TrialLauncher:
             if compiled.writes is None or compiled.writes_indirectly or self._has_hooks(loaded):
                 snapshot.save_objects(is_trials)
             if compiled.is_function:
-                snapshot.save_outer(*outer_state(getattr(compiled, "run", None)), is_trials)
+                snapshot.save_outer(*outer_state(getattr(compiled, "run", None), snapshot.objects), is_trials)
             result = self._launch(loaded, lambda: None, tracker)
         self._margin_bytes, loaded.uses_torch_compile = _LATER_MARGIN_BYTES, graphs_compiled() != graphs
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.

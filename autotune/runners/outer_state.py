@@ -1,18 +1,21 @@
 """Finds the state that a function reaches through globals, closures, classes and modules."""
 
 import functools
+import random
 import sys
 import types
 from collections import ChainMap, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from autotune.core.bytecode import changed_names, nested, used_names
 from autotune.core.fingerprint import closure_of, is_library, own_package_of
 
-_HOLDERS = list, tuple, deque, dict, types.SimpleNamespace
+_HOLDERS = list, tuple, deque, dict, types.SimpleNamespace, random.Random
+_METHODS = types.MethodType, types.BuiltinMethodType, classmethod, staticmethod
 
 
 class OuterState(NamedTuple):
@@ -20,28 +23,49 @@ class OuterState(NamedTuple):
     variables: list[MutableMapping[str, Any]]  # The globals, closure variables and attributes that the code assigns.
 
 
-def outer_state(run: Any) -> OuterState:
-    """The state of a callable, and of the functions that it names, other than those of libraries."""
+def outer_state(run: Any, objects: Iterable[Any]) -> OuterState:
+    """The state of a callable, and of the functions that it names, other than those of libraries.
+
+    `objects` are those that its arguments refer to. It may reach their classes' attributes and methods through them.
+    """
     state, pending, seen, own_package = OuterState([], []), [run], {}, own_package_of(run)
+    classes = _own_classes(objects, own_package)
     while pending:
         if id(value := pending.pop()) in seen:
             continue
         seen[id(value)] = value
         if isinstance(value, functools.partial):
             pending += [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, types.MethodType):
-            pending += [value.__func__, value.__self__]
-        elif callable(value) and not isinstance(value, torch.nn.Module):
+        elif isinstance(value, _METHODS):
+            pending += [getattr(value, name, None) for name in ("__func__", "__self__")]
+        elif callable(value) and not (isinstance(value, torch.nn.Module) or _is_namespace(type(value), own_package)):
             pending.append(getattr(value, "__dict__", {}).get("__wrapped__"))
             if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__"), own_package):
                 named = list(map(_scope(value).get, sorted(used_names(value.__code__))))  # Not a log that it adds to.
+                classes |= _own_classes(named, own_package)
                 members = [_Members(each, value.__code__) for each in named if _is_namespace(each, own_package)]
+                members += filter(None, (_Members(each, value.__code__) for each in classes))
                 state.variables.extend([_Variables(value), *members])
                 pending += [*named, *(member for each in members for member in each.values())]
+                pending += [vars(each).get(name) for each in classes for name in ("__call__", "forward")]
+                pending += _random_functions(named, value.__code__)
         # A logger, a lock or a thread leads to much of the process, and to no state of a model.
         elif isinstance(value, _HOLDERS) or type(value).__module__.partition(".")[0] not in sys.stdlib_module_names:
             state.values.append(value)
+            classes |= _own_classes([value], own_package)
     return state
+
+
+def _own_classes(values: Iterable[Any], own_package: str) -> dict[type, None]:
+    classes = (base for kind in dict.fromkeys(map(type, values)) for base in kind.__mro__)
+    return dict.fromkeys(each for each in classes if _is_namespace(each, own_package))
+
+
+def _random_functions(named: Iterable[Any], code: types.CodeType) -> Iterator[Any]:
+    """The functions such as `np.random.rand` that some code calls. Each is a method of a global generator."""
+    for module in named:
+        if module is np or module is np.random or module is random:
+            yield from _Members(np.random if module is np else module, code).values()
 
 
 def _is_namespace(value: object, own_package: str) -> bool:
@@ -74,10 +98,8 @@ class _Names(MutableMapping[str, Any]):
 class _Variables(_Names):
     def __init__(self, fn: types.FunctionType) -> None:
         super().__init__(changed_names(fn.__code__), lambda: _scope(fn))
-        self._globals, self._cells = (
-            fn.__globals__,
-            dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)),
-        )
+        self._globals = fn.__globals__
+        self._cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in self._cells:

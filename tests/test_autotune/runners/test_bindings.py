@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import random
 import threading
 import types
 
@@ -194,6 +195,73 @@ def test_a_generator_advances_once(call):
     call(lambda generator, x: x + torch.randn(4, generator=generator), generator, data())
     torch.randn(4, generator=other)
     assert torch.equal(generator.get_state(), other.get_state())
+
+
+GENERATORS = [np.random.default_rng, np.random.RandomState, random.Random]
+
+
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("make", GENERATORS, ids=["Generator", "RandomState", "Random"])
+def test_numpys_and_pythons_generators_advance_once(make, call):
+    generator, other = make(0), make(0)
+    call(lambda generator, x: x + generator.random(), generator, data())
+    other.random()
+    assert generator.random() == other.random()
+
+
+@pytest.mark.parametrize(
+    ("seed", "draw"),
+    [
+        (np.random.seed, lambda: np.random.rand()),
+        (np.random.seed, np.random.standard_normal),
+        (random.seed, lambda: random.gauss(0, 1)),
+        (random.seed, random.random),
+    ],
+)
+def test_a_seeded_program_gets_the_global_random_numbers_that_it_gets_untuned(seed, draw):
+    seed(0)
+    expected = data() + draw(), draw()
+    seed(0)
+    kernel = tuned(lambda x, BLOCK: x + draw())
+    torch.testing.assert_close((kernel(data()), draw()), expected)
+    assert kernel.report.checked == "consensus"
+
+
+def test_a_global_generator_that_the_function_does_not_name_is_left_to_other_threads():
+    drawn = []
+
+    def timer(call, quantiles):  # As another thread would, between trials.
+        drawn.append(random.random())
+        return InOrder()(call, quantiles)
+
+    autotune(blocks(1, 2, 3), do_bench=timer)(lambda x, BLOCK: x + 1)(data())
+    assert random.random() not in drawn
+
+
+@pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("base", [object, torch.nn.Module])
+@pytest.mark.parametrize("method", ["step", "forward"])
+def test_what_an_objects_methods_keep_in_its_class_or_in_globals_is_updated_once(call, base, method, monkeypatch):
+    monkeypatch.setitem(globals(), "TOTAL", torch.zeros(4))
+
+    class Shared(base):
+        keys = []  # noqa: RUF012
+        last = torch.zeros(4)
+
+        def step(self, x):
+            global TOTAL
+            TOTAL = TOTAL + x
+            self.keys.append(2 * x)
+            type(self).last = self.last + x
+
+        def forward(self, x):
+            self.step(x)
+
+        if base is object:
+            __call__ = forward
+
+    call((lambda layer, x: layer.step(x)) if method == "step" else (lambda layer, x: layer(x)), Shared(), data())
+    torch.testing.assert_close((TOTAL, Shared.keys, Shared.last), (data(), [2 * data()], data()))
 
 
 def test_what_another_thread_adds_stays():
