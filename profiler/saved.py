@@ -167,7 +167,10 @@ class Buffer:
 
 
 class RandomState:
-    """A random number generator of NumPy's or Python's."""
+    """A random number generator of NumPy's or Python's.
+
+    It is restored only at the end, so that repeated runs still find a config that fails on some draws.
+    """
 
     def __init__(self, generator: Any) -> None:
         self.key, self._live = (RandomState, id(generator)), generator

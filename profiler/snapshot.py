@@ -87,12 +87,12 @@ class Snapshot:
 
         return restore
 
-    def restore(self) -> None:
+    def restore(self, *, is_last: bool = False) -> None:
         # Newest first, so that the oldest copy of overlapping memory prevails. Unchanged memory is left
         # alone, because it may be mapped read-only.
         items = list(self._saved.values())
         for item in reversed(items):
-            if item.key is not None and item.changed():
+            if item.key is not None and (is_last or not isinstance(item, RandomState)) and item.changed():
                 item.restore()
         self._saved = {}
         for item in items:  # A resized storage has a new address, and a freed one needs no copy.
@@ -106,9 +106,9 @@ class Snapshot:
     def close(self) -> None:
         """Restore the state for the last time, even through a Ctrl-C, and free the copies."""
         try:
-            self.restore()
+            self.restore(is_last=True)
         except KeyboardInterrupt:
-            self.restore()
+            self.restore(is_last=True)
             raise
         finally:
             self._saved.clear()

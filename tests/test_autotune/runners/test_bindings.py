@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from autotune import autotune
-from tests.support import InOrder, blocks
+from tests.support import InOrder, blocks, statuses
 from tests.test_autotune.runners.support import data, tuned
 
 TOTAL = torch.zeros(4)
@@ -222,9 +222,14 @@ def test_a_seeded_program_gets_the_global_random_numbers_that_it_gets_untuned(se
     seed(0)
     expected = data() + draw(), draw()
     seed(0)
-    kernel = tuned(lambda x, BLOCK: x + draw())
-    torch.testing.assert_close((kernel(data()), draw()), expected)
-    assert kernel.report.checked == "consensus"
+    torch.testing.assert_close((tuned(lambda x, BLOCK: x + draw())(data()), draw()), expected)
+
+
+def test_a_config_that_is_wrong_on_some_draws_is_still_found():
+    generator = random.Random(0)  # Its first two draws are over a half, and the third is not.
+    flaky = lambda x, BLOCK: x + (BLOCK == 3 and generator.random() < 0.5)
+    kernel = autotune(blocks(1, 2, 3), reference=lambda x: x, do_bench=InOrder())(flaky)
+    assert statuses(kernel.tune(data())) == {1: "ok", 2: "ok", 3: "wrong"}
 
 
 def test_a_global_generator_that_the_function_does_not_name_is_left_to_other_threads():
