@@ -13,7 +13,7 @@ from profiler.probes import Probe, Results, Run
 
 _MOST_CANDIDATES = 8
 _LEAST_BLOCK = 8
-_REDUCTION = 4  # Partial results are at least this many times fewer than the values that they reduce.
+REDUCTION = 4  # Partial results are at least this many times fewer than the values that they reduce.
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 ANY_OUTPUT = ""
@@ -81,7 +81,7 @@ class Context:
 
     def is_reduced(self, name: str, value: torch.Tensor) -> bool:
         size = int(self.output(name).written(value).sum())
-        return any(_REDUCTION * size <= source.numel() for source in self.inputs.values())
+        return any(REDUCTION * size <= source.numel() for source in self.inputs.values())
 
     def agree(self, name: str, result: torch.Tensor, agreed: torch.Tensor, *, closely: bool) -> bool:
         """Whether two values of an output agree closely, or else but for rounding and chance."""

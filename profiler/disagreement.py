@@ -10,6 +10,7 @@ from profiler.agreement import is_permutation, picks_equal_values, same_distribu
 from profiler.ballots import Answer, Context, Voter
 from profiler.coverage import sends_elsewhere
 from profiler.probes import ProbeFailed, Results
+from profiler.ties import are_ties
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
@@ -58,7 +59,7 @@ class Disagreement:
             return Reason.SCRATCH
         if self._is_chance(name):
             return Reason.CHANCE
-        if self._is_rounding(name):
+        if self._is_tied(name) or self._is_rounding(name):
             return Reason.ROUNDING
         return Reason.LAYOUT if self._is_reordered(name) or self._goes_with_parts(name) else None
 
@@ -98,13 +99,20 @@ class Disagreement:
         ours, theirs = (int(output.written(each).sum()) for each in (result, agreed))
         return 2 * ours > theirs and int(output.errors(result, agreed).count_nonzero()) >= min(_SAMPLES, theirs / 4)
 
+    def _is_tied(self, name: str) -> bool:
+        """Whether an output holds indices that are as good as the answer's."""
+        pair = self.results[name], self.answers[name].value
+        if pair[0].shape != pair[1].shape:
+            return False
+        if any(picks_equal_values(*pair, source) for source in self._context.inputs.values()):
+            return True
+        return bool(self._probes) and are_ties(self.likeliest.run, self._context.movable(), name, *pair)
+
     def _is_rounding(self, name: str) -> bool:
         """Whether the errors are those of rounding or ties, or the small and steady ones of a faster formula."""
         output, result, answer = self._context.output(name), self.results[name], self.answers[name]
         if result.shape != answer.value.shape:
             return False
-        if any(picks_equal_values(result, answer.value, source) for source in self._context.inputs.values()):
-            return True
         is_tipped, is_near = output.is_tipped(result, answer.value), output.is_near(result, answer.value)
         if is_tipped and not (result.is_floating_point() and output.errors(result, answer.value).count_nonzero() > 1):
             return True
@@ -171,6 +179,7 @@ class Disagreement:
         is_alike = output.reduces_alike(*pair, is_split=can_probe, is_reduced=is_reduced)
         shows_parts = is_alike or output.writes_elsewhere(*pair)
         has_room = is_reduced and self._is_repeatable and not self._has_one_value_a_row(name)
+        has_room &= result.is_floating_point()  # Partial counts add up alike, and partial indices need their scores.
         if answer.is_close and int(output.written(answer.value).sum()) >= _MANY:  # Fewer maxima may agree by chance.
             has_room &= not answer.varies_like(self.voter)
         if can_probe:

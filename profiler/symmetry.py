@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from profiler.ballots import ANY_OUTPUT, Context, Facts, Voter
+from profiler.ballots import ANY_OUTPUT, REDUCTION, Context, Facts, Voter
 from profiler.probes import Results
 from profiler.tensors import bits, is_constant
 from profiler.tolerance import Tolerance, default_tolerance, mismatches
 
 _MOST_LENGTHS, _LONGEST, _LEAST_GROUP = 6, 1 << 24, 8
-_MOST_SHIFTED, _REDUCTION = 2, 4
+_MOST_SHIFTED = 2
 _TIPPED = 0.002  # The share of elements that another order of rounding may change entirely.
 _SAME_TOTAL = 1e-3  # As a share of the values' norm.
 _FEW_VALUES = 1, 2, 3, 4
@@ -63,7 +63,7 @@ class Symmetries:
                 if not dtype.is_floating_point or not len(given):
                     continue
                 # One value throughout an output of the input's size may be a rightly scaled copy.
-                may_be_copy = _REDUCTION * len(given) > constant.numel() and _is_all(given, float(given[0]), rounding)
+                may_be_copy = REDUCTION * len(given) > constant.numel() and _is_all(given, float(given[0]), rounding)
                 if _is_all(given, level, rounding):
                     facts[probe, name] = True
                 elif not may_be_copy and not _is_all(given, level, _wider(rounding)):
@@ -100,13 +100,13 @@ class Symmetries:
         of_values: Facts = {}
         of_totals: Facts = {}
         for number, order in enumerate(self._orders):
-            reordered = {name: _reordered(values, order) for name, values in inputs.items()}
-            for name, (after, dtype) in self._changes(voter, reordered).items():
+            moved = {name: reordered(values, order) for name, values in inputs.items()}
+            for name, (after, dtype) in self._changes(voter, moved).items():
                 before = plain[name][0] if name in plain else after.new_zeros(0)
                 # Zeros have every symmetry, and are more often a bug than an answer.
                 is_comparable = before.shape == after.shape and bool(before.any())
                 tolerance = default_tolerance(dtype, on_gpu=after.is_cuda)
-                expected = (before, _reordered(before, order)) if is_comparable else ()
+                expected = (before, reordered(before, order)) if is_comparable else ()
                 of_values[number, name] = any(_are_close(after, each, tolerance) for each in expected)
                 is_kept = abs(after.sum() - before.sum()) < _SAME_TOTAL * torch.linalg.vector_norm(before)
                 of_totals[("total", number), name] = is_comparable and bool(is_kept)
@@ -162,7 +162,7 @@ def _orders_for(context: Context) -> Iterator[Order]:
         yield reversals
 
 
-def _reordered(values: torch.Tensor, order: Order) -> torch.Tensor:
+def reordered(values: torch.Tensor, order: Order) -> torch.Tensor:
     moved = bits(values)  # CUDA cannot index every dtype.
     for axis, size in enumerate(values.shape):
         moved = moved.index_select(axis, order[size].to(values.device)) if size in order else moved
