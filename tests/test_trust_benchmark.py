@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.trust import draw, kinds, mutants, oracle, score, tuning
 from benchmarks.trust.case import Subject, configs
+from benchmarks.trust.mistakes import Edit
 
 
 def step(p, g, BLOCK):
@@ -97,6 +98,17 @@ def test_a_mutant_differs_in_one_line_and_its_labels_hold(tmp_path):
     for case in mutants.read(path, {"total": honest}):
         assert case.right and case.wrong
         oracle.verify(case)
+
+
+def test_a_config_that_is_right_only_by_luck_of_the_data_spoils_a_mutant():
+    def largest(x, BLOCK):
+        return torch.stack([block.max() for block in x.split(BLOCK)]).max()
+
+    subject = replace(TOTAL, kernel=largest, expected=lambda x: x.max())
+    honest = replace(subject.honest(configs("BLOCK", 8, 32, 128)), seed=2)
+    first_block = Edit(kinds.SHORT_BLOCK, 1, "return x[:BLOCK].max()")
+    assert 8 <= honest.arguments()["x"].argmax() < 32
+    assert not draw.spares_the_rest(honest, first_block, [0]) and draw.spares_the_rest(honest, first_block, [0, 1])
 
 
 def test_no_mutant_repeats_a_written_bug():

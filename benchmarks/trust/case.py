@@ -48,10 +48,11 @@ class Case:
     bug: str = ""
     kind: str = ""
     warm: bool = False  # The outputs start as the answer of an earlier call on the same inputs.
+    seed: int = 0
 
     def arguments(self) -> Arguments:
         """New tensors, with the same values each time."""
-        torch.manual_seed(0)
+        torch.manual_seed(self.seed)
         arguments, kernel = self.subject.arguments(), self.subject.kernel
         if "BUG" in inspect.signature(kernel.fn if self.subject.grid else kernel).parameters:
             arguments["BUG"] = self.bug

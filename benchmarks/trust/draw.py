@@ -28,6 +28,7 @@ from benchmarks.trust.case import Case, Config
 from benchmarks.trust.mistakes import Edit, edits
 
 _TIMEOUT_S = 20
+_OTHER_SEEDS = range(1, 5)
 _THIRDS = {"seen": {0}, "held-out": {1, 2}}
 
 
@@ -48,9 +49,16 @@ def draw(case: Case, bugs: Sequence[Case], most: int) -> Iterator[dict[str, Any]
         wrong = [place for place, (_, passes) in enumerate(runs) if not passes]
         # A result that changes and still passes the oracle is neither clearly right nor clearly wrong.
         is_clear = all(place in wrong or run == honest[place] for place, run in enumerate(runs))
-        if is_clear and 0 < len(wrong) < len(runs):
+        if is_clear and 0 < len(wrong) < len(runs) and spares_the_rest(case, edit, wrong):
             drawn.append(edit.kind)
             yield {"kernel": case.name, "name": f"mutant-{len(drawn)}", **edit._asdict(), "wrong": wrong}
+
+
+def spares_the_rest(case: Case, edit: Edit, wrong: Sequence[int]) -> bool:
+    """Whether the other configs keep their bits on other data too. One that skips input may miss no maximum by luck."""
+    right = [config for place, config in enumerate(case.right) if place not in wrong]
+    others = (dataclasses.replace(case, right=right, seed=seed) for seed in _OTHER_SEEDS)
+    return all(_apart(other, edit) == _apart(other, None) for other in others)
 
 
 def _apart(case: Case, edit: Edit | None) -> list[tuple[bytes, bool]]:
