@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -14,6 +15,7 @@ import torch
 from profiler.ballots import Answer, Context, Verdict, Voter, by_values
 from profiler.likelihood import Ranking
 from profiler.merges import Merge, Parts, dequantising, merges_of
+from profiler.probes import ProbeFailed
 from profiler.tolerance import default_tolerance
 from profiler.triggers import Camps
 
@@ -82,17 +84,27 @@ class LayoutVote:
         likeliest, counts = results[agreed[0]], {results[at].terms for at in agreed}
         # Under the tolerance of coarse inputs, layouts may agree by chance.
         closely = default_tolerance(value.dtype, on_gpu=value.is_cuda).relative / 10
+        may_be_means = len(agreed) > len(counts) == 1  # Those of equal parts add up alike, and of unequal ones do not.
         for layout, result in zip(layouts, results, strict=True):
-            may_be_means = len(agreed) > len(counts) == 1 and result.terms not in counts  # Equal parts' means agree.
             if (gap := result.gap(likeliest)) <= tolerance:
                 self._clear(layout, names, len(agreed))
-            elif not may_be_means:
+            elif not may_be_means or result.terms in counts:
                 theirs, ours = (sum(each.gap(side) <= closely for each in results) for side in (likeliest, result))
-                is_proven = gap > _GROSS and theirs >= _ODDS * max(ours, 1)
-                if is_proven or len(result.values) >= _MANY:
+                is_gross = gap > _GROSS and theirs >= _ODDS * max(ours, 1)
+                if is_gross or len(result.values) >= _MANY:
                     why = f"the {merge.name} of {name} differs by {gap:.2%} from that of other configs"
+                    pair = layout[0], layouts[agreed[0]][0]
+                    is_proven = is_gross and (not may_be_means or self._differ_on_constants(pair, name))
                     verdicts |= dict.fromkeys(layout, Verdict(objection=why, is_proven=is_proven))
         return verdicts
+
+    def _differ_on_constants(self, voters: tuple[Voter, Voter], name: str) -> bool:
+        """Whether constant inputs are seen to give other values. Means do not, however the parts are chosen."""
+        with contextlib.suppress(ProbeFailed):
+            if inputs := self._context.constants():
+                ours, theirs = (voter.run(inputs)[name].clone() for voter in voters)
+                return not self._context.output(name).is_close(ours, theirs)
+        return False
 
     def _likeliest(
         self, merged: Mapping[Merge, list[_Merged]], layouts: Camps, names: Sequence[str], tolerance: float

@@ -90,3 +90,13 @@ def test_partial_maxima_may_come_with_their_indices(dtype):
         torch.randn(32, 1000).to(dtype), torch.randn(1000)
     )
     assert set(statuses(report).values()) == {"ok"}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_means_of_unequal_parts_are_not_wrong_beside_those_of_equal_parts(seed):
+    def kernel(x, BLOCK):
+        return torch.stack([part.mean(1) for part in parts_of(x, BLOCK, programs=2)], 1)
+
+    torch.manual_seed(seed)
+    report = autotune(blocks(16, 32, 64, 256), do_bench=InOrder())(kernel).tune(torch.randn(16, 384))
+    assert [trial.status for trial in report.trials if trial.status != "disputed"] in (["ok"] * 3, ["ok"] * 4)
