@@ -1,6 +1,7 @@
 """A kernel's inputs: running a config on altered copies of them, and whether they let a check fail at all."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -24,6 +25,7 @@ from profiler.tensors import (
     holds_arrays,
     is_constant,
     leaves_in,
+    map_arrays,
     memory_of,
     objects_in,
     same_bits,
@@ -35,6 +37,7 @@ from profiler.tolerance import is_blank
 
 _MOST_PROBED, _LARGEST_STORAGE_BYTES, _PROBING_SECONDS = 4, 1 << 30, 60.0
 _MARGIN_BYTES = 4 << 20  # A missing mask that is harmless in the caller's memory must not crash after our copy.
+_MOST_MOVED = 32  # Each is copied, with its margin.
 _MOST_LENGTHS = 256  # An integer tensor of more elements is not taken for a list of lengths.
 
 
@@ -50,14 +53,17 @@ class Inputs:
     ) -> None:
         self._launcher, self._outputs, self._loaded, self._read_outputs = launcher, outputs, loaded, read_outputs
         named, reads = loaded.call.named, loaded.compiled.reads
-        self._written = [named[name] for name in outputs.written]
+        written = [named[name] for name in outputs.written]
         self._copies: dict[str, _Copy] = {}
         self._fills_margins = False
         self._seconds = 0.0
-        memory = {name: memory_of(value) for name, value in named.items() if reads is None or name in reads}
-        self.tensors = {name: views[0] for name, views in memory.items() if len(views) == 1}
+        read = [name for name in named if reads is None or name in reads]
+        self._members = {label: (name, array) for name in read for label, array in _labelled(name, named[name]).items()}
+        memory = {label: memory_of(array) for label, (_, array) in self._members.items()}
+        self.tensors = {label: views[0] for label, views in memory.items() if len(views) == 1}
         self._empty = [name for name, value in named.items() if isinstance(value, torch.Tensor) and not value.numel()]
-        self.read_only = {name: view for name, view in self.tensors.items() if not shares_memory(view, self._written)}
+        unwritten = {name for name in read if not shares_memory(named[name], written)}
+        self.read_only = {label: view for label, view in self.tensors.items() if self._members[label][0] in unwritten}
 
     @functools.cached_property
     def lengths(self) -> set[int]:
@@ -65,15 +71,6 @@ class Inputs:
         integers = (tensor for tensor in self.read_only.values() if tensor.dtype in (torch.int32, torch.int64))
         values = leaves_in([self._loaded.call.named, *(t.tolist() for t in integers if t.numel() <= _MOST_LENGTHS)])
         return {value for value in values if type(value) is int}
-
-    @functools.cached_property
-    def _sources(self) -> dict[str, torch.Tensor]:
-        """The read-only inputs, with those inside tuples, lists and dicts."""
-        named, reads = self._loaded.call.named, self._loaded.compiled.reads
-        read = (name for name in named if (reads is None or name in reads) and name not in self._outputs.written)
-        aliases = self.tensors.keys() - self.read_only.keys()
-        members = with_members({name: named[name] for name in read if name not in aliases})
-        return {name: views[0] for name, value in members.items() if len(views := memory_of(value)) == 1}
 
     @functools.cached_property
     def dimensions(self) -> set[int]:
@@ -96,7 +93,7 @@ class Inputs:
 
     def movable(self, configs: Sequence[LoadedConfig]) -> dict[str, torch.Tensor]:
         """The inputs that may be reordered. Masks may be too, if no other integers could be positions within them."""
-        alterable = dict(self._alterable(configs))
+        alterable = dict(self._alterable(configs)) if len(self.tensors) <= _MOST_MOVED else {}
         integers = {n: each for n, each in self.tensors.items() if not (_is_data(each) or n in self._outputs.poisoner)}
         masks = (n in self.read_only and self._is_replaceable(n) and _is_mask(each) for n, each in integers.items())
         return alterable | integers if alterable and all(masks) else alterable
@@ -109,8 +106,8 @@ class Inputs:
             yield
         finally:
             self._fills_margins = False
-            for copy in self._copies.values():
-                copy.restore_margin()
+            for each in self._copies.values():
+                each.restore_margin()
 
     def run(self, loaded: LoadedConfig, values: Results) -> Results:
         """Launch a config with other values for some inputs. A read-only input is replaced, and never written."""
@@ -118,10 +115,10 @@ class Inputs:
             return self._read_outputs(loaded, self._launcher.run(loaded, self._outputs.poisoner.apply))
         if self._seconds > _PROBING_SECONDS:
             raise ProbeFailed
-        named, in_place, started = loaded.call.named, values.keys() - self.read_only, time.monotonic()
+        in_place, started = values.keys() - self.read_only, time.monotonic()
         self._copies |= {name: _Copy(self.tensors[name]) for name in values.keys() - in_place - self._copies.keys()}
-        copies = {id(named[name]): self._copies[name].view for name in values.keys() - in_place}
-        call = loaded.call.map(lambda value: _holding(value, copies[id(value)]) if id(value) in copies else value)
+        copies = {id(self._members[name][1]): self._copies[name].view for name in values.keys() - in_place}
+        call = loaded.call.map(functools.partial(_with_copies, copies))
 
         def prepare() -> None:  # After the snapshot is restored, which covers the copies too if there is a hook.
             self._outputs.poisoner.apply()
@@ -145,23 +142,23 @@ class Inputs:
         has_no_values = all(map(is_blank, outputs))
         is_uniform = all(is_constant(out) and out.numel() > 1 for out in outputs)
         self._launcher.reset(winner)
-        data = {name: tensor for name, tensor in (self._sources or self.tensors).items() if _is_data(tensor)}
+        data = {name: tensor for name, tensor in (self.read_only or self.tensors).items() if _is_data(tensor)}
         blank = [name for name, tensor in data.items() if is_blank(self._launcher.offloader.beside_copies(tensor))]
         if not outputs and self._empty:
             return f"{self._empty[0]} is empty"
         if has_no_values and outputs and holds_arrays(objects_in(list(winner.call.named.values()))):
             return "the outputs hold only zeros or NaN"
-        if outputs and is_uniform and len(self._sources) > 1:
-            for name, tensor in self._sources.items():
+        if outputs and is_uniform and len(self.read_only) > 1:
+            for name, tensor in self.read_only.items():
                 if not _is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # Such as a mask.
                     return f"{name} holds only one value, and so does each output"
-        if not blank or not (self._sources or (is_uniform and self._reads(winner, blank[0]))):
+        if not blank or not (self.read_only or (is_uniform and self._reads(winner, blank[0]))):
             return None
         if len(blank) < len(data):  # A bias of zeros is no matter, but a factor of zeros hides the other inputs.
             is_hiding = blank[0] == next(iter(data))
             with contextlib.suppress(ProbeFailed):
                 if probes := [probe for probe in self.probes([winner]) if probe.name in data]:
-                    is_hiding &= not data.keys() <= self.tensors.keys()  # No probe reaches into a container.
+                    is_hiding &= not all(map(self._is_reachable, data))
                     is_hiding |= not all(probe.is_used_by(functools.partial(self.run, winner)) for probe in probes)
             if not is_hiding:
                 return None
@@ -183,7 +180,7 @@ class Inputs:
         named = with_members(self._loaded.call.named)
         floats = [name for name, tensor in self.tensors.items() if tensor.is_floating_point()]
         names = [
-            *(self._sources or floats),
+            *(self.read_only or floats),
             *self._empty,
             *(name for name, value in named.items() if type(value) is int),
         ]
@@ -193,13 +190,23 @@ class Inputs:
         return self._is_replaceable(name) and _is_data(tensor := self.tensors[name]) and can_poison(tensor)
 
     def _is_replaceable(self, name: str) -> bool:
-        tensor, call = self.tensors[name], self._loaded.call
+        tensor, call, (argument, value) = self.tensors[name], self._loaded.call, self._members[name]
         if name not in self.read_only:
-            return name in self._outputs.names(self._loaded) and name not in self._outputs.poisoner
-        value = call.named[name].base if is_descriptor(call.named[name]) else call.named[name]
+            output = self._output_tensors.get(name)
+            return output is not None and shares_memory(output, tensor) and name not in self._outputs.poisoner
         is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype == tensor.dtype
-        is_passed = call.factory is None or name not in call.factory.named
+        is_passed = (call.factory is None or argument not in call.factory.named) and self._is_reachable(name)
         return is_plain and is_passed and tensor.untyped_storage().nbytes() <= _LARGEST_STORAGE_BYTES
+
+    def _is_reachable(self, name: str) -> bool:
+        """Whether we can build the argument again with another tensor in this one's place."""
+        argument, array = self._members[name]
+        rebuilt = self._loaded.call.map(functools.partial(_with_copies, {id(array): self.tensors[name][...]}))
+        return not any(each is array for each in arrays_in(rebuilt.named[argument]))
+
+    @functools.cached_property
+    def _output_tensors(self) -> dict[str, torch.Tensor]:
+        return self._outputs.tensors(self._loaded, self._outputs.names(self._loaded))
 
     def _original(self, name: str) -> torch.Tensor | None:
         """An input's values, if they are finite and span a range."""
@@ -224,13 +231,17 @@ class _Copy:
 
 
 def with_members(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments. One that holds several arrays is followed by each of them, as `name[0]` and so on."""
-    named = {}
+    """The arguments. One that holds several arrays also gives each of them, as `name[0]` and so on."""
+    named: dict[str, Any] = {}
     for name, value in arguments.items():
-        named[name] = value
-        if len(arrays := list(arrays_in(value))) > 1:
-            named |= {f"{name}[{index}]": array for index, array in enumerate(arrays)}
+        named |= _labelled(name, value) | {name: value}
     return named
+
+
+def _labelled(name: str, value: Any) -> dict[str, Any]:
+    """The arrays in an argument."""
+    arrays = list(arrays_in(value))
+    return {f"{name}[{index}]" if len(arrays) > 1 else name: array for index, array in enumerate(arrays)}
 
 
 def is_placeholder(value: Any) -> bool:
@@ -261,8 +272,17 @@ def _is_mask(tensor: torch.Tensor) -> bool:
     return can_poison(tensor) and torch.equal(values := tensor.double(), values.square())
 
 
-def _holding(argument: Any, tensor: torch.Tensor) -> Any:
-    if not is_descriptor(argument):
-        return tensor
-    (descriptor := copy_descriptor(argument)).base = tensor
-    return descriptor
+def _with_copies(copies: Mapping[int, torch.Tensor], argument: Any) -> Any:
+    """An argument with other tensors in place of those that have these ids."""
+    if not any(id(array) in copies for array in arrays_in(argument)):
+        return argument
+    replace = functools.partial(map_arrays, lambda array: copies.get(id(array), array))
+    if is_descriptor(argument):
+        (rebuilt := copy_descriptor(argument)).base = replace(argument.base)
+    elif dataclasses.is_dataclass(argument):
+        rebuilt = copy.copy(argument)
+        for field in (each for each in dataclasses.fields(argument) if hasattr(argument, each.name)):
+            object.__setattr__(rebuilt, field.name, replace(getattr(argument, field.name)))  # Even if it is frozen.
+    else:
+        rebuilt = replace(argument)
+    return rebuilt
