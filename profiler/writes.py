@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from profiler.snapshot import Snapshot
-from profiler.tensors import addresses, arrays_in, dense_parts, memory_of
+from profiler.tensors import addresses, arrays_in, dense_parts, memory_of, span
 from profiler.untraced import untraced
 
 _STATISTICS = ("running_mean", "running_var")  # The batch norm operators write these, and do not declare it.
@@ -23,16 +24,22 @@ class WriteTracker(TorchDispatchMode):
     """Sees every torch operation in a `with` block, and adds to a snapshot each older tensor that is written.
 
     If it `follows_addresses`, a tensor whose address is taken, as by a Triton launch, is saved in case of a write.
+    `is_in_launch` tells whether the address goes straight to a kernel that writes nowhere else.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, snapshot: Snapshot, *, follows_addresses: bool = False) -> None:
+    def __init__(
+        self, snapshot: Snapshot, *, follows_addresses: bool = False, is_in_launch: Callable[[], bool] = lambda: False
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._snapshot, self._follows_addresses = snapshot, follows_addresses
+        self._snapshot, self._follows_addresses, self._is_in_launch = snapshot, follows_addresses, is_in_launch
         self._new: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._has_escaped = False  # Data has reached code whose writes cannot be seen.
         self._written: list[range] = []
+        self._given: set[torch.UntypedStorage] = set()  # The older storages that a kernel got.
+        self._viewed: set[torch.UntypedStorage] = set()  # It got only part of these, and might write to the rest.
+        self.has_launched = False
 
     def __enter__(self) -> None:
         _push_mode(self)  # The base class would also set process-wide flags, which two threads could leave set.
@@ -54,6 +61,8 @@ class WriteTracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = _tensors((args, kwargs := kwargs or {}))
         with torch._C.DisableTorchFunction():
+            if self._is_in_launch():  # An interpreter copies every argument out and back.
+                return func(*args, **kwargs)
             self._snapshot.save_attributes([tensor for tensor in operands if tensor.requires_grad and tensor.is_leaf])
             for tensor in self._older(_tensors(_written_by(func, args, kwargs))):
                 self._snapshot.save(tensor)
@@ -69,12 +78,23 @@ class WriteTracker(TorchDispatchMode):
         return result
 
     def before_escape(self, tensors: list[torch.Tensor]) -> None:
-        self._has_escaped = True
+        older = self._older(tensors)
+        if self._is_in_launch():
+            self.has_launched = True
+            self._given |= _storages(older)
+            parts = (view for view in memory_of(older) if span(view) != (0, view.untyped_storage().nbytes()))
+            self._viewed.update(view.untyped_storage() for view in parts)
+        else:
+            self._has_escaped = True
         if self._follows_addresses:
-            self._snapshot.save(self._older(tensors), in_case=True)
+            self._snapshot.save(older, in_case=True)
 
     def made(self, value: Any) -> bool:
         return any(storage in self._new for storage in _storages(value))
+
+    def gave(self, value: Any) -> bool:
+        """Whether a kernel got the memory of a value."""
+        return not self._given.isdisjoint(_storages(value))
 
     def wrote(self, value: Any) -> bool:
         """Whether a torch operation wrote to the memory of a value."""
@@ -82,10 +102,11 @@ class WriteTracker(TorchDispatchMode):
         return any(one.start < other.stop and other.start < one.stop for one in spans for other in self._written)
 
     def saw_everything(self, result: Any, arguments: Any) -> bool:
-        """Whether only torch operations had the data, and the block kept no new tensor except its result."""
+        """Whether only torch operations and kernels had the data, and the block kept no new tensor but its result."""
         made = _storages(result) - _storages(arguments)
         has_arrays = any(not isinstance(array, torch.Tensor) for array in arrays_in((result, arguments)))
-        return not self._has_escaped and not has_arrays and made == set(self._new)
+        has_escaped = self._has_escaped or not self._viewed <= _storages(arguments)
+        return not has_escaped and not has_arrays and made == set(self._new)
 
     def _older(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [tensor for tensor in tensors if not all(storage in self._new for storage in _storages(tensor))]

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 Reduction = tuple[Any, ...]  # As `__reduce__` returns.
@@ -59,6 +59,9 @@ class Toolchain:
     def default_timer_replaced(self, timer: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
         """Inside the `with` block, this thread gets `timer` when it asks for the library's default `do_bench`."""
         return contextlib.nullcontext()
+
+    def launch_arguments(self, frame: types.FrameType) -> Mapping[str, Any] | None:
+        """If a frame of this library launches a kernel that is not known to compute addresses, its arguments."""
 
     def reduce(self, value: Any, pickler: Pickler) -> Reduction | None:
         """How to pickle one of this library's objects for a worker, or None for the usual way."""

@@ -20,6 +20,7 @@ from autotune.core.options import Options
 from autotune.core.protocols import Compiled, Observer, Stage, step
 from autotune.core.results import ran_out_of_memory
 from autotune.runners.addresses import arguments_with_addresses
+from autotune.runners.kernel_launches import is_in_plain_launch
 from autotune.runners.memory_guard import MemoryGuard
 from autotune.runners.outer_state import outer_state
 from autotune.runners.timers import Timer
@@ -49,6 +50,7 @@ class LoadedConfig:
     saved: list[str] = field(default_factory=list)  # The arguments that the config may write.
     written: list[str] = field(default_factory=list)  # The arguments written, by its IR or by observation.
     is_contained: bool = False  # Every write is known and will be undone, so the config may run on altered inputs.
+    launches_kernels: bool = False  # It is a contained function, some of whose writes torch does not see.
     uses_torch_compile: bool = False
 
     def memory(self, names: Iterable[str]) -> list[torch.Tensor]:
@@ -187,7 +189,7 @@ class TrialLauncher:
     def first_run(self, loaded: LoadedConfig) -> Any:
         """Run a config that was just admitted, record what it writes, and return its result."""
         compiled, named, snapshot = loaded.compiled, loaded.call.named, self.snapshot
-        tracker, graphs = WriteTracker(snapshot, follows_addresses=True), graphs_compiled()
+        tracker, graphs = self._tracker(follows_addresses=True), graphs_compiled()
 
         def is_trials(array: Any) -> bool:
             return tracker.made(array) or tracker.wrote(array) or shares_memory(array, named)
@@ -206,7 +208,9 @@ class TrialLauncher:
         stored = {name for name in compiled.writes or () if name not in (compiled.reads or ())}
         if compiled.is_function:
             seen = {name for name in maybe if tracker.wrote(named[name])}
-            loaded.is_contained = changed <= seen and tracker.saw_everything(result, named)
+            is_explained = all(tracker.gave(named[name]) for name in changed - seen)
+            loaded.is_contained = is_explained and tracker.saw_everything(result, named)
+            loaded.launches_kernels = loaded.is_contained and tracker.has_launched
             stored |= seen if loaded.is_contained else set()
         else:
             loaded.is_contained = not compiled.writes_indirectly and not arguments_with_addresses(named)
@@ -231,7 +235,10 @@ class TrialLauncher:
     def run(self, loaded: LoadedConfig, prepare: Callable[[], object] = lambda: None) -> Any:
         """Reset the arguments, call `prepare`, launch the config once, wait, and return the launch's result."""
         self.snapshot.restore()
-        return self._kept(loaded, self._launch(loaded, prepare, WriteTracker(self.snapshot)))
+        # On other inputs, a kernel may write to a tensor that its first run left as it was.
+        with self.snapshot.keeping_changes():
+            result = self._launch(loaded, prepare, self._tracker(follows_addresses=loaded.launches_kernels))
+        return self._kept(loaded, result)
 
     def expect_results_like(self, result: Any) -> None:
         self._result_sizes = [(view.nbytes, view.device) for view in memory_of(result)] or self._result_sizes
@@ -283,6 +290,11 @@ class TrialLauncher:
         prepare()
         task = self._task(loaded, lambda: None, around_launch, lambda: self.undoing_writes(loaded))
         return self.attempt(loaded.config, task)
+
+    def _tracker(self, *, follows_addresses: bool) -> WriteTracker:
+        if not follows_addresses:
+            return WriteTracker(self.snapshot)
+        return WriteTracker(self.snapshot, follows_addresses=True, is_in_launch=is_in_plain_launch)
 
     def _has_hooks(self, loaded: LoadedConfig) -> bool:
         return bool(loaded.config.pre_hook or self._options.pre_hook or self._options.post_hook)

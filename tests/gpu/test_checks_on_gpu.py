@@ -9,6 +9,7 @@ import profiler
 from autotune import autotune
 from tests import emulation
 from tests.support import InOrder, statuses
+from tests.test_autotune.runners.launching_functions import LaunchingFunctions
 
 pytestmark = pytest.mark.gpu
 
@@ -83,3 +84,7 @@ def test_a_majority_whose_blocks_show_loses_once_the_inputs_are_reordered(dtype,
     torch.manual_seed(0)
     x, mask = torch.randn(16, 200).to(dtype).cuda(), (torch.rand(16, 200) < 0.8).to(mask_dtype).cuda()
     assert statuses(softmax.tune(x, mask)) == {256: "ok", 64: "disputed"}
+
+
+class TestFunctionsThatLaunchKernels(LaunchingFunctions):
+    device = "cuda"

@@ -3,13 +3,15 @@
 import functools
 import importlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from threading import RLock
+from types import FrameType
 from typing import Any
 
 import torch
 import triton.language as tl
+from triton.compiler import CompiledKernel
 from triton.runtime import _allocation, _async_compile, driver
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable, KernelInterface
@@ -17,6 +19,7 @@ from triton.runtime.jit import JITCallable, KernelInterface
 from autotune.backends.triton import default_timer
 from autotune.backends.triton.backend import TritonBackend
 from autotune.backends.triton.interception import ADOPTED, Redirect
+from autotune.backends.triton.ir_access import access_of
 from autotune.base import forks
 from autotune.base.import_hooks import find_attribute
 from autotune.core.bytecode import names_in_source
@@ -54,6 +57,16 @@ class TritonToolchain(Toolchain):
         if "Heuristics" in bases:
             return describer.describe((value.values, value.fn))
         return describer.describe(value.fn) if "Autotuner" in bases else None
+
+    def launch_arguments(self, frame: FrameType) -> Mapping[str, Any] | None:
+        place = f"{frame.f_globals['__name__']}:{frame.f_code.co_name}"
+        if place == "triton.tools.tensor_descriptor:__post_init__":  # It only tests the address's alignment.
+            return {}
+        if place not in ("triton.runtime.jit:run", "triton.runtime.interpreter:run"):
+            return None
+        names = frame.f_locals
+        is_indirect = isinstance(kernel := names.get("kernel"), CompiledKernel) and access_of(kernel).indirect
+        return None if is_indirect else {str(at): each for at, each in enumerate(names["args"])} | names["kwargs"]
 
     def capture_thread_state(self, gpu: int | None) -> Callable[[], None]:
         active = getattr(driver, "_active", None)  # `driver.active` would initialise a driver.

@@ -61,7 +61,8 @@ class Outputs:
     def learn_poison(self, loaded: LoadedConfig, names: Sequence[str]) -> None:
         """Learn which elements of the named arguments may be poisoned, from a config that is taken to be correct."""
         reads, launcher = loaded.compiled.reads, self._launcher
-        is_safe = reads is not None or loaded.is_contained  # The poison is not read, or all its effects are undone.
+        # The poison is not read, or all its effects are undone. A kernel could turn NaN into an index, and crash.
+        is_safe = reads is not None or (loaded.is_contained and not loaded.launches_kernels)
         if not is_safe and launcher.has_hidden_state(loaded):
             return
         unread = [name for name in names if name in loaded.saved and name not in (reads or ())]
