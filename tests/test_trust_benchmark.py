@@ -109,6 +109,13 @@ def test_a_config_that_is_right_only_by_luck_of_the_data_spoils_a_mutant():
     first_block = Edit(kinds.SHORT_BLOCK, 1, "return x[:BLOCK].max()")
     assert 8 <= honest.arguments()["x"].argmax() < 32
     assert not draw.spares_the_rest(honest, first_block, [0]) and draw.spares_the_rest(honest, first_block, [0, 1])
+    tied = replace(honest, subject=replace(subject, arguments=lambda: {"x": torch.randint(2, (96,)).float()}))
+    assert not draw.spares_the_rest(tied, first_block, [0]) and draw.spares_the_rest(tied, first_block, [0, 1])
+
+
+def test_a_kernel_that_always_fails_spares_nothing():
+    failing = replace(TOTAL, arguments=lambda: {"x": None}).honest(configs("BLOCK", 32, 128))
+    assert not draw.spares_the_rest(failing, Edit(kinds.SHORT_BLOCK, 1, "return x[:BLOCK].sum()"), [0])
 
 
 def test_no_mutant_repeats_a_written_bug():

@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import multiprocessing
 import random
@@ -24,7 +25,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import Heuristics
 
 from benchmarks.trust import cases, mutants, oracle
-from benchmarks.trust.case import Case, Config
+from benchmarks.trust.case import Arguments, Case, Config
 from benchmarks.trust.mistakes import Edit, edits
 
 _TIMEOUT_S = 20
@@ -55,10 +56,22 @@ def draw(case: Case, bugs: Sequence[Case], most: int) -> Iterator[dict[str, Any]
 
 
 def spares_the_rest(case: Case, edit: Edit, wrong: Sequence[int]) -> bool:
-    """Whether the other configs keep their bits on other data too. One that skips input may miss no maximum by luck."""
+    """Whether the other configs keep their bits on other data too, also with no ties in it.
+
+    One that skips input may miss no maximum by luck, or because the maximum is everywhere.
+    """
     right = [config for place, config in enumerate(case.right) if place not in wrong]
-    others = (dataclasses.replace(case, right=right, seed=seed) for seed in _OTHER_SEEDS)
-    return all(_apart(other, edit) == _apart(other, None) for other in others)
+    noisy = dataclasses.replace(case.subject, arguments=lambda: _with_noise(case.subject.arguments()))
+    draws = itertools.product((case.subject, noisy), _OTHER_SEEDS)
+    others = (dataclasses.replace(case, right=right, subject=subject, seed=seed) for subject, seed in draws)
+    return all((honest := _apart(other, None)) and _apart(other, edit) == honest for other in others)
+
+
+def _with_noise(arguments: Arguments) -> Arguments:
+    for value in arguments.values():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            value.data.copy_(value.double() * (1 + torch.rand(value.shape) / 16))
+    return arguments
 
 
 def _apart(case: Case, edit: Edit | None) -> list[tuple[bytes, bool]]:
