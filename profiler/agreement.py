@@ -98,9 +98,20 @@ class Output:
             difference(*pair, self.rtol, self.atol, 0.0) or f"{wrong} of {result.numel()} elements get another update"
         )
 
+    def may_be_chance(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
+        """Whether two results have one distribution, and replace the same poison."""
+        is_comparable = result.shape == agreed.shape and same_distribution(result, agreed)
+        return is_comparable and torch.equal(result != result, agreed != agreed)
+
     def only_writes_more(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result differs only where `agreed` has no answer: in padding, or where `agreed` overflowed."""
         return not self.errors(result, agreed).where(self.written(agreed) & (agreed == agreed), 0.0).any()
+
+    def early_ends(self, result: torch.Tensor, other: torch.Tensor) -> list[int]:
+        """Where a result's values end, along each axis on which it is close to another until then."""
+        lines = zip(lines_of(self.has_values(result)), lines_of(self.errors(result, other) != 0), strict=True)
+        ends = ((int(values.nonzero()[-1]) + 1, errors) for values, errors in lines if values.any())
+        return [end for end, errors in ends if not errors[:end].any()]
 
     def destroys(self, result: torch.Tensor, agreed: torch.Tensor, is_unusual: bool) -> bool:
         """Whether the extra writes change data: by updating it, or, if that `is_unusual`, by replacing it."""
@@ -189,6 +200,11 @@ class Output:
             return False
         differing = int(mismatches(result, agreed, Tolerance()).sum())
         return differing <= share * values.numel() and not mismatches(result, agreed, Tolerance(absolute=1.0)).any()
+
+
+def lines_of(mask: torch.Tensor) -> list[torch.Tensor]:
+    """For each axis, the places along it that have an element of the mask."""
+    return [mask.movedim(axis, 0).reshape(size, -1).any(1) for axis, size in enumerate(mask.shape)]
 
 
 def is_permutation(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -1,6 +1,7 @@
 """The configs in a vote, and the counting that finds the value that most of them give for each output."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from profiler.agreement import Output, same_distribution
+from profiler.agreement import Output
 from profiler.probes import Probe, Results, Run
 
 _MOST_CANDIDATES = 8
@@ -41,7 +42,7 @@ class Voter:
     @property
     def blocks(self) -> dict[str, int]:
         """The parameters that may be block sizes."""
-        return {name: size for name, size in self.sizes.items() if size >= _LEAST_BLOCK}
+        return {name: size for name, size in self.parameters.items() if is_block(size)}
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Verdict:
     doubt: str | None = None  # An output on which it is not.
     objection: str | None = None  # Why it must not win.
     is_proven: bool = False  # The objection makes it wrong, and not just disputed.
+    has_defect: bool = False  # Then it loses even if it agrees with others once merged.
     overturns: bool = False  # It shows a defect in the configs that give the answers.
     differing: frozenset[str] = frozenset()  # The outputs on which it is not close to the answer.
     scratch: frozenset[str] = frozenset()  # Those of them that the caller probably does not use.
@@ -67,6 +69,7 @@ class Context:
     dimensions: set[int]  # The tensors' sizes.
     lengths: Callable[[], Collection[int]]  # The call's integers. Any may be the length of a padded tensor's data.
     sizes: Collection[int]  # The integer arguments and the tensors' sizes. Blocks may divide any of them.
+    fixed_sizes: Mapping[str, int]  # For some parameters, a number in the code that may stand in their place.
     is_random: bool
     no_scratch: bool
 
@@ -74,6 +77,15 @@ class Context:
     def stated(self) -> set[int]:
         """The call's integers and sizes, at any of which data may end."""
         return {length for length in (*self.lengths(), *self.sizes) if length > 1}
+
+    def signs_of_padding(self, edge: int, voter: Voter) -> int:
+        """How surely an edge is a length in the call, rounded up to a config's block: 0 (not), 1 (maybe) or 2.
+
+        Many integers round up to a first block, and a tensor of integers may hold anything, so each costs 1.
+        """
+        pairs = itertools.product(self.stated - self.dimensions, voter.blocks.values())
+        fitting = [(length, block) for length, block in pairs if length + -length % block == edge < 2 * length]
+        return max(((length in self.sizes) + (edge > block) for length, block in fitting), default=0)
 
     def constants(self, end: int = 1) -> dict[str, torch.Tensor]:
         """Each input that may be probed, with its least (0) or greatest (1) value throughout."""
@@ -87,8 +99,8 @@ class Context:
         """Whether two values of an output agree closely, or else but for rounding and chance."""
         if closely:
             return self.output(name).is_close(result, agreed)
-        may_be_chance = self.is_random and result.shape == agreed.shape
-        return self.output(name).is_near(result, agreed) or (may_be_chance and same_distribution(result, agreed))
+        output = self.output(name)
+        return output.is_near(result, agreed) or (self.is_random and output.may_be_chance(result, agreed))
 
 
 @dataclass
@@ -135,6 +147,10 @@ class Answer:
     def has_one_layout(self, voter: Voter) -> bool:
         """Whether this voter's parameters do not choose a layout. A rough agreement does not show that."""
         return self.is_close and self.is_independent_of(voter)
+
+
+def is_block(value: object) -> bool:
+    return type(value) is int and value >= _LEAST_BLOCK
 
 
 def weight_of(voters: Collection[Voter]) -> int:

@@ -45,7 +45,7 @@ class Vote:
         revised = verdicts | layouts.cleared | objections
         if not all(verdict.objection for verdict in revised.values()):
             verdicts = revised
-        if has_bug or any(verdict.objection for verdict in verdicts.values()):
+        if has_bug or self._fixed_size() or any(verdict.objection for verdict in verdicts.values()):
             verdicts |= self._without_excuses(verdicts, layouts.merged)
             self._commonest = self.answers  # Frees the values that lost.
         else:  # All may be right, and only the commonest values can confirm a winner.
@@ -102,8 +102,18 @@ class Vote:
             differing = {name for name, each in answers if not each.are_alike(group[0], trusted, is_random)} - excused
             if differing:
                 why = f"{min(differing)} differs from the likeliest result, that of {trusted.config}"
+                if fixed := self._fixed_size():
+                    why += f", and the code may have {trusted.config[fixed]} in place of {fixed}"
                 objections |= dict.fromkeys(group, Verdict(objection=why))
         return objections
+
+    def _fixed_size(self) -> str | None:
+        """A parameter whose value is written in the code, if just the configs with that value give the likeliest."""
+        group = {*self._ranking.group_of(self._likeliest)}
+        fixed = self._context.fixed_sizes.items()
+        return next(
+            (name for name, size in fixed if group == {v for v in self._voters if v.config.get(name) == size}), None
+        )
 
     def _best(self, groups: Camps) -> Camps:
         """The groups with the best score. Those that agree but for rounding or chance first stand together."""

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,10 @@ class Place(NamedTuple):
             return [int(at) for at in np.unravel_index(self.part.start, self.probe.shape)]
         return [self.part.start if axis == self.part.axis else None for axis in range(len(self.probe.shape))]
 
+    def is_within(self, spans: Mapping[tuple[Probe, int], range]) -> bool:
+        along = ((at, spans.get((self.probe, axis))) for axis, at in enumerate(self.position))
+        return all(span is None or (span.start if at is None else at) in span for at, span in along)
+
     def __str__(self) -> str:
         return f"{self.probe.name}[{', '.join(':' if at is None else str(at) for at in self.position)}]"
 
@@ -42,7 +46,8 @@ class Coverage:
 
     def __init__(self, leaders: Sequence[Voter], context: Context) -> None:
         self._leaders, self._context = leaders, context
-        self._padding: dict[tuple[Probe, int], int] = {}  # Where it may start along an axis.
+        self._data: dict[tuple[Probe, int], range] = {}  # Along an axis, what cannot be padding.
+        self._needed: dict[tuple[Probe, int], range] = {}  # What a correct config uses, whatever its blocks.
         self._facts: dict[Voter, Facts] = {}
         self.responsive: set[str] = set()  # The outputs that depend on an input in some config that was tested.
 
@@ -53,6 +58,13 @@ class Coverage:
     def by_output(self, voter: Voter) -> Facts:
         """Whether each output does."""
         return {key: uses for key, uses in self._of(voter, is_padding=False).items() if key[1] != ANY_OUTPUT}
+
+    def of_whole_inputs(self, voter: Voter) -> Facts:
+        """Whether each output depends on all of an input, if on any of it."""
+        found = defaultdict(list)
+        for (place, name), uses in self.by_output(voter).items():
+            found[place.probe, name].append(uses)
+        return {key: all(uses) for key, uses in found.items() if any(uses)}
 
     def of_padding(self, voter: Voter) -> Facts:
         """Whether all outputs ignore each place past a length that the call gives."""
@@ -65,7 +77,10 @@ class Coverage:
         along: dict[int | None, int] = {axis: at for axis, at in enumerate(place.position) if at is not None}
         for axis, at in (along | {place.part.axis: place.part.start}).items():
             if (stop := responses.stop(axis)) <= at:
-                return (is_minority or any(stop % size == 0 for size in blocks)) and not self._is_length(stop, blocks)
+                is_at_edge = is_minority or any(stop % size == 0 for size in blocks)
+                edges = [stop] if axis is not None else np.unravel_index(stop, place.probe.shape)
+                may_be_padded = any(self._context.signs_of_padding(int(edge), voters[0]) for edge in edges)
+                return is_at_edge and not may_be_padded and not self._is_length(stop, blocks)
             if (start := responses.start(axis)) > at:
                 return any(start % size == 0 for size in blocks) and not self._is_length(start, [start])
         return False
@@ -77,31 +92,41 @@ class Coverage:
     def _of(self, voter: Voter, *, is_padding: bool) -> Facts:
         if voter not in self._facts:
             self._facts[voter] = dict(self._find_facts(voter))
-        return {key: uses for key, uses in self._facts[voter].items() if self._is_padding(key[0]) == is_padding}
-
-    def _is_padding(self, place: Place) -> bool:
-        starts = (self._padding.get((place.probe, axis), math.inf) for axis in range(len(place.position)))
-        return any((at or 0) >= start for at, start in zip(place.position, starts, strict=True))
+        facts = ((key, uses) for key, uses in self._facts[voter].items() if key[0].is_within(self._data) != is_padding)
+        return {key: uses for key, uses in facts if is_padding or key[0].is_within(self._needed)}
 
     def _find_facts(self, voter: Voter) -> Iterator[tuple[tuple[Place, str], bool]]:
         """A change that is not clear gives no fact, since another config may round it away."""
         for probe, parts in self._parts.items():
-            responses, ignored = Responses(probe, voter.run), []
+            responses, ignored, used = Responses(probe, voter.run), dict[Place, set[str]](), dict[str, Place]()
             for part in parts if responses.steady else ():
                 changes, place = responses.to(part), Place(probe, part)
                 self.responsive.update(changes)
-                clear = {name for name in responses.steady if name in changes and changes[name].is_clear}
-                yield from (((place, name), True) for name in sorted(clear))
-                yield from (((place, name), False) for name in responses.steady if name not in changes)
-                if clear:
-                    yield (place, ANY_OUTPUT), True
-                elif not changes:
-                    ignored.append(place)
-            for end in 0, 1:  # A maximum ignores what other values outdo. Among constants, nothing does.
-                if ignored:
-                    responses = Responses(probe.flat(), voter.run, self._context.constants(end))
-                    ignored = [place for place in ignored if not responses.uses(place.part)]
-            yield from (((place, ANY_OUTPUT), False) for place in ignored)
+                clear = [name for name in responses.steady if name in changes and changes[name].is_clear]
+                yield from (((place, name), True) for name in [*clear, ANY_OUTPUT] if clear)
+                used |= dict.fromkeys(clear, place)
+                ignored[place] = {name for name in (*responses.steady, ANY_OUTPUT) if not _has(changes, name)}
+            # An output that uses none of this input needs no second look.
+            doubted = {place: names & {*used, ANY_OUTPUT} for place, names in ignored.items()}
+            controls = {name: used[name] for name in set().union(*doubted.values()) if name in used}
+            for name, place in controls.items():
+                doubted[place].add(name)
+            left = self._among_constants(probe, voter, doubted)
+            blind = {
+                name for name, place in controls.items() if name in left[place]
+            }  # Such as a second greatest value.
+            for place, names in ignored.items():
+                yield from (((place, name), False) for name in sorted((names - doubted[place]) | (left[place] - blind)))
+
+    def _among_constants(self, probe: Probe, voter: Voter, outputs: Mapping[Place, set[str]]) -> dict[Place, set[str]]:
+        """Those outputs that ignore each place even among constants. A maximum ignores what other values outdo."""
+        left = dict(outputs)
+        for end in (end for end in (0, 1) if any(left.values())):
+            responses = Responses(probe.flat(), voter.run, self._context.constants(end))
+            for place, names in left.items():
+                changes = responses.to(place.part) if names else {}
+                left[place] = {name for name in names if not _has(changes, name)}
+        return left
 
     @functools.cached_property
     def _parts(self) -> dict[Probe, list[Part]]:
@@ -112,16 +137,29 @@ class Coverage:
         return parts
 
     def _tails(self, probe: Probe) -> Iterator[Part]:
-        """The ends of an input that some leader does not use. It also notes which of those may be padding."""
-        axes = _axes(probe)
+        """The ends of an input that some leader does not use. It also notes which of those may be left out."""
+        axes, spans = _axes(probe), defaultdict[int, dict[Voter, range]](dict)
         for voter in self._leaders:
             with contextlib.suppress(ProbeFailed):
                 responses = Responses(probe, voter.run)
                 for axis in [*axes, None] if len(axes) > 1 else axes:
                     if (stop := responses.stop(axis)) < probe.length(axis):
                         yield Part(axis, stop, probe.length(axis))
-                        if axis is not None and self._may_end_data(stop, probe, voter):
-                            self._padding[probe, axis] = max(stop, self._padding.get((probe, axis), 0))
+                    if axis is not None:
+                        spans[axis][voter] = range(responses.start(axis), stop)
+        for axis, used in spans.items():
+            self._note_ends(probe, axis, used)
+
+    def _note_ends(self, probe: Probe, axis: int, used: Mapping[Voter, range]) -> None:
+        length = probe.length(axis)
+        stops = {voter: span.stop for voter, span in used.items() if span.stop < length}
+        if ends := [stop for voter, stop in stops.items() if self._may_end_data(stop, probe, voter)]:
+            self._data[probe, axis] = range(max(ends))
+        if ends := [stop for voter, stop in stops.items() if self._context.signs_of_padding(stop, voter) > 1]:
+            self._needed[probe, axis] = range(min(ends))
+        # The state before each chunk leaves out one chunk, of any size.
+        if all(_lacks_one_block(span, length, voter) for voter, span in used.items()):
+            self._needed[probe, axis] = range(max(s.start for s in used.values()), min(s.stop for s in used.values()))
 
     def _edges_and_samples(self, probe: Probe, is_detailed: bool) -> Iterator[Part]:
         sizes = sorted({size for voter in self._leaders for size in voter.sizes.values() if size > 1})
@@ -151,6 +189,15 @@ def sends_elsewhere(voters: tuple[Voter, Voter], probe: Probe, element: tuple[st
             if any(first.shape != second.shape or not (first & second).any() for first, second in pairs):
                 return True
     return False
+
+
+def _lacks_one_block(used: range, length: int, voter: Voter) -> bool:
+    blocks = voter.blocks.values()
+    return any(used in (range(block, length), range((length - 1) // block * block)) for block in blocks)
+
+
+def _has(changed: Collection[str], output: str) -> bool:
+    return bool(changed) if output == ANY_OUTPUT else output in changed
 
 
 def _axes(probe: Probe) -> list[int]:

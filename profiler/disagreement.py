@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from enum import Enum, auto
 
-from profiler.agreement import is_permutation, picks_equal_values, same_distribution
+from profiler.agreement import is_permutation, picks_equal_values
 from profiler.ballots import Answer, Context, Voter
 from profiler.coverage import sends_elsewhere
 from profiler.probes import ProbeFailed, Results
@@ -66,15 +66,27 @@ class Disagreement:
     def describe(self, name: str) -> str:
         return self._context.output(name).describe(self.results[name], self.answers[name].value)
 
+    def has_numbers(self, name: str) -> bool:
+        """Whether the answer has a finite value. NaN and infinity show nothing of a layout."""
+        return bool(self._context.output(name).written_values(self.answers[name].value).isfinite().any())
+
     def _is_padding(self, name: str) -> bool:
-        """Whether the config only writes more, where that harms no data and adds no partial result."""
+        """Whether the config only writes more, or ends with its last block, and harms no data nor adds a part."""
         output, result, answer = self._context.output(name), self.results[name], self.answers[name]
-        if result.shape != answer.value.shape or not output.only_writes_more(result, answer.value):
+        if result.shape != answer.value.shape:
+            return False
+        if not (output.only_writes_more(result, answer.value) or self._ends_with_a_block(name)):
             return False
         is_extra = output.written(result) & ~output.written(answer.value)
         if self._context.is_reduced(name, result) and len(result.double()[is_extra].unique()) > 1:
             return False
         return not output.destroys(result, answer.value, answer.is_independent_of(self.voter) or answer.is_spared)
+
+    def _ends_with_a_block(self, name: str) -> bool:
+        """Whether the two configs agree until the values of one end, with the last block of a length."""
+        output, ours, theirs = self._context.output(name), self.results[name], self.answers[name].value
+        ends = (self.voter, output.early_ends(ours, theirs)), (self.likeliest, output.early_ends(theirs, ours))
+        return any(self._context.signs_of_padding(end, voter) > 1 for voter, own in ends for end in own)
 
     def _is_scratch(self, name: str) -> bool:
         """Whether an output beside others is a counter, a flag, or a workspace whose use varies with a parameter."""
@@ -94,7 +106,7 @@ class Disagreement:
 
     def _is_chance(self, name: str) -> bool:
         output, result, agreed = self._context.output(name), self.results[name], self.answers[name].value
-        if not self._is_random or result.shape != agreed.shape or not same_distribution(result, agreed):
+        if not self._is_random or not output.may_be_chance(result, agreed):
             return False
         ours, theirs = (int(output.written(each).sum()) for each in (result, agreed))
         return 2 * ours > theirs and int(output.errors(result, agreed).count_nonzero()) >= min(_SAMPLES, theirs / 4)

@@ -21,6 +21,7 @@ def decide(case: Disagreement, ranking: Ranking, *, is_certain: bool, is_level: 
     defects = [each for each in failures if _is_defect(each, reasons)]
     verdict = Verdict(
         doubt=next(iter(reasons)),
+        has_defect=bool(defects),
         overturns=any(each.flaw.severity for each in ranking.failures(case.likeliest, case.voter)),
         differing=frozenset(reasons),
         scratch=frozenset(name for name, reason in reasons.items() if reason in _UNUSED),
@@ -64,6 +65,6 @@ def _outvoting(case: Disagreement, ranking: Ranking, unexplained: Sequence[str])
     if any(each.is_outvoted for each in case.answers.values()) or ranking.may_share_a_bug(case.likeliest, case.voter):
         return None
     for name in unexplained:
-        if name not in case.doubtful and case.answers[name].outvotes(case.voter):
+        if name not in case.doubtful and case.has_numbers(name) and case.answers[name].outvotes(case.voter):
             return f"{name} disagrees with most configs: {case.describe(name)}"
     return None

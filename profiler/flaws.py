@@ -52,6 +52,7 @@ class Flaws:
         self.all = [
             self.skipping,
             Flaw(coverage.by_output, 1.4, hint, "{1} does not depend on {0}"),
+            Flaw(coverage.of_whole_inputs, 0.0, defect, "{1} depends on only part of {0.name}"),
             Flaw(coverage.of_padding, 2.1, defect, "an output depends on {0}, which may be padding or left over"),
             Flaw(symmetries.of_values, 1.1, hint, "{1} depends on the order of the inputs"),
             Flaw(symmetries.of_totals, 1.1, hint, "the total of {1} depends on the order of the inputs"),
@@ -61,7 +62,7 @@ class Flaws:
             Flaw(symmetries.of_margins, 5.0, defect, "{0} depends on the memory after an input", math.inf),
             Flaw(signs.has_numbers, 2.5, hint, "{1} has NaN or infinity", math.inf),
             Flaw(signs.has_no_gaps, 3.0, hint, "{1} has values only in its first block, or at a stride"),
-            Flaw(signs.finds_extremes, 6.0, proof, "{1} does not point at the extremes of {0}", math.inf),
+            Flaw(signs.finds_extremes, 6.0, proof, "{1} does not point at the extremes of {0[0]}", math.inf),
             Flaw(signs.has_unlike_blocks, *repeating, "on constant inputs, {1} is the same in every block of {0}"),
         ]
         self.untested: set[Voter] = set()  # Those for which a probe failed.

@@ -64,7 +64,10 @@ class LayoutVote:
     def _judge(self, name: str, weights: Sequence[str]) -> dict[Voter, Verdict]:
         codes, value = self._codes(name)[:1], self._answers[name].value
         layouts = self._layouts(names := [name, *weights, *codes])
-        merges = [dequantising(codes[0], name)] if codes else list(merges_of(name, self._axes.get(name), weights))
+        # Among many values, the largest decide a log-sum-exp, whatever the layout.
+        is_reduced = all(self._context.is_reduced(name, layout[0].run({})[name]) for layout in layouts)
+        usual = merges_of(name, self._axes.get(name), weights, is_reduced=is_reduced)
+        merges = [dequantising(codes[0], name)] if codes else list(usual)
         merged: dict[Merge, list[_Merged]] = {merge: [] for merge in merges}
         for layout in layouts:
             parts = self._parts(layout[0], names)
@@ -136,7 +139,7 @@ class LayoutVote:
         for voter in voters if is_in_parts or are_sums else ():
             self.merged[voter].update(names)
             verdict = self._verdicts[voter]
-            if is_in_parts and verdict.differing <= verdict.scratch | self.merged[voter]:
+            if is_in_parts and not verdict.has_defect and verdict.differing <= verdict.scratch | self.merged[voter]:
                 self.cleared[voter] = dataclasses.replace(verdict, objection=None)
 
     def _fits(self, results: Sequence[_Merged], camps: Sequence[Sequence[int]], is_alone: bool) -> bool:

@@ -24,7 +24,7 @@ class Ranking:
         self._group_of = {voter: group for group in groups for voter in group}
         self._leaders = [group[0] for group in sorted(groups, key=weight_of, reverse=True)[:_MOST_LEADERS]]
         firsts = [group[0] for group in groups]
-        self._costs = dict(zip(firsts, trigger_costs(groups, context.sizes), strict=True))
+        self._costs = dict(zip(firsts, trigger_costs(groups, context), strict=True))
         self._unlike = dict(zip(firsts, _unlike_votes(groups), strict=True))
         self.flaws = Flaws(self._leaders, context)
 
@@ -55,7 +55,7 @@ class Ranking:
         return [place for place, score in enumerate(scores) if math.isclose(score, max(scores), abs_tol=1e-9)]
 
     def scores(self, camps: Camps, *, are_merged: bool = False) -> list[float]:
-        weights, costs = list(map(weight_of, camps)), trigger_costs(camps, self._context.sizes)
+        weights, costs = list(map(weight_of, camps)), trigger_costs(camps, self._context)
         majority = max(weights) if 2 * max(weights) > sum(weights) else 0
         found = [self._flaws_of(camp, only_defects=are_merged) for camp in camps]
         scores = []

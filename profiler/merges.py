@@ -29,7 +29,7 @@ class Merge(NamedTuple):
     slack: Callable[[Parts], torch.Tensor] | None = None  # The error that the format itself allows in each element.
 
 
-def merges_of(name: str, axis: int | None, weights: Sequence[str]) -> Iterator[Merge]:
+def merges_of(name: str, axis: int | None, weights: Sequence[str], *, is_reduced: bool) -> Iterator[Merge]:
     """The merges of an output whose parts lie along `axis`. Each of `weights` has one value for each of its rows."""
     yield Merge("total", lambda parts: parts[name].nansum())
     if axis is None:
@@ -39,7 +39,7 @@ def merges_of(name: str, axis: int | None, weights: Sequence[str]) -> Iterator[M
     yield Merge("mean", lambda parts: parts[name].nanmean(axis), is_distinct=False)
     yield Merge("maximum", lambda parts: _or_least(parts[name]).amax(axis), is_distinct=False)
     yield Merge("minimum", lambda parts: -_or_least(-parts[name]).amax(axis), is_distinct=False)
-    yield Merge("log-sum-exp", lambda parts: _or_least(parts[name]).logsumexp(axis), is_sum=True)
+    yield Merge("log-sum-exp", lambda parts: _or_least(parts[name]).logsumexp(axis), is_sum=is_reduced)
     states: list[tuple[str, str | None, bool]] = [(top, None, True) for top in weights]
     states += [(*pair, is_divided) for pair in itertools.permutations(weights, 2) for is_divided in (False, True)]
     for base, state in itertools.product((math.e, 2.0), states):

@@ -15,8 +15,10 @@ from profiler.tolerance import Tolerance, mismatches, rms
 
 Results = Mapping[str, torch.Tensor]
 Run = Callable[[Results], Results]  # Launches a config with these values for some inputs, and returns its outputs.
+Pattern = tuple[int, int]  # The least (0) or greatest (1) value of an input, for even and for odd elements.
 
 _JITTER, _SHRUNK = 1 / 64, 1 / 16
+_HUGE = 1e30  # Masks are often filled with the least float, and a sum of those overflows.
 _QUANTISED = 4  # Integers that are usually larger than this may be rounded reals, so a change by one says little.
 _ROUNDING_STEPS = 4  # A smaller change in one config may have been rounded away in another.
 _CLEAR = 2.0**-7  # This change shows even in a config that computes in bfloat16.
@@ -35,7 +37,10 @@ class Part(NamedTuple):
 
 
 class Probe:
-    """Alters one input. Every value that it makes lies between the input's least and greatest, so is as valid."""
+    """Alters one input. Every value that it makes lies between the input's least and greatest, so is as valid.
+
+    NaN, infinity and huge values, as in padding and masks, stay where they are, except in a constant input.
+    """
 
     def __init__(self, name: str, values: torch.Tensor, *, is_flat: bool = False) -> None:
         self.name, self.shape, self.dtype, self._values = name, values.shape, values.dtype, values
@@ -56,7 +61,7 @@ class Probe:
         generator = torch.Generator().manual_seed(seed)
         noise = torch.rand(self.shape, generator=generator, device="cpu").to(self._values.device)
         low, high = self.range
-        return self._values.float().lerp(low + (high - low) * noise, _JITTER).to(self.dtype)
+        return self._placed(self._values.float().lerp(low + (high - low) * noise, _JITTER))
 
     def constant(self, end: int = 1) -> torch.Tensor:
         """The input's least (0) or greatest (1) value everywhere."""
@@ -65,36 +70,57 @@ class Probe:
     def shifted(self, share: float) -> torch.Tensor:
         """The input shrunk to a part of its range, and moved to the bottom (0) or the top (1) of it."""
         low, high = self.range
-        return (self._values.double() * _SHRUNK + (1 - _SHRUNK) * (low + share * (high - low))).to(self.dtype)
+        return self._placed(self._values.double() * _SHRUNK + (1 - _SHRUNK) * (low + share * (high - low)))
 
-    def altered(self, part: Part, phase: int = 0) -> torch.Tensor:
-        """The `base`, with the least and the greatest value in turn in a part of it."""
+    def patterns(self, part: Part) -> list[Pattern]:
+        """Those to try in a part. A maximum ignores one of the extremes, and a nearest neighbour any mix of them."""
+        mixed, uniform = [(1, 0)], [(1, 1), (0, 0)]
+        return uniform if self.size(part) == 1 else mixed + uniform * self._is_flat
+
+    def altered(self, part: Part, ends: Pattern = (1, 0)) -> torch.Tensor:
+        """The `base`, with a pattern in a part of it."""
         values = self.base.clone()
         lines = values.view(-1) if part.axis is None else values.movedim(part.axis, 0)
         view = lines[part.start : part.stop]
-        pattern = values.new_full((view.numel(),), self.range[phase])
-        pattern[::2] = self.range[1 - phase]
+        pattern = values.new_full((view.numel(),), self.range[ends[1]])
+        pattern[::2] = self.range[ends[0]]
         view.copy_(pattern.view(view.shape))
-        return values
+        return self._placed(values)
+
+    def has_range(self) -> bool:
+        return (self._is_number is None or bool(self._is_number.any())) and self.range[0] < self.range[1]
 
     def is_used_by(self, run: Run) -> bool:
         return Responses(self, run).uses(Part(None, 0, self.length(None)))
 
     @functools.cached_property
     def range(self) -> tuple[float, float]:
-        low, high = self._values.double().aminmax()
+        low, high = self._numbers().aminmax()
         return float(low), float(high)
 
     @functools.cached_property
     def is_mask(self) -> bool:
-        values = self._values.double()
+        values = self._numbers()
         return bool(((values == self.range[0]) | (values == self.range[1])).all())
 
     @functools.cached_property
     def base(self) -> torch.Tensor:
         """The input moved halfway to its mean, so that its least and greatest values stand out from all the others."""
-        values = self._values.float()
-        return values.lerp(values.mean(), 1.0 if self._is_flat else 0.5).to(self.dtype).contiguous()
+        mean = self._numbers().float().mean()
+        return self._placed(self._values.float().lerp(mean, 1.0 if self._is_flat else 0.5)).contiguous()
+
+    @functools.cached_property
+    def _is_number(self) -> torch.Tensor | None:
+        """The elements that may be altered, unless all may."""
+        return None if (is_number := self._values.double().abs() < _HUGE).all() else is_number
+
+    def _numbers(self) -> torch.Tensor:
+        return self._values.double() if self._is_number is None else self._values.double()[self._is_number]
+
+    def _placed(self, values: torch.Tensor) -> torch.Tensor:
+        if self._is_number is not None:
+            values = values.double().where(self._is_number, self._values.double())
+        return values.to(self.dtype)
 
 
 class _Plain(NamedTuple):
@@ -123,10 +149,10 @@ class Responses:
         self.steady = [name for name, each in self._plain.items() if each.noise <= _CLEAR * each.size]
 
     def to(self, part: Part) -> dict[str, Change]:
-        """The outputs that change. A single element is set to both extremes, since a maximum ignores one of them."""
+        """The outputs that change."""
         changes: dict[str, Change] = {}
-        for phase in range(2 if self._probe.size(part) == 1 else 1):
-            for name, result in self._launch(self._probe.altered(part, phase)).items():
+        for pattern in self._probe.patterns(part):
+            for name, result in self._launch(self._probe.altered(part, pattern)).items():
                 if name in self._plain and (change := _change(result, self._plain[name])):
                     changes[name] = max(changes.get(name, change), change, key=lambda each: each.is_clear)
             if all(name in changes and changes[name].is_clear for name in self._plain):

@@ -1,14 +1,16 @@
 """What a config's own values show about it: overflow, gaps, indices that miss the extremes, repeated random numbers."""
 
+import itertools
 import math
 
 import torch
 
-from profiler.agreement import extremes_at, repeats_every
+from profiler.agreement import extremes_at, lines_of, repeats_every
 from profiler.ballots import Context, Facts, Voter
+from profiler.probes import Results
 
 _LEAST_STRIDES = 3
-_LEAST_INDICES = 4  # Fewer integers could point at extremes by chance.
+_LEAST_INDICES, _LONG = 4, 256
 
 
 class Signs:
@@ -35,18 +37,21 @@ class Signs:
             values = self._context.output(name).has_values(result)
             if values.any() and not self._context.is_reduced(name, result):
                 ends = not self._may_be_padding(~values, voter) and {*_starts(~values)} & {*voter.blocks.values()}
-                facts[None, name] = not ends and max(map(_stride, _lines(values)), default=0) <= 1
+                facts[None, name] = not ends and max(map(_stride, lines_of(values)), default=0) <= 1
         return facts
 
     def finds_extremes(self, voter: Voter) -> Facts:
-        """Whether each output holds the indices of each input's greatest or least values."""
+        """Whether each output holds the indices of each input's greatest or least values. Another shape may be parts.
+
+        A few integers could point at extremes by chance, unless the input is long, and noise has broken its ties.
+        """
         results = {} if self._context.is_random else voter.run({})
-        return {
-            (source, name): extremes_at(result, values) is not None
-            for name, result in results.items()
-            for source, values in self._context.inputs.items()
-            if result.numel() >= _LEAST_INDICES
-        }
+        few = [name for name, each in results.items() if each.numel() < _LEAST_INDICES and not each.is_floating_point()]
+        facts = _extremes({name: results[name] for name in results if name not in few}, self._context.inputs)
+        probes = self._context.probes() if few else ()
+        if long := {probe.name: probe.jittered(0) for probe in probes if max(probe.shape) >= _LONG}:
+            facts |= _extremes({name: each for name, each in voter.run(long).items() if name in few}, long)
+        return facts
 
     def has_unlike_blocks(self, voter: Voter) -> Facts:
         """Whether each output varies from block to block on constant inputs, as random numbers and positions do."""
@@ -62,17 +67,17 @@ class Signs:
         return any(0 <= start - length < block for start in _starts(gaps) for length in lengths)
 
 
+def _extremes(results: Results, inputs: Results) -> Facts:
+    pairs = itertools.product(results.items(), inputs.items())
+    return {((source, out.shape), name): extremes_at(out, x) is not None for (name, out), (source, x) in pairs}
+
+
 def _starts(gaps: torch.Tensor) -> list[int]:
     """Where the gaps begin, along each axis whose start is free of them."""
-    return [int(line.nonzero()[0]) for line in _lines(gaps) if line.any() and not line[0]]
+    return [int(line.nonzero()[0]) for line in lines_of(gaps) if line.any() and not line[0]]
 
 
 def _stride(line: torch.Tensor) -> int:
     """The step of which every distance in a mask is a multiple, or 0 if there are too few."""
     distances = line.nonzero().flatten().diff()
     return math.gcd(*distances.unique().tolist()) if len(distances) >= _LEAST_STRIDES else 0
-
-
-def _lines(mask: torch.Tensor) -> list[torch.Tensor]:
-    """For each axis, the places along it that have an element of the mask."""
-    return [mask.movedim(axis, 0).reshape(size, -1).any(1) for axis, size in enumerate(mask.shape)]

@@ -1,6 +1,7 @@
 """Finds what would trigger a bug in all configs but those that give one result.
 
-A bug that depends on the config mostly needs a second block, a partly filled block, a split or an optional path.
+A bug that depends on the config mostly needs a second block, a partly filled block, a split, an optional path,
+or another size than one that was left in the code.
 Configs that have such a bug agree if they divide the work alike, so their number says little.
 """
 
@@ -9,9 +10,10 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from profiler.ballots import Voter, weight_of
+from profiler.ballots import Context, Voter, weight_of
 
 # Costs count coincidences, such as two unlike configs with the same wrong result. They were fitted to `trust`.
+_IN_CODE = -0.5  # A number in the code fits by chance less often than any size of the call.
 _WEAK = 0.5  # A trigger with no length, or with a length within one block, which is often another axis's.
 _LOOSE = 1.5  # A trigger that often fits by chance, or under which configs that are exposed alike disagree.
 PLAUSIBLE = _LOOSE  # A trigger that costs less may well be real.
@@ -26,12 +28,12 @@ class _Trigger(NamedTuple):
     most_unlike: float = math.inf  # How many agreements between unlike exposures count as coincidences.
 
 
-def trigger_costs(camps: Camps, sizes: Collection[int]) -> list[float]:
+def trigger_costs(camps: Camps, context: Context) -> list[float]:
     """For each camp, the least cost of a trigger that spares all of it and no other config. Infinity if none does."""
     places, costs = [place for place, camp in enumerate(camps) for _ in camp], [math.inf] * len(camps)
     voters = [voter for camp in camps for voter in camp]
     can_tell = len(places) >= _LEAST_CONFIGS and len(camps) > 1
-    for exposure, cost, most_unlike in _triggers(voters, sizes) if can_tell else ():
+    for exposure, cost, most_unlike in _triggers(voters, context) if can_tell else ():
         pairs = set(zip(places, exposure, strict=True))
         spared = [place for place, how in pairs if how is None]
         if len(spared) == 1 and sum(place == spared[0] for place, _ in pairs) == 1:
@@ -44,8 +46,8 @@ def trigger_costs(camps: Camps, sizes: Collection[int]) -> list[float]:
     return costs
 
 
-def _triggers(voters: Sequence[Voter], sizes: Collection[int]) -> Iterator[_Trigger]:
-    blocks = []
+def _triggers(voters: Sequence[Voter], context: Context) -> Iterator[_Trigger]:
+    blocks, sizes = [], context.sizes
     for name in voters[0].parameters:
         values = [value for voter in voters if isinstance(value := voter.config.get(name), int)]
         if len(values) < len(voters):
@@ -54,6 +56,8 @@ def _triggers(voters: Sequence[Voter], sizes: Collection[int]) -> Iterator[_Trig
             yield _Trigger([bool(value) or None for value in values], _WEAK)
         if min(values) <= 0:
             continue
+        if fixed := context.fixed_sizes.get(name):
+            yield _Trigger([None if value == fixed else value for value in values], _IN_CODE)
         if "split" in name.lower():
             yield _Trigger([None if value == 1 else value for value in values], _WEAK)
         else:  # A parameter that may be 1 more often counts blocks than measures one.

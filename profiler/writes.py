@@ -14,28 +14,28 @@ from profiler.tensors import addresses, arrays_in, dense_parts, memory_of, span
 from profiler.untraced import untraced
 
 _STATISTICS = ("running_mean", "running_var")  # The batch norm operators write these, and do not declare it.
-_ESCAPES = (  # These hand a tensor's memory or values to code outside torch.
-    *operator.attrgetter("data_ptr", "untyped_storage", "storage", "numpy", "tolist")(torch.Tensor),
-    *operator.attrgetter("__array__", "__dlpack__", "__cuda_array_interface__.__get__")(torch.Tensor),
-)
+# These hand a tensor's values to Python or NumPy, and its address to any code.
+_READS = operator.attrgetter("tolist", "numpy", "__array__")(torch.Tensor)
+_ADDRESSES = operator.attrgetter(
+    "data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__.__get__"
+)(torch.Tensor)
 
 
 class WriteTracker(TorchDispatchMode):
     """Sees every torch operation in a `with` block, and adds to a snapshot each older tensor that is written.
 
-    If it `follows_addresses`, a tensor whose address is taken, as by a Triton launch, is saved in case of a write.
-    `is_in_launch` tells whether the address goes straight to a kernel that writes nowhere else.
+    `is_in_launch` tells whether an address goes straight to a kernel that writes nowhere else. If it is given, each
+    tensor whose address is taken, as by a Triton launch, is saved in case of a write.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(
-        self, snapshot: Snapshot, *, follows_addresses: bool = False, is_in_launch: Callable[[], bool] = lambda: False
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, is_in_launch: Callable[[], bool] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._snapshot, self._follows_addresses, self._is_in_launch = snapshot, follows_addresses, is_in_launch
+        self._snapshot, self._is_in_launch = snapshot, is_in_launch
         self._new: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._has_escaped = False  # Data has reached code whose writes cannot be seen.
+        self._has_escaped = False  # An address has reached native code.
+        self._was_read = False  # Values have reached Python or NumPy, whose writes cannot be seen.
         self._written: list[range] = []
         self._given: set[torch.UntypedStorage] = set()  # The older storages that a kernel got.
         self._viewed: set[torch.UntypedStorage] = set()  # It got only part of these, and might write to the rest.
@@ -61,7 +61,7 @@ class WriteTracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = _tensors((args, kwargs := kwargs or {}))
         with torch._C.DisableTorchFunction():
-            if self._is_in_launch():  # An interpreter copies every argument out and back.
+            if self._is_in_launch and self._is_in_launch():  # An interpreter copies every argument out and back.
                 return func(*args, **kwargs)
             self._snapshot.save_attributes([tensor for tensor in operands if tensor.requires_grad and tensor.is_leaf])
             for tensor in self._older(_tensors(_written_by(func, args, kwargs))):
@@ -70,23 +70,25 @@ class WriteTracker(TorchDispatchMode):
             if operands and func.namespace != "aten":  # Other libraries' operators often write more than they declare.
                 self.before_escape(operands)
         result = func(*args, **kwargs)
-        self._has_escaped |= bool(operands) and isinstance(result, (int, float, complex))
+        self._was_read |= bool(operands) and isinstance(result, (int, float, complex))
         with torch._C.DisableTorchFunction():
             # `torch.tensor` makes its result out of sight, and passes it through `lift_fresh`.
             older = set() if func is torch.ops.aten.lift_fresh.default else _storages(operands)
             self._new.update(storage for storage in _storages(result) - older if storage.resizable())
         return result
 
-    def before_escape(self, tensors: list[torch.Tensor]) -> None:
+    def before_escape(self, tensors: list[torch.Tensor], *, is_read: bool = False) -> None:
         older = self._older(tensors)
-        if self._is_in_launch():
+        if self._is_in_launch and self._is_in_launch():
             self.has_launched = True
             self._given |= _storages(older)
             parts = (view for view in memory_of(older) if span(view) != (0, view.untyped_storage().nbytes()))
             self._viewed.update(view.untyped_storage() for view in parts)
+        elif is_read:
+            self._was_read = True
         else:
             self._has_escaped = True
-        if self._follows_addresses:
+        if self._is_in_launch:
             self._snapshot.save(older, in_case=True)
 
     def made(self, value: Any) -> bool:
@@ -101,12 +103,15 @@ class WriteTracker(TorchDispatchMode):
         spans = [addresses(tensor) for tensor in memory_of(value)]
         return any(one.start < other.stop and other.start < one.stop for one in spans for other in self._written)
 
+    def lost_an_address(self, arguments: Any) -> bool:
+        """Whether native code got an address, or a kernel got part of a storage that is no argument's."""
+        return self._has_escaped or not self._viewed <= _storages(arguments)
+
     def saw_everything(self, result: Any, arguments: Any) -> bool:
         """Whether only torch operations and kernels had the data, and the block kept no new tensor but its result."""
         made = _storages(result) - _storages(arguments)
         has_arrays = any(not isinstance(array, torch.Tensor) for array in arrays_in((result, arguments)))
-        has_escaped = self._has_escaped or not self._viewed <= _storages(arguments)
-        return not has_escaped and not has_arrays and made == set(self._new)
+        return not (self.lost_an_address(arguments) or self._was_read or has_arrays) and made == set(self._new)
 
     def _older(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         return [tensor for tensor in tensors if not all(storage in self._new for storage in _storages(tensor))]
@@ -117,14 +122,14 @@ class _AddressWatcher(TorchFunctionMode):
         self._tracker = tracker
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ESCAPES and not torch.compiler.is_compiling():
-            self._escape(args)
+        if (func in _ADDRESSES or func in _READS) and not torch.compiler.is_compiling():
+            self._escape(args, func in _READS)
         return func(*args, **(kwargs or {}))
 
     @untraced
-    def _escape(self, args: Any) -> None:
+    def _escape(self, args: Any, is_read: bool) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            self._tracker.before_escape(_tensors(args))
+            self._tracker.before_escape(_tensors(args), is_read=is_read)
 
 
 def _written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -1,5 +1,7 @@
 """Timers that make a test's winner certain. They still run the kernel."""
 
+import functools
+
 import triton
 
 
@@ -9,6 +11,12 @@ def blocks(*sizes, **options):
 
 def statuses(report, name="BLOCK"):
     return {trial.config[name]: trial.status for trial in report.trials}
+
+
+def unprobed(kernel):
+    """A kernel that uses NumPy, given somewhere to keep what it sees. So it is never run on altered inputs."""
+    results = []
+    return functools.wraps(kernel)(lambda *args, **kwargs: results.append(kernel(*args, **kwargs)) or results.pop())
 
 
 class Stopwatch:

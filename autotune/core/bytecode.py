@@ -77,6 +77,15 @@ def imports(code: CodeType) -> Iterator[str]:
                     yield from (f"{module}{'.' * bool(step.argval)}{member}" for member in members.argval or ())
 
 
+def has_while_loop(code: CodeType) -> bool:
+    """Whether the code jumps back other than for the next item of a `for`. Some handlers of exceptions do so too."""
+    for steps in map(_instructions, nested(code)):
+        jumps = (step for step in steps if step.opcode in (*dis.hasjrel, *dis.hasjabs) and step.argval <= step.offset)
+        if any(next(step for step in steps if step.offset >= jump.argval).opname != "FOR_ITER" for jump in jumps):
+            return True
+    return False
+
+
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 

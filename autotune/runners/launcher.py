@@ -23,6 +23,7 @@ from autotune.runners.addresses import arguments_with_addresses
 from autotune.runners.kernel_launches import is_in_plain_launch
 from autotune.runners.memory_guard import MemoryGuard
 from autotune.runners.outer_state import outer_state
+from autotune.runners.purity import is_pure
 from autotune.runners.timers import Timer
 from profiler.clocks import Task
 from profiler.device import Device
@@ -189,7 +190,8 @@ class TrialLauncher:
     def first_run(self, loaded: LoadedConfig) -> Any:
         """Run a config that was just admitted, record what it writes, and return its result."""
         compiled, named, snapshot = loaded.compiled, loaded.call.named, self.snapshot
-        tracker, graphs = self._tracker(follows_addresses=True), graphs_compiled()
+        run = getattr(compiled, "run", None)
+        tracker, graphs = WriteTracker(snapshot, is_in_plain_launch), graphs_compiled()
 
         def is_trials(array: Any) -> bool:
             return tracker.made(array) or tracker.wrote(array) or shares_memory(array, named)
@@ -199,7 +201,7 @@ class TrialLauncher:
             if compiled.writes is None or compiled.writes_indirectly or self._has_hooks(loaded):
                 snapshot.save_objects(is_trials)
             if compiled.is_function:
-                snapshot.save_outer(*outer_state(getattr(compiled, "run", None), snapshot.objects), is_trials)
+                snapshot.save_outer(*outer_state(run, snapshot.objects), is_trials)
             result = self._launch(loaded, lambda: None, tracker)
         self._margin_bytes, loaded.uses_torch_compile = _LATER_MARGIN_BYTES, graphs_compiled() != graphs
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.
@@ -209,7 +211,9 @@ class TrialLauncher:
         if compiled.is_function:
             seen = {name for name in maybe if tracker.wrote(named[name])}
             is_explained = all(tracker.gave(named[name]) for name in changed - seen)
-            loaded.is_contained = is_explained and tracker.saw_everything(result, named)
+            loaded.is_contained = (is_explained and tracker.saw_everything(result, named)) or (
+                not tracker.lost_an_address(named) and is_pure(run, named.values())
+            )
             loaded.launches_kernels = loaded.is_contained and tracker.has_launched
             stored |= seen if loaded.is_contained else set()
         else:
@@ -236,8 +240,9 @@ class TrialLauncher:
         """Reset the arguments, call `prepare`, launch the config once, wait, and return the launch's result."""
         self.snapshot.restore()
         # On other inputs, a kernel may write to a tensor that its first run left as it was.
+        tracker = WriteTracker(self.snapshot, is_in_plain_launch if loaded.launches_kernels else None)
         with self.snapshot.keeping_changes():
-            result = self._launch(loaded, prepare, self._tracker(follows_addresses=loaded.launches_kernels))
+            result = self._launch(loaded, prepare, tracker)
         return self._kept(loaded, result)
 
     def expect_results_like(self, result: Any) -> None:
@@ -290,11 +295,6 @@ class TrialLauncher:
         prepare()
         task = self._task(loaded, lambda: None, around_launch, lambda: self.undoing_writes(loaded))
         return self.attempt(loaded.config, task)
-
-    def _tracker(self, *, follows_addresses: bool) -> WriteTracker:
-        if not follows_addresses:
-            return WriteTracker(self.snapshot)
-        return WriteTracker(self.snapshot, follows_addresses=True, is_in_launch=is_in_plain_launch)
 
     def _has_hooks(self, loaded: LoadedConfig) -> bool:
         return bool(loaded.config.pre_hook or self._options.pre_hook or self._options.post_hook)

@@ -65,4 +65,4 @@ class RunRequest:
             return Check()
         if self.options.checks_explicitly:
             return ExplicitCheck(launcher, self.options)
-        return ConsensusCheck(launcher, self.options, self.mentions, self.vote_weights)
+        return ConsensusCheck(launcher, self.options, self.backend.original, self.mentions, self.vote_weights)

@@ -8,6 +8,7 @@ import logging.handlers
 import random
 import sys
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any
 
 from autotune import TuningError, autotune
@@ -21,8 +22,8 @@ _LAUNCH_OPTIONS = ("num_warps", "num_stages")  # The interpreter does not show t
 class _ScriptedTimer:
     """A `do_bench` under which each config is faster than those before it in the list."""
 
-    def __init__(self, slowest_first: list[Config]) -> None:
-        self._configs = slowest_first
+    def __init__(self, slowest_first: list[Config], function: Any = None) -> None:
+        self._configs, self._code = slowest_first, getattr(function, "__code__", None)
         self._launched: Config | None = None
 
     def note(self, values: Mapping[str, Any]) -> Config:
@@ -32,15 +33,25 @@ class _ScriptedTimer:
 
     def do_bench(self, call: Callable[[], object], quantiles: Any) -> list[float]:
         self._launched = None
-        call()
+        sys.setprofile(self._note_call if self._code else None)
+        try:
+            call()
+        finally:
+            sys.setprofile(None)
         return [float(len(self._configs) - self._configs.index(self._launched))] * 3
+
+    def _note_call(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Read a plain function's config from its frame, since a wrapper would hide its code from the tuner."""
+        if frame.f_code is self._code:
+            self.note(frame.f_locals)
+            sys.setprofile(None)
 
 
 def tune(case: Case, with_check: bool, held_out: bool = False) -> Outcome:
     arguments = case.arguments()
     if case.warm:
         case.launch(arguments, case.right[0])
-    timer = _ScriptedTimer(case.right + case.wrong)
+    timer = _ScriptedTimer(case.right + case.wrong, None if case.subject.factory else case.subject.kernel)
     declared = random.Random(case.name).sample(case.right + case.wrong, len(case.right + case.wrong))
     check = user_check.options_for(case.subject) if with_check else {}
     decorator = autotune(declared, do_bench=timer.do_bench, factory=bool(case.subject.factory), **check)
@@ -81,26 +92,23 @@ def tune(case: Case, with_check: bool, held_out: bool = False) -> Outcome:
 def _decorate(
     subject: Subject, arguments: Arguments, decorator: Callable[[Any], Any], note: Callable[[Mapping[str, Any]], Config]
 ) -> tuple[Any, Callable[[], Any]]:
-    """The tuned kernel, and a function that calls it. Every launch gives its config to `note`."""
+    """The tuned kernel, and a function that calls it. A kernel's grid and a factory give each config to `note`."""
     if subject.grid:
         grid = lambda meta: call_by_name(subject.grid, arguments | note(meta))
         kernel = decorator(subject.kernel)
         return kernel, lambda: kernel[grid](**arguments)
 
-    def noting(function: Callable[..., Any], config: Config) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            note(config | kwargs)
-            return function(*args, **kwargs)
+    if not subject.factory:
+        kernel = decorator(subject.kernel)
+        return kernel, lambda: kernel(**arguments)
 
-        return launch
+    @functools.wraps(subject.kernel)
+    def build(*sizes: Any, **config: Any) -> Callable[..., Any]:
+        function = subject.kernel(*sizes, **config)
+        return functools.wraps(function)(lambda *args, **kwargs: (note(config), function(*args, **kwargs))[1])
 
-    if subject.factory:
-        build = lambda *args, **config: noting(subject.kernel(*args, **config), config)
-        kernel = decorator(functools.wraps(subject.kernel)(build))
-        return kernel, lambda: kernel(*subject.factory)(**arguments)
-    kernel = decorator(noting(subject.kernel, {}))
-    return kernel, lambda: kernel(**arguments)
+    kernel = decorator(build)
+    return kernel, lambda: kernel(*subject.factory)(**arguments)
 
 
 def _find(configs: list[Config], values: Mapping[str, Any]) -> Config:

@@ -9,6 +9,7 @@ from autotune.core.options import Options
 from autotune.core.results import Checked
 from autotune.runners.checks.base import Check, Disputed, rechecks, warn_unchecked
 from autotune.runners.checks.compared import ComparedOutputs
+from autotune.runners.checks.fixed_sizes import FixedSizes
 from autotune.runners.checks.inputs import Inputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.ballots import Context, Verdict, Voter
@@ -25,9 +26,14 @@ class ConsensusCheck(Check):
     needs_all = True
 
     def __init__(
-        self, launcher: TrialLauncher, options: Options, mentions: Collection[str], vote_weights: Mapping[str, int]
+        self,
+        launcher: TrialLauncher,
+        options: Options,
+        function: Any,
+        mentions: Collection[str],
+        vote_weights: Mapping[str, int],
     ) -> None:
-        self._launcher, self._options = launcher, options
+        self._launcher, self._options, self._fixed_sizes = launcher, options, FixedSizes(function)
         self._mentions, self._vote_weights = mentions, vote_weights
         self._outputs = ComparedOutputs(launcher, options)
         self._has_objected = False
@@ -50,7 +56,8 @@ class ConsensusCheck(Check):
         return self._hold_vote(configs) if votes >= _QUORUM and len(configs) <= _LAST_EARLY_VOTE else {}
 
     def review(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
-        return self._hold_vote(configs)
+        mislabelled = self._mislabelled(configs)
+        return self._objections(mislabelled) | self._hold_vote([each for each in configs if each not in mislabelled])
 
     def recheck(self, winner: LoadedConfig) -> str | None:
         if self._vote is not None and self.checked(winner) == "consensus":
@@ -71,6 +78,19 @@ class ConsensusCheck(Check):
 
     def checked(self, loaded: LoadedConfig) -> Checked:
         return "consensus" if not self.was_in_vain and self._verdicts.get(loaded, Verdict()).confirmed else "none"
+
+    def _mislabelled(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, Verdict]:
+        """The configs of a function that ignores a parameter, and has another of its values in its code.
+
+        They all run the same code, so no vote could tell, but the caller may lay out the result by the config.
+        """
+        if not (configs and configs[0].compiled.is_function):  # A kernel's grid may use it.
+            return {}
+        fixed = self._fixed_sizes.among([loaded.config for loaded in configs])
+        if name := next(filter(self._fixed_sizes.ignores, fixed), None):
+            verdict = Verdict(objection=f"the code never uses {name}, and may have {fixed[name]} in its place")
+            return {loaded: verdict for loaded in configs if loaded.config.get(name) != fixed[name]}
+        return {}
 
     def _hold_vote(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:
         self._vote, self._verdicts = None, {}
@@ -99,6 +119,7 @@ class ConsensusCheck(Check):
             dimensions=inputs.dimensions,
             lengths=lambda: inputs.lengths,
             sizes=inputs.sizes,
+            fixed_sizes=self._fixed_sizes.among([loaded.config for loaded in configs], inputs.sizes),
             is_random=any(map(_RANDOM.search, [*self._mentions, *first.call.named])),
             no_scratch=bool(options.outputs),
         )

@@ -5,11 +5,11 @@ import copy
 import dataclasses
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from autotune.core.call import copy_descriptor, is_descriptor
@@ -68,9 +68,7 @@ class Inputs:
     @functools.cached_property
     def lengths(self) -> set[int]:
         """The integers in the call, also in small tensors."""
-        integers = (tensor for tensor in self.read_only.values() if tensor.dtype in (torch.int32, torch.int64))
-        values = leaves_in([self._loaded.call.named, *(t.tolist() for t in integers if t.numel() <= _MOST_LENGTHS)])
-        return {value for value in values if type(value) is int}
+        return self._integers(_MOST_LENGTHS)
 
     @functools.cached_property
     def dimensions(self) -> set[int]:
@@ -78,9 +76,14 @@ class Inputs:
 
     @property
     def sizes(self) -> set[int]:
-        """The integer arguments and the tensors' dimensions."""
-        integers = (size for size in leaves_in(self._loaded.call.named) if type(size) is int)
-        return {size for size in (*integers, *self.dimensions) if size > 1}
+        """The integer arguments, also as tensors of one element, and the tensors' dimensions."""
+        return {size for size in self._integers(1) | self.dimensions if size > 1}
+
+    def _integers(self, most: int) -> set[int]:
+        """Those among the arguments, and in tensors of at most this many elements."""
+        tensors = (tensor for tensor in self.read_only.values() if tensor.dtype in (torch.int32, torch.int64))
+        values = leaves_in([self._loaded.call.named, *(each.tolist() for each in tensors if each.numel() <= most)])
+        return {value for value in values if type(value) is int}
 
     def _alterable(self, configs: Sequence[LoadedConfig]) -> Iterator[tuple[str, torch.Tensor]]:
         """The inputs that may be altered, largest first, with their values."""
@@ -125,7 +128,7 @@ class Inputs:
             for name, each in values.items():
                 (self.tensors[name] if name in in_place else self._copies[name].view).copy_(each)
                 if self._fills_margins and name not in in_place:
-                    self._copies[name].margin.fill_(each.double().max().item())
+                    self._copies[name].margin.fill_(Probe(name, each).range[1])
 
         try:
             result = self._launcher.run(dataclasses.replace(loaded, call=call), prepare)
@@ -194,7 +197,9 @@ class Inputs:
         if name not in self.read_only:
             output = self._output_tensors.get(name)
             return output is not None and shares_memory(output, tensor) and name not in self._outputs.poisoner
-        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.dtype == tensor.dtype
+        twin = _like(value, tensor)  # Its view in torch may be of its bytes, or be flipped.
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter, np.ndarray) and value.dtype == twin.dtype
+        is_plain &= getattr(value, "strides", None) == getattr(twin, "strides", None)
         is_passed = (call.factory is None or argument not in call.factory.named) and self._is_reachable(name)
         return is_plain and is_passed and tensor.untyped_storage().nbytes() <= _LARGEST_STORAGE_BYTES
 
@@ -209,10 +214,10 @@ class Inputs:
         return self._outputs.tensors(self._loaded, self._outputs.names(self._loaded))
 
     def _original(self, name: str) -> torch.Tensor | None:
-        """An input's values, if they are finite and span a range."""
+        """An input's values, if they span a range."""
         tensor = self.tensors[name]
         values = tensor if name in self.read_only else self._launcher.snapshot.original(tensor)
-        return None if values is None or is_constant(values) or not math.isfinite(values.double().sum()) else values
+        return values if values is not None and Probe(name, values).has_range() else None
 
 
 class _Copy:
@@ -272,11 +277,15 @@ def _is_mask(tensor: torch.Tensor) -> bool:
     return can_poison(tensor) and torch.equal(values := tensor.double(), values.square())
 
 
+def _like(array: Any, tensor: torch.Tensor) -> Any:
+    return tensor.numpy() if isinstance(array, np.ndarray) else tensor
+
+
 def _with_copies(copies: Mapping[int, torch.Tensor], argument: Any) -> Any:
     """An argument with other tensors in place of those that have these ids."""
     if not any(id(array) in copies for array in arrays_in(argument)):
         return argument
-    replace = functools.partial(map_arrays, lambda array: copies.get(id(array), array))
+    replace = functools.partial(map_arrays, lambda each: _like(each, copies[id(each)]) if id(each) in copies else each)
     if is_descriptor(argument):
         (rebuilt := copy_descriptor(argument)).base = replace(argument.base)
     elif dataclasses.is_dataclass(argument):

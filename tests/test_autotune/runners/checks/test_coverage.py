@@ -83,3 +83,16 @@ def test_a_hook_does_not_undo_a_probe(turns, short):
     ]
     report = autotune(configs, do_bench=InOrder())(row_sum).tune(torch.randn(8, 200))
     assert statuses(report) == {256: "ok", 64: short}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("filler", [-torch.inf, torch.nan, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize(("stop", "status"), [(lambda BLOCK: BLOCK, "wrong"), (lambda BLOCK: None, "ok")])
+def test_an_input_is_probed_around_its_masked_elements(stop, status, filler, dtype):
+    def maxima(x, BLOCK, num_warps):
+        return torch.stack([part.nan_to_num(-9.0).amax(1) for part in x[:, : stop(BLOCK)].split(BLOCK, 1)], 1)
+
+    torch.manual_seed(0)
+    x = torch.randn(8, 200).to(dtype).masked_fill(torch.rand(8, 200) < 0.3, filler)
+    configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate([256, 64, 64, 64])]
+    assert statuses(autotune(configs, do_bench=InOrder())(maxima).tune(x)) == {256: "ok", 64: status}

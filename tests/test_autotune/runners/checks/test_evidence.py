@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from autotune import autotune, mode
-from tests.support import InOrder, blocks, statuses
+from tests.support import InOrder, blocks, statuses, unprobed
+
+with_and_without_probes = pytest.mark.parametrize("wrap", [lambda kernel: kernel, unprobed])
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +81,7 @@ def test_partial_results_are_another_layout(kernel, size, sizes, logged):
 
 
 def test_partial_maxima_are_not_rejected_where_no_probe_may_run():
+    @unprobed
     def kernel(x, BLOCK, num_warps):
         return x.reshape(-1, 8, BLOCK).max((0, 2))
 
@@ -176,7 +179,8 @@ def test_a_disagreement_of_a_loser_is_not_silent(logged):
     assert "BLOCK=64" in warning and "disagrees" in warning
 
 
-def test_a_local_error_among_rounding_errors_is_no_other_layout():
+@with_and_without_probes
+def test_a_local_error_among_rounding_errors_is_no_other_layout(wrap):
     def kernel(x, BLOCK, num_warps):
         out = x.reshape(-1, 256 // BLOCK, BLOCK).sum(2).sum(1)
         out[1:9] -= 50 * (BLOCK == 64)
@@ -184,7 +188,7 @@ def test_a_local_error_among_rounding_errors_is_no_other_layout():
 
     x = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
     x[0] += 1  # This row alone decides the maximum and the log-sum-exp.
-    assert verdicts(kernel, (8, 16, 32, 64), x)[0] == {8: "ok", 16: "ok", 32: "ok", 64: "wrong"}
+    assert verdicts(wrap(kernel), (8, 16, 32, 64), x)[0] == {8: "ok", 16: "ok", 32: "ok", 64: "wrong"}
 
 
 def test_an_output_that_stops_short_is_wrong_though_another_uses_the_whole_row():
@@ -270,6 +274,7 @@ def test_an_index_within_its_block_is_no_other_layout():
 
 
 def test_a_workspace_may_differ_where_no_probe_may_run():
+    @unprobed
     def kernel(x, out, workspace, BLOCK, num_warps):
         workspace[:], out[:] = x[:BLOCK].sum(0), x.sum(0)
 
@@ -377,11 +382,12 @@ def test_the_commonest_total_needs_no_majority_and_layouts_may_have_one_norm():
     assert found == {1: "ok", 2: "ok", 4: "ok", 3: "wrong", 6: "wrong", 12: "wrong"}
 
 
-def test_a_total_of_zero_does_not_pass_a_gradient_off_as_partial_sums():
+@with_and_without_probes
+def test_a_total_of_zero_does_not_pass_a_gradient_off_as_partial_sums(wrap):
     def kernel(x, BLOCK, num_warps):
         return (x - x.mean()) * (2 if BLOCK == 64 else 1)
 
-    assert verdicts(kernel, (8, 16, 32, 64), np.random.default_rng(0).normal(size=256))[0][64] == "wrong"
+    assert verdicts(wrap(kernel), (8, 16, 32, 64), np.random.default_rng(0).normal(size=256))[0][64] == "wrong"
 
 
 def test_a_stream_may_not_repeat_in_a_last_block_that_is_cut_short():

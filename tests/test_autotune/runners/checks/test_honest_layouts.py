@@ -100,3 +100,93 @@ def test_means_of_unequal_parts_are_not_wrong_beside_those_of_equal_parts(seed):
     torch.manual_seed(seed)
     report = autotune(blocks(16, 32, 64, 256), do_bench=InOrder())(kernel).tune(torch.randn(16, 384))
     assert [trial.status for trial in report.trials if trial.status != "disputed"] in (["ok"] * 3, ["ok"] * 4)
+
+
+def states_before(k, v, BLOCK, num_warps):
+    states = torch.stack([left.T @ right for left, right in zip(k.split(BLOCK), v.split(BLOCK), strict=True)])
+    return torch.cat([torch.zeros_like(states[:1]), states[:-1].cumsum(0)])
+
+
+def states_after(k, v, BLOCK, num_warps):
+    states = torch.stack([left.T @ right for left, right in zip(k.split(BLOCK), v.split(BLOCK), strict=True)])
+    return torch.cat([states[1:].flip(0).cumsum(0).flip(0), torch.zeros_like(states[:1])])
+
+
+def indices_of_maxima(k, v, BLOCK, num_warps):
+    return k.T.unflatten(1, (-1, BLOCK)).argmax(2) + torch.arange(0, len(k), BLOCK)
+
+
+def nearest_in_each_block(k, v, BLOCK, num_warps):
+    return tuple(torch.cdist(k[:64], v).unflatten(1, (-1, BLOCK)).min(2))
+
+
+def differences_and_anchors(k, v, BLOCK, num_warps):
+    parts = k.unflatten(0, (-1, BLOCK))
+    return (parts - parts[:, :1]).flatten(0, 1), parts[:, 0].clone()
+
+
+def statuses_of(kernel, sizes, *arguments):
+    configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate(sizes)]
+    return statuses(autotune(configs, do_bench=InOrder())(kernel).tune(*arguments))
+
+
+each_list = pytest.mark.parametrize("sizes", [(256, 64, 64, 64), (64, 16, 16, 16, 16), (16, 32, 64, 128)])
+
+
+@each_list
+@pytest.mark.parametrize(
+    "kernel", [states_before, states_after, indices_of_maxima, nearest_in_each_block, differences_and_anchors]
+)
+def test_a_layout_may_leave_out_input_that_another_uses(kernel, sizes):
+    torch.manual_seed(0)
+    assert statuses_of(kernel, sizes, torch.randn(256, 16), torch.randn(256, 16)) == dict.fromkeys(sizes, "ok")
+
+
+def whole_blocks(x, out, n, BLOCK, num_warps):
+    """No mask, since the tensors are padded. Each row of a batch may have a length of its own."""
+    is_reached = torch.arange(256) // BLOCK * BLOCK < torch.as_tensor(n)[..., None]
+    out.copy_(torch.where(is_reached[..., None], 2 * x, out))
+
+
+@each_list
+@pytest.mark.parametrize("n", [100, torch.tensor([100])])
+def test_a_config_may_stop_with_the_block_that_holds_a_length(n, sizes):
+    x = torch.randn(1, 256, 24, generator=torch.Generator().manual_seed(0))
+    assert statuses_of(whole_blocks, sizes, x, torch.zeros_like(x), n) == dict.fromkeys(sizes, "ok")
+
+
+@each_list
+def test_nor_is_it_wrong_if_each_row_has_its_own_length(sizes):
+    x, lengths = torch.randn(4, 256, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([100, 256, 7, 180])
+    assert "wrong" not in statuses_of(whole_blocks, sizes, x, torch.zeros_like(x), lengths).values()
+
+
+def test_a_small_integer_is_no_excuse_for_a_short_block():
+    kernel = lambda x, heads, BLOCK, num_warps: x[:, :BLOCK].sum(1) / heads
+    assert statuses_of(kernel, (256, 64, 64, 64), torch.randn(8, 200), 12) == {256: "ok", 64: "wrong"}
+
+
+def test_scales_from_part_of_their_group_are_no_layout():
+    def kernel(x, BLOCK, num_warps):
+        groups = x.unflatten(0, (-1, BLOCK))
+        scales = groups[:, : x.shape[1]].abs().amax(1, keepdim=True)
+        return (groups / scales).flatten(0, 1).half(), scales
+
+    found = statuses_of(kernel, (32, 128), torch.randn(256, 48, generator=torch.Generator().manual_seed(0)))
+    assert found == {32: "ok", 128: "disputed"}
+
+
+def test_the_second_greatest_value_of_a_part_need_not_depend_on_all_of_it():
+    def kernel(x, BLOCK, num_warps):
+        return torch.stack([part.topk(2).values for part in x.split(BLOCK, 1)], 1).unbind(2)
+
+    x = torch.randn(16, 500, generator=torch.Generator().manual_seed(0)).sort(1).values
+    assert statuses_of(kernel, (16, 64, 128), x) == dict.fromkeys((16, 64, 128), "ok")
+
+
+def test_a_majority_that_gives_only_infinity_proves_nothing():
+    def kernel(x, out, BLOCK, num_warps):
+        out[:, : 384 // BLOCK] = x.unflatten(1, (-1, BLOCK)).sum(2)
+
+    x = torch.randn(16, 384).index_fill(1, torch.arange(0, 384, 3), -torch.inf)
+    assert "wrong" not in statuses_of(kernel, (32, 32, 128), x, torch.zeros(16, 12)).values()

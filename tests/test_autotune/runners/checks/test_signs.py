@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from autotune import autotune
-from tests.support import InOrder, statuses
+from tests.support import InOrder, statuses, unprobed
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,7 @@ def positions_restart(x, BLOCK, num_warps):
     return torch.cat([block * torch.arange(block.shape[1]).cos() for block in x.split(BLOCK, 1)], 1)
 
 
+@unprobed
 def first_block_where_no_probe_may_run(x, BLOCK, num_warps):
     out = np.zeros(x.shape, np.float32)
     out[:, :BLOCK] = 2 * x.numpy()[:, :BLOCK]
@@ -93,6 +94,7 @@ def test_a_block_may_end_with_a_group_that_the_call_names():
 
 
 def test_padding_that_only_larger_blocks_compute_is_no_sign():
+    @unprobed
     def double(x, n, BLOCK, num_warps):
         out, stop = np.zeros(x.shape, np.float32), -(-n // BLOCK) * BLOCK
         out[:stop] = 2 * x.numpy()[:stop]
@@ -130,3 +132,21 @@ def test_configs_with_the_same_values_are_probed_once():
         return seen.count(64)
 
     assert launches(4) < 1.5 * launches(1)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_few_indices_that_miss_the_extremes_of_long_rows_are_wrong(rows):
+    def argmax(x, BLOCK, num_warps):
+        return x.argmax(1) % BLOCK
+
+    x = torch.randint(4, (rows, 500)).float().index_fill(1, torch.tensor([300, 400]), 4.0)
+    assert statuses(tune(argmax, [512, 64, 64, 64], x)) == {512: "ok", 64: "wrong"}
+
+
+def test_chance_does_not_explain_a_store_past_the_end():
+    def dropout(x, out, n, seed, BLOCK, num_warps):
+        stop = -(-n // BLOCK) * BLOCK
+        out[:stop] = x[:stop] * torch.rand(stop, generator=torch.Generator().manual_seed(seed + BLOCK))
+
+    found = statuses(tune(dropout, [512, 1024, 2048, 4096], torch.randn(8192), torch.randn(8192), 6144, 1))
+    assert found == {512: "ok", 1024: "ok", 2048: "ok", 4096: "disputed"}
