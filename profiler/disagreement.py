@@ -53,13 +53,14 @@ class Disagreement:
 
     def reason(self, name: str) -> Reason | None:
         """What explains the difference in an output, if anything does."""
-        if self._is_padding(name):
+        is_same_shape = self.results[name].shape == self.answers[name].value.shape
+        if is_same_shape and self._is_padding(name):
             return Reason.PADDING
         if self._is_scratch(name):
             return Reason.SCRATCH
         if self._is_chance(name):
             return Reason.CHANCE
-        if self._is_tied(name) or self._is_rounding(name):
+        if is_same_shape and (self._is_tied(name) or self._is_rounding(name)):
             return Reason.ROUNDING
         return Reason.LAYOUT if self._is_reordered(name) or self._goes_with_parts(name) else None
 
@@ -73,8 +74,6 @@ class Disagreement:
     def _is_padding(self, name: str) -> bool:
         """Whether the config only writes more, or ends with its last block, and harms no data nor adds a part."""
         output, result, answer = self._context.output(name), self.results[name], self.answers[name]
-        if result.shape != answer.value.shape:
-            return False
         if not (output.only_writes_more(result, answer.value) or self._ends_with_a_block(name)):
             return False
         is_extra = output.written(result) & ~output.written(answer.value)
@@ -114,8 +113,6 @@ class Disagreement:
     def _is_tied(self, name: str) -> bool:
         """Whether an output holds indices that are as good as the answer's."""
         pair = self.results[name], self.answers[name].value
-        if pair[0].shape != pair[1].shape:
-            return False
         if any(picks_equal_values(*pair, source) for source in self._context.inputs.values()):
             return True
         return bool(self._probes) and are_ties(self.likeliest.run, self._context.movable(), name, *pair)
@@ -123,8 +120,6 @@ class Disagreement:
     def _is_rounding(self, name: str) -> bool:
         """Whether the errors are those of rounding or ties, or the small and steady ones of a faster formula."""
         output, result, answer = self._context.output(name), self.results[name], self.answers[name]
-        if result.shape != answer.value.shape:
-            return False
         is_tipped, is_near = output.is_tipped(result, answer.value), output.is_near(result, answer.value)
         if is_tipped and not (result.is_floating_point() and output.errors(result, answer.value).count_nonzero() > 1):
             return True

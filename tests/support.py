@@ -4,6 +4,8 @@ import functools
 
 import triton
 
+from autotune import autotune
+
 
 def blocks(*sizes, **options):
     return [triton.Config({"BLOCK": size}, **options) for size in sizes]
@@ -11,6 +13,12 @@ def blocks(*sizes, **options):
 
 def statuses(report, name="BLOCK"):
     return {trial.config[name]: trial.status for trial in report.trials}
+
+
+def tune_blocks(kernel, sizes, *arguments, **options):
+    """The report on these values of `BLOCK`, which may repeat. The last is the fastest."""
+    configs = [{"BLOCK": size, "num_warps": warps + 1} for warps, size in enumerate(sizes)]
+    return autotune(configs, do_bench=InOrder(), **options)(kernel).tune(*arguments)
 
 
 def unprobed(kernel):

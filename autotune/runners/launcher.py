@@ -198,7 +198,7 @@ class TrialLauncher:
 
         with snapshot.keeping_changes():
             snapshot.save_margins_in_case(loaded.memory(loaded.saved), self._margin_bytes)
-            if compiled.writes is None or compiled.writes_indirectly or self._has_hooks(loaded):
+            if compiled.writes is None or compiled.writes_indirectly or self.has_hooks(loaded):
                 snapshot.save_objects(is_trials)
             if compiled.is_function:
                 snapshot.save_outer(*outer_state(run, snapshot.objects), is_trials)
@@ -226,6 +226,9 @@ class TrialLauncher:
         objects = (value for value in leaves_in(loaded.call.named) if hasattr(value, "__dict__"))
         has_objects = any(not holds_arrays(each) and not isinstance(each, _STATELESS) for each in objects)
         return has_objects or loaded.compiled.writes_indirectly or bool(arguments_with_addresses(loaded.call.named))
+
+    def has_hooks(self, loaded: LoadedConfig) -> bool:
+        return bool(loaded.config.pre_hook or self._options.pre_hook or self._options.post_hook)
 
     def resets_arguments(self, loaded: LoadedConfig) -> bool:
         """Whether a trial may start from other values than the caller's."""
@@ -295,9 +298,6 @@ class TrialLauncher:
         prepare()
         task = self._task(loaded, lambda: None, around_launch, lambda: self.undoing_writes(loaded))
         return self.attempt(loaded.config, task)
-
-    def _has_hooks(self, loaded: LoadedConfig) -> bool:
-        return bool(loaded.config.pre_hook or self._options.pre_hook or self._options.post_hook)
 
     def _kept(self, loaded: LoadedConfig, result: Any) -> Any:
         self.expect_results_like(result)

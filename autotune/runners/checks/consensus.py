@@ -9,7 +9,7 @@ from autotune.core.options import Options
 from autotune.core.results import Checked
 from autotune.runners.checks.base import Check, Disputed, rechecks, warn_unchecked
 from autotune.runners.checks.compared import ComparedOutputs
-from autotune.runners.checks.fixed_sizes import FixedSizes
+from autotune.runners.checks.fixed_sizes import FixedSizes, ignores
 from autotune.runners.checks.inputs import Inputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.ballots import Context, Verdict, Voter
@@ -84,12 +84,11 @@ class ConsensusCheck(Check):
 
         They all run the same code, so no vote could tell, but the caller may lay out the result by the config.
         """
-        if not (configs and configs[0].compiled.is_function):  # A kernel's grid may use it.
-            return {}
-        fixed = self._fixed_sizes.among([loaded.config for loaded in configs])
-        if name := next(filter(self._fixed_sizes.ignores, fixed), None):
-            verdict = Verdict(objection=f"the code never uses {name}, and may have {fixed[name]} in its place")
-            return {loaded: verdict for loaded in configs if loaded.config.get(name) != fixed[name]}
+        if configs and configs[0].compiled.is_function:  # A kernel's grid may use it.
+            for name, size in self._fixed_sizes.among([loaded.config for loaded in configs]).items():
+                if ignores(self._launcher, configs[0], name):
+                    verdict = Verdict(objection=f"{name} is not used, and the code may have {size} in its place")
+                    return {loaded: verdict for loaded in configs if loaded.config.get(name) != size}
         return {}
 
     def _hold_vote(self, configs: Sequence[LoadedConfig]) -> dict[LoadedConfig, str]:

@@ -1,13 +1,18 @@
 """Finds a block size that was left in a kernel's code as a number when the kernel was made tunable."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from autotune.core.faults import ConfigFailed
+from autotune.runners.launcher import LoadedConfig, TrialLauncher
+from autotune.runners.purity import is_pure
 from profiler.ballots import is_block
 
 _CHOICES = ast.Compare, ast.Dict, ast.Set, ast.pattern  # A number in these may single out a config on purpose.
@@ -31,11 +36,6 @@ class FixedSizes:
                 fixed[name] = found[0]
         return fixed
 
-    def ignores(self, parameter: str) -> bool:
-        """Whether the function takes a parameter by name, and never refers to it."""
-        names = {node.id for node in ast.walk(self._body) if isinstance(node, ast.Name)}
-        return parameter in self._function.__code__.co_varnames and names.isdisjoint((parameter, "locals"))
-
     @functools.cached_property
     def _body(self) -> ast.Module:
         try:  # Of the code, since that of a function would be the source of what it wraps.
@@ -53,3 +53,20 @@ def _numbers(node: ast.AST, parameter: str) -> Iterator[Any]:
         yield from (child.value for child in children if isinstance(child, ast.Constant))
     for child in children:
         yield from _numbers(child, parameter)
+
+
+def ignores(launcher: TrialLauncher, loaded: LoadedConfig, parameter: str) -> bool:
+    """Whether a pure function still runs when a parameter's value is one that raises on any use."""
+    run = getattr(loaded.compiled, "run", None)
+    if not isinstance(run, functools.partial) or parameter not in run.keywords or launcher.has_hooks(loaded):
+        return False
+    if is_pure(run, loaded.call.named.values()):
+        changes: Any = {"run": functools.partial(run, **{parameter: _Unusable()})}
+        with contextlib.suppress(ConfigFailed):
+            launcher.run(replace(loaded, compiled=replace(loaded.compiled, **changes)))  # type: ignore[type-var]
+            return True
+    return False
+
+
+class _Unusable:
+    __bool__ = __eq__ = __ne__ = __repr__ = None  # type: ignore[assignment]

@@ -10,17 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import cat
 
-from autotune import autotune
 from autotune.runners.purity import is_pure
-from tests.support import InOrder, statuses
+from tests.support import statuses, tune_blocks
 
 SCALES, LOG, STATE = (1.0, 2.0), [], types.SimpleNamespace()
 remember = LOG.append
 
 
 def tune(kernel, *arguments):
-    configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate([256, 64, 64, 64])]
-    return statuses(autotune(configs, do_bench=InOrder())(kernel).tune(*arguments))
+    return statuses(tune_blocks(kernel, [256, 64, 64, 64], *arguments))
 
 
 def first_block(x, BLOCK):

@@ -6,8 +6,7 @@ import dataclasses
 import pytest
 import torch
 
-from autotune import autotune
-from tests.support import InOrder, statuses
+from tests.support import statuses, tune_blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +28,7 @@ each_container = pytest.mark.parametrize(("pack", "unpack"), CONTAINERS.values()
 
 
 def tune(kernel, sizes, *arguments):
-    configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate(sizes)]
-    return statuses(autotune(configs, do_bench=InOrder())(kernel).tune(*arguments))
+    return statuses(tune_blocks(kernel, sizes, *arguments))
 
 
 @pytest.fixture

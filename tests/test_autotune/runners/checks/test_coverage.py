@@ -5,8 +5,7 @@ import torch
 import triton
 
 from autotune import autotune
-from tests.support import InOrder, statuses
-from tests.test_autotune.runners.checks.test_signs import tune
+from tests.support import InOrder, statuses, tune_blocks
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +29,7 @@ def test_a_layout_that_reads_past_the_length_loses_and_is_not_called_wrong(logge
     def maxima(x, n, BLOCK, num_warps):
         return torch.stack([x[start : start + BLOCK].amax() for start in range(0, n, BLOCK)])
 
-    found = statuses(tune(maxima, [32, 64, 128], torch.randn(256), 160))
+    found = statuses(tune_blocks(maxima, [32, 64, 128], torch.randn(256), 160))
     assert found == {32: "ok", 64: "disputed", 128: "disputed"} and "may be padding" in logged()[0]
 
 
@@ -40,7 +39,7 @@ def test_a_config_that_overwrites_its_output_is_not_blamed_for_ignoring_what_was
         """With several blocks it adds to the output, and forgets to zero that first."""
         out.copy_(x.sum(0) + (out if len(x) > BLOCK else 0))
 
-    found = statuses(tune(column_sums, sizes, torch.randn(100, 16), torch.randn(16)))
+    found = statuses(tune_blocks(column_sums, sizes, torch.randn(100, 16), torch.randn(16)))
     assert [size for size, status in found.items() if status == "ok"] == [128]
 
 
@@ -50,7 +49,7 @@ def test_parts_that_overlap_are_not_taken_for_padding():
         for part, start in enumerate(range(0, len(x), BLOCK)):
             out[part] = x[start:].sum(0)
 
-    found = statuses(tune(sums, [256, 128, 64], torch.randn(256, 16), torch.zeros(4, 16)))
+    found = statuses(tune_blocks(sums, [256, 128, 64], torch.randn(256, 16), torch.zeros(4, 16)))
     assert found == {256: "ok", 128: "disputed", 64: "disputed"}
 
 
@@ -59,7 +58,11 @@ def test_a_few_steady_errors_are_no_rounding():
         """It forgets the sample before each block."""
         return x + x.roll(1) * (torch.arange(len(x)) % BLOCK > 0)
 
-    assert statuses(tune(smooth, [8192, 16384, 2048], torch.randn(8192))) == {8192: "ok", 16384: "ok", 2048: "disputed"}
+    assert statuses(tune_blocks(smooth, [8192, 16384, 2048], torch.randn(8192))) == {
+        8192: "ok",
+        16384: "ok",
+        2048: "disputed",
+    }
 
 
 def test_a_config_that_fails_on_altered_inputs_gains_nothing_by_it():
@@ -70,7 +73,7 @@ def test_a_config_that_fails_on_altered_inputs_gains_nothing_by_it():
             raise ValueError("an index is out of range")
         return torch.cat([block.softmax(1) for block in values.split(BLOCK, 1)], 1)
 
-    assert statuses(tune(kernel, [256, 64, 32, 32], x)) == {256: "ok", 64: "disputed", 32: "disputed"}
+    assert statuses(tune_blocks(kernel, [256, 64, 32, 32], x)) == {256: "ok", 64: "disputed", 32: "disputed"}
 
 
 @pytest.mark.parametrize(("turns", "short"), [(1, "wrong"), (99, "ok")])
@@ -94,5 +97,4 @@ def test_an_input_is_probed_around_its_masked_elements(stop, status, filler, dty
 
     torch.manual_seed(0)
     x = torch.randn(8, 200).to(dtype).masked_fill(torch.rand(8, 200) < 0.3, filler)
-    configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate([256, 64, 64, 64])]
-    assert statuses(autotune(configs, do_bench=InOrder())(maxima).tune(x)) == {256: "ok", 64: status}
+    assert statuses(tune_blocks(maxima, [256, 64, 64, 64], x)) == {256: "ok", 64: status}

@@ -36,11 +36,13 @@ def test_overlapping_parts_are_no_other_layout(logged):
 
 def test_a_function_that_ignores_its_parameter_is_not_silent(logged):
     def scales(x, BLOCK):
+        if not x.is_contiguous():
+            return x.unflatten(1, (-1, BLOCK)).abs().amax(2).flatten()
         return x.view(-1, 64).abs().amax(1)
 
     report = tune(scales, 32, 64, 128)
     assert (statuses(report), report.checked) == ({32: "disputed", 64: "ok", 128: "disputed"}, "none")
-    assert "the code never uses BLOCK, and may have 64 in its place" in logged()[0]
+    assert "BLOCK is not used, and the code may have 64 in its place" in logged()[0]
 
 
 def test_an_unused_parameter_alone_is_no_matter(logged):
@@ -51,11 +53,24 @@ def test_an_unused_parameter_alone_is_no_matter(logged):
     assert (winners(report), report.checked, logged()) == ({32, 64, 128}, "consensus", [])
 
 
-def test_a_wrapper_may_use_what_its_function_ignores():
-    def scales(x, **config):
-        return x.view(-1, 64).abs().amax(1) + 0 * len(config)
+@pytest.mark.parametrize(
+    "use", [lambda size: size > 0, lambda size: size != 0, lambda size: bool(size), lambda size: f"{size}"]
+)
+def test_any_use_of_the_parameter_counts(use):
+    def scales(x, BLOCK):
+        return x.view(-1, 64).abs().amax(1) * bool(use(BLOCK))
 
     assert winners(tune(scales, 32, 64, 128)) == {32, 64, 128}
+
+
+def test_a_function_that_keeps_its_parameter_gets_only_real_values():
+    seen = set()
+
+    def scales(x, BLOCK):
+        seen.add(BLOCK)
+        return x.view(-1, 64).abs().amax(1)
+
+    assert winners(tune(scales, 32, 64, 128)) == seen == {32, 64, 128}
 
 
 def compared(x, BLOCK):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autotune import autotune
-from tests.support import InOrder, blocks, statuses
+from tests.support import InOrder, blocks, statuses, tune_blocks
 
 
 def softmax_state(part):
@@ -126,8 +126,7 @@ def differences_and_anchors(k, v, BLOCK, num_warps):
 
 
 def statuses_of(kernel, sizes, *arguments):
-    configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate(sizes)]
-    return statuses(autotune(configs, do_bench=InOrder())(kernel).tune(*arguments))
+    return statuses(tune_blocks(kernel, sizes, *arguments))
 
 
 each_list = pytest.mark.parametrize("sizes", [(256, 64, 64, 64), (64, 16, 16, 16, 16), (16, 32, 64, 128)])

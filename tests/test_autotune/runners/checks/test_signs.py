@@ -7,18 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from autotune import autotune
-from tests.support import InOrder, statuses, unprobed
+from tests.support import statuses, tune_blocks, unprobed
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def tune(kernel, sizes, *arguments):
-    configs = [{"BLOCK": size, "num_warps": warps + 1} for warps, size in enumerate(sizes)]
-    return autotune(configs, do_bench=InOrder())(kernel).tune(*arguments)
 
 
 def masked_first_block(x, BLOCK, num_warps):
@@ -50,7 +44,7 @@ def first_block_where_no_probe_may_run(x, BLOCK, num_warps):
     ],
 )
 def test_a_sign_overturns_a_majority_of_like_blocks(kernel, why, logged):
-    report = tune(kernel, [256, 64, 64, 64, 64], torch.randn(16, 200))
+    report = tune_blocks(kernel, [256, 64, 64, 64, 64], torch.randn(16, 200))
     assert (statuses(report), report.checked) == ({256: "ok", 64: "disputed"}, "none")
     assert why in logged()[0]
 
@@ -58,7 +52,7 @@ def test_a_sign_overturns_a_majority_of_like_blocks(kernel, why, logged):
 @pytest.mark.parametrize("kernel", [masked_first_block, positions_restart])
 @pytest.mark.parametrize("sizes", [(256, 64), (64, 256)])
 def test_a_sign_decides_between_two_configs(kernel, sizes):
-    assert statuses(tune(kernel, sizes, torch.randn(16, 200))) == {256: "ok", 64: "disputed"}
+    assert statuses(tune_blocks(kernel, sizes, torch.randn(16, 200))) == {256: "ok", 64: "disputed"}
 
 
 @pytest.mark.parametrize("sizes", [(256, 64), (256, 64, 64, 64, 64), (256, 128, 64, 32)])
@@ -67,7 +61,7 @@ def test_a_step_in_place_on_every_few_elements_loses(dtype, sizes):
     def step(p, BLOCK, num_warps):
         p[:: 256 // BLOCK] += 1
 
-    found = statuses(tune(step, sizes, (torch.randn(1024) * 1000).to(dtype)))
+    found = statuses(tune_blocks(step, sizes, (torch.randn(1024) * 1000).to(dtype)))
     assert found == {size: "ok" if size == 256 else "disputed" for size in sizes}
 
 
@@ -76,21 +70,23 @@ def test_an_overflow_loses_though_unlike_blocks_share_it():
         return sum(block.sum(1).float() for block in x.split(BLOCK, 1))
 
     x = (torch.rand(8, 1024) + torch.tensor([0.0] * 7 + [400.0])[:, None]).half()
-    assert statuses(tune(total, [64, 256, 512, 1024], x)) == {64: "ok"} | dict.fromkeys([256, 512, 1024], "disputed")
+    assert statuses(tune_blocks(total, [64, 256, 512, 1024], x)) == {64: "ok"} | dict.fromkeys(
+        [256, 512, 1024], "disputed"
+    )
 
 
 def test_minus_infinity_is_no_sign():
     def keep_best(x, BLOCK, num_warps):
         return x.masked_fill(x < (0 if BLOCK == 64 else -1), -math.inf)
 
-    assert statuses(tune(keep_best, [64, 64, 64, 64, 256], torch.randn(16, 200)))[64] == "ok"
+    assert statuses(tune_blocks(keep_best, [64, 64, 64, 64, 256], torch.randn(16, 200)))[64] == "ok"
 
 
 def test_a_block_may_end_with_a_group_that_the_call_names():
     def group_norm(x, group, BLOCK, num_warps):
         return torch.cat([F.layer_norm(part, part.shape[1:]) for part in x.split(max(group, BLOCK), 1)], 1)
 
-    assert statuses(tune(group_norm, [64, 64, 64, 64, 256], torch.randn(16, 256), 64))[64] == "ok"
+    assert statuses(tune_blocks(group_norm, [64, 64, 64, 64, 256], torch.randn(16, 256), 64))[64] == "ok"
 
 
 def test_padding_that_only_larger_blocks_compute_is_no_sign():
@@ -100,7 +96,7 @@ def test_padding_that_only_larger_blocks_compute_is_no_sign():
         out[:stop] = 2 * x.numpy()[:stop]
         return out
 
-    assert statuses(tune(double, [256, 64, 64, 64], torch.randn(256), 100))[64] == "ok"
+    assert statuses(tune_blocks(double, [256, 64, 64, 64], torch.randn(256), 100))[64] == "ok"
 
 
 @pytest.mark.parametrize(("fourth", "status"), [(16, "ok"), (32, "disputed")])
@@ -108,7 +104,7 @@ def test_a_kernel_that_has_a_bug_gets_no_excuses(fourth, status):
     def kernel(x, BLOCK, num_warps):
         return {32: 3 * x, 64: x.flip(0)}.get(BLOCK, x.clone())
 
-    assert statuses(tune(kernel, [16, 16, 16, fourth, 64], torch.randn(256)))[64] == status
+    assert statuses(tune_blocks(kernel, [16, 16, 16, fourth, 64], torch.randn(256)))[64] == status
 
 
 def test_in_a_kernel_that_has_a_bug_other_layouts_may_win_if_they_merge_alike():
@@ -116,7 +112,7 @@ def test_in_a_kernel_that_has_a_bug_other_layouts_may_win_if_they_merge_alike():
         used = x[: 96 - 32 * (BLOCK == 64)]
         return torch.stack([block.sum(0) for block in used.split(BLOCK)])
 
-    found = statuses(tune(parts, [16, 16, 16, 16, 64, 32], torch.randn(96, 32)))
+    found = statuses(tune_blocks(parts, [16, 16, 16, 16, 64, 32], torch.randn(96, 32)))
     assert found == {16: "ok", 64: "wrong", 32: "ok"}
 
 
@@ -128,7 +124,7 @@ def test_configs_with_the_same_values_are_probed_once():
             seen.append(BLOCK)
             return x * (2 if BLOCK == 64 else 1)
 
-        assert statuses(tune(kernel, [8, 16, 32] * 4 + [64] * copies, torch.randn(4096)))[64] == "wrong"
+        assert statuses(tune_blocks(kernel, [8, 16, 32] * 4 + [64] * copies, torch.randn(4096)))[64] == "wrong"
         return seen.count(64)
 
     assert launches(4) < 1.5 * launches(1)
@@ -140,7 +136,7 @@ def test_a_few_indices_that_miss_the_extremes_of_long_rows_are_wrong(rows):
         return x.argmax(1) % BLOCK
 
     x = torch.randint(4, (rows, 500)).float().index_fill(1, torch.tensor([300, 400]), 4.0)
-    assert statuses(tune(argmax, [512, 64, 64, 64], x)) == {512: "ok", 64: "wrong"}
+    assert statuses(tune_blocks(argmax, [512, 64, 64, 64], x)) == {512: "ok", 64: "wrong"}
 
 
 def test_chance_does_not_explain_a_store_past_the_end():
@@ -148,5 +144,5 @@ def test_chance_does_not_explain_a_store_past_the_end():
         stop = -(-n // BLOCK) * BLOCK
         out[:stop] = x[:stop] * torch.rand(stop, generator=torch.Generator().manual_seed(seed + BLOCK))
 
-    found = statuses(tune(dropout, [512, 1024, 2048, 4096], torch.randn(8192), torch.randn(8192), 6144, 1))
+    found = statuses(tune_blocks(dropout, [512, 1024, 2048, 4096], torch.randn(8192), torch.randn(8192), 6144, 1))
     assert found == {512: "ok", 1024: "ok", 2048: "ok", 4096: "disputed"}

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from autotune import autotune
-from tests.support import InOrder, statuses
-from tests.test_autotune.runners.checks.test_signs import tune
+from tests.support import InOrder, statuses, tune_blocks
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +27,7 @@ def stripes(x, BLOCK, num_warps):
 @pytest.mark.parametrize("kernel", [softmax_in_each_block, mean_of_means, stripes])
 @pytest.mark.parametrize("sizes", [(256, 64), (64, 256), (256, 64, 64, 64, 64)])
 def test_a_config_whose_blocks_show_in_its_result_loses_even_as_a_majority(kernel, sizes, logged):
-    report = tune(kernel, sizes, torch.randn(16, 200))
+    report = tune_blocks(kernel, sizes, torch.randn(16, 200))
     assert (statuses(report), report.checked) == ({256: "ok", 64: "disputed"}, "none")
     assert "passed over the config BLOCK=64" in logged()[0]
 
@@ -39,7 +38,7 @@ def test_a_loop_with_a_fixed_step_loses_to_the_block_of_that_size(sizes):
         for start in range(0, len(p), 64):
             p[start : start + BLOCK] -= 1e-3 * g[start : start + BLOCK]
 
-    found = statuses(tune(step, sizes, torch.randn(500), torch.randn(500)))
+    found = statuses(tune_blocks(step, sizes, torch.randn(500), torch.randn(500)))
     assert [size for size, status in found.items() if status == "ok"] == [64]
 
 
@@ -50,7 +49,10 @@ def test_a_mask_moves_with_its_data(dtype):
         return (x * mask[..., None]).sum(1) / mask.split(BLOCK, 1)[-1].sum(1, keepdim=True)
 
     mask = (torch.rand(4, 100) < 0.8).to(dtype)
-    assert statuses(tune(mean, [128, 64, 64, 64, 64], torch.randn(4, 100, 8), mask)) == {128: "ok", 64: "disputed"}
+    assert statuses(tune_blocks(mean, [128, 64, 64, 64, 64], torch.randn(4, 100, 8), mask)) == {
+        128: "ok",
+        64: "disputed",
+    }
 
 
 def test_indices_are_never_altered_nor_is_a_mask_beside_them():
@@ -60,7 +62,7 @@ def test_indices_are_never_altered_nor_is_a_mask_beside_them():
         seen.append((id(x), id(ids), id(mask)))
         return softmax_in_each_block(x[:, ids] * mask, BLOCK, num_warps)
 
-    tune(kernel, [256, 64, 64], torch.randn(16, 200), ids, mask)
+    tune_blocks(kernel, [256, 64, 64], torch.randn(16, 200), ids, mask)
     assert len({*seen}) > 1 and {each[1:] for each in seen} == {(id(ids), id(mask))}
 
 
@@ -68,7 +70,7 @@ def test_padding_is_not_moved_into_the_data():
     def total(x, n, BLOCK, num_warps):
         return (x if BLOCK == 128 else x[:, :n]).sum(1)
 
-    found = statuses(tune(total, [32, 64, 128], torch.randn(4, 128), 100))
+    found = statuses(tune_blocks(total, [32, 64, 128], torch.randn(4, 128), 100))
     assert found == {32: "ok", 64: "ok", 128: "wrong"}
 
 
@@ -96,7 +98,7 @@ def moments(x, BLOCK, counts_padding):
 @pytest.mark.parametrize(("counts_padding", "padded"), [(False, "ok"), (True, "disputed")])
 def test_padding_in_moments_shows_when_the_input_is_shifted(counts_padding, padded):
     kernel = lambda x, BLOCK, num_warps: moments(x, BLOCK, counts_padding)
-    found = statuses(tune(kernel, [128, 256, 512, 1024], torch.randn(640) + 1))
+    found = statuses(tune_blocks(kernel, [128, 256, 512, 1024], torch.randn(640) + 1))
     assert found == {128: "ok"} | dict.fromkeys([256, 512, 1024], padded)
 
 
@@ -105,7 +107,7 @@ def test_a_partial_mean_must_give_a_constant_input_back(by_block, padded, logged
     def means(x, BLOCK, num_warps):
         return torch.stack([block.sum() / (BLOCK if by_block else len(block)) for block in x.split(BLOCK)])
 
-    assert statuses(tune(means, [128, 256, 512], torch.randn(640))) == {128: "ok", 256: padded, 512: padded}
+    assert statuses(tune_blocks(means, [128, 256, 512], torch.randn(640))) == {128: "ok", 256: padded, 512: padded}
     assert ("does not give back the value of a constant x" in logged()[0]) == by_block
 
 
@@ -122,11 +124,11 @@ OMISSIONS = {
 @pytest.mark.parametrize("sizes", [(16, 32, 64, 128), (32, 64, 128, 256), (128, 64, 32, 16)])
 def test_a_config_that_omits_a_step_does_not_win_by_being_more_symmetric(omitted, sizes):
     kernel = lambda x, BLOCK, num_warps: OMISSIONS[omitted](x, sizes[-1] != BLOCK)
-    found = statuses(tune(kernel, sizes, torch.randn(64, 256)))
+    found = statuses(tune_blocks(kernel, sizes, torch.randn(64, 256)))
     assert [size for size, status in found.items() if status == "ok"] == list(sizes[:-1])
 
 
 @pytest.mark.parametrize("omitted", ["activation", "scale"])
 def test_two_unlike_blocks_prove_an_omission_wrong(omitted):
     kernel = lambda x, BLOCK, num_warps: OMISSIONS[omitted](x, BLOCK != 4)
-    assert statuses(tune(kernel, [1, 2, 4], torch.randn(64, 256))) == {1: "ok", 2: "ok", 4: "wrong"}
+    assert statuses(tune_blocks(kernel, [1, 2, 4], torch.randn(64, 256))) == {1: "ok", 2: "ok", 4: "wrong"}
