@@ -14,7 +14,7 @@ import triton.language as tl
 
 from autotune import Space, TuningError, autotune, mode
 from autotune.store.cache import FileStore
-from autotune.tuning import background
+from autotune.tuning import background, background_job
 from tests.support import InOrder, Stopwatch, blocks, statuses
 
 X = torch.randn(16)
@@ -187,9 +187,12 @@ def test_the_costliest_signature_ends_first():
     watch = Stopwatch()
     kernel = autotune(Space(BLOCK=range(8)), do_bench=watch)(lambda x, BLOCK: watch.note(len(x)) or 2 * x)
     small, large, ended = torch.randn(4), torch.randn(400), []
+    earlier = set(background_job.jobs)
 
     def call_both():
         for x in small, large:
+            # A job that waits for a build rightly gives up its turn.
+            until(lambda: all(job.can_go_on for job in set(background_job.jobs) - earlier))
             kernel(x)
             ended.extend([len(x)] * (len(x) not in ended and kernel.report.source == "tuned" and is_latest(x)))
 
