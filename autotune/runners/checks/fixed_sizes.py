@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import textwrap
+import tokenize
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -40,7 +41,7 @@ class FixedSizes:
     def _body(self) -> ast.Module:
         try:  # Of the code, since that of a function would be the source of what it wraps.
             [definition] = ast.parse(textwrap.dedent(inspect.getsource(self._function.__code__))).body
-        except (AttributeError, OSError, SyntaxError, ValueError):
+        except (AttributeError, OSError, SyntaxError, ValueError, tokenize.TokenError):  # No source, or an edited one.
             return ast.Module([], [])
         return ast.Module(definition.body if isinstance(definition, ast.FunctionDef) else [], [])
 
@@ -69,4 +70,6 @@ def ignores(launcher: TrialLauncher, loaded: LoadedConfig, parameter: str) -> bo
 
 
 class _Unusable:
+    """Unlike `object()`, it cannot even be compared, tested or printed."""
+
     __bool__ = __eq__ = __ne__ = __repr__ = None  # type: ignore[assignment]
