@@ -22,6 +22,7 @@ _ROUGH = 0.1
 _TIPPED = 0.001  # The share of elements that rounding may tip over a threshold, and so change entirely.
 _WIDE_RANGE = 16  # Integers that span this many values may be rounded reals.
 _OTHER_PLACES = 0.05
+_SAME_SUM = 0.03  # As a share of the norm: four rounding steps of bfloat16.
 _REPEATED, _LEAST_REPEAT = 256, 64  # Fewer values could be equal by chance.
 _TIE = 2.0**-7  # Values this close are equal in bfloat16.
 _MOST_PARTS = 16  # Along a longer axis, a local error would leave the maximum as it is.
@@ -70,9 +71,10 @@ class Output:
 
     def errors(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
         """The `difference` where an element is not close, and elsewhere zero."""
-        wrong = mismatches(*self._compared(result, agreed), self._tolerance(result)) | self._wrong_changes(
-            result, agreed
-        )
+        pair, tolerance = self._compared(result, agreed), self._tolerance(result)
+        if tolerance.l2 and difference(*pair, None, None, max_mismatch=1.0):  # Small errors exceed the bound together.
+            tolerance = dataclasses.replace(tolerance, relative=tolerance.l2)
+        wrong = mismatches(*pair, tolerance) | self._wrong_changes(result, agreed)
         return self.difference(result, agreed).where(wrong, 0.0)
 
     def difference(self, result: torch.Tensor, agreed: torch.Tensor) -> torch.Tensor:
@@ -128,6 +130,8 @@ class Output:
     def writes_elsewhere(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether a result has other values in another set of places."""
         ours, theirs = self.written(result), self.written(agreed)
+        if not (ours & theirs).any():
+            return False  # So does an inverted mask, since zeros that replace zeros do not show.
         is_moved = ours != theirs
         if self.is_updated and is_moved.any() and (is_moved & (self.before != 0)).any():
             return False  # One of the two has left data without its update.
@@ -210,7 +214,11 @@ def lines_of(mask: torch.Tensor) -> list[torch.Tensor]:
 def is_permutation(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether two lists hold the same values in another order, as when an atomic counter hands out slots."""
     tolerance = default_tolerance(dtype, on_gpu=first.is_cuda)
-    return first.shape == second.shape and not mismatches(first.sort().values, second.sort().values, tolerance).any()
+    if first.shape != second.shape or mismatches(first.sort().values, second.sort().values, tolerance).any():
+        return False
+    # Once sorted, any two long samples of one distribution are that close. Their sums are not.
+    powers = ([each.nan_to_num(0.0, 0.0, 0.0) ** power for each in (first, second)] for power in (1, 2))
+    return all(abs((ours - theirs).sum()) <= _SAME_SUM * torch.linalg.vector_norm(theirs) for ours, theirs in powers)
 
 
 def _reduce_alike(first: torch.Tensor, second: torch.Tensor, *, is_local: bool) -> bool:

@@ -11,6 +11,7 @@ from profiler.ballots import Answer, Context, Voter
 from profiler.coverage import sends_elsewhere
 from profiler.probes import ProbeFailed, Results
 from profiler.ties import are_ties
+from profiler.tolerance import default_tolerance
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
@@ -130,7 +131,8 @@ class Disagreement:
         if not is_near or (not self._jitters and (output.is_from_floats or not answer.is_close)):
             return is_near
         is_independent = answer.is_independent_of(self.voter)
-        if is_tipped or not (self._jitters and is_independent and answer.is_close):
+        is_coarse = default_tolerance(result.dtype, on_gpu=False).l2 is not None  # Its sums round with a steady bias.
+        if is_tipped or is_coarse or not (self._jitters and is_independent and answer.is_close):
             self.doubtful.add(name)
         # A block size chooses no formula.
         formula = {key: repr(value) for key, value in self.voter.parameters.items() if key not in self.voter.blocks}

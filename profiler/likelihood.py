@@ -13,6 +13,7 @@ from profiler.triggers import PLAUSIBLE, Camps, trigger_costs
 _VOTES, _UNLIKE_VOTES = 1.2, 1.05
 _BEST_TRIGGER, _TRIGGER = 3.0, 0.74
 _ODDS = 3  # A trigger counts for nothing against a majority that is this many times as large.
+_LIKE_VOTES = 2  # Like configs share a bug, so they count at most this often unless probes find no flaw in them.
 _MOST_LEADERS = 8
 
 
@@ -55,11 +56,14 @@ class Ranking:
         return [place for place, score in enumerate(scores) if math.isclose(score, max(scores), abs_tol=1e-9)]
 
     def scores(self, camps: Camps, *, are_merged: bool = False) -> list[float]:
-        weights, costs = list(map(weight_of, camps)), trigger_costs(camps, self._context)
-        majority = max(weights) if 2 * max(weights) > sum(weights) else 0
+        costs, unlikes = trigger_costs(camps, self._context), _unlike_votes(camps)
         found = [self._flaws_of(camp, only_defects=are_merged) for camp in camps]
-        scores = []
-        for camp, weight, unlike, cost, own in zip(camps, weights, _unlike_votes(camps), costs, found, strict=True):
+        weights = [
+            weight_of(camp) if self._is_probed(camp[0]) and not flaws else min(weight_of(camp), _LIKE_VOTES * unlike)
+            for camp, flaws, unlike in zip(camps, found, unlikes, strict=True)
+        ]
+        majority, scores = max(weights) if 2 * max(weights) > sum(weights) else 0, []
+        for camp, weight, unlike, cost, own in zip(camps, weights, unlikes, costs, found, strict=True):
             # A config must not gain by failing its probes.
             flaws = max(found, key=_cost_of) if self.flaws.untested.intersection(camp) else own
             is_spared = majority < _ODDS * weight and not any(flaw.severity for flaw in flaws)
@@ -76,6 +80,10 @@ class Ranking:
     def is_spared(self, voter: Voter) -> bool:
         """Whether some plausible trigger would explain a bug in all configs but those with this one's values."""
         return self._costs.get(self.group_of(voter)[0], math.inf) < PLAUSIBLE
+
+    def _is_probed(self, voter: Voter) -> bool:
+        """Whether probes have clearly changed a config's outputs, so that they could have shown a flaw."""
+        return any(self.flaws.facts(self.group_of(voter)[0], self.flaws.skipping).values())
 
     def _flaws_of(self, camp: Sequence[Voter], *, only_defects: bool) -> set[Flaw]:
         """The flaws of the best group in a camp."""

@@ -68,8 +68,13 @@ class Signs:
 
 
 def _extremes(results: Results, inputs: Results) -> Facts:
-    pairs = itertools.product(results.items(), inputs.items())
-    return {((source, out.shape), name): extremes_at(out, x) is not None for (name, out), (source, x) in pairs}
+    facts: Facts = {}
+    for (name, out), (source, x) in itertools.product(results.items(), inputs.items()):
+        picked = extremes_at(out, x)
+        # Where an input has few different values, any integers may point at its extremes.
+        if picked is None or float(torch.isin(x.double(), picked).double().mean()) ** out.numel() <= 1 / _LONG:
+            facts[(source, out.shape), name] = picked is not None
+    return facts
 
 
 def _starts(gaps: torch.Tensor) -> list[int]:

@@ -143,17 +143,20 @@ class Snapshot:
         self._save_each(Buffer, self.objects)
         self._save_each(RandomState, self.objects)
 
-    def save_outer(self, values: list[Any], variables: Iterable[Any], is_trials: Callable[[Any], bool]) -> None:
+    def save_outer(
+        self, values: list[Any], variables: Iterable[Any], is_trials: Callable[[Any], bool], *, with_tensors: bool
+    ) -> None:
         """Save which tensors are where, among values that a function names and variables that it assigns.
 
-        Small NumPy arrays are saved too, since no write to one can be seen beforehand.
+        Small NumPy arrays are saved too, since no write to one can be seen beforehand, and so may small tensors be.
         """
         # Within `parametrize.cached()`, the real launch would reuse a trial's weights, which have no gradient.
         objects = objects_in([parametrize._cache, *values])
         self._save_generators(objects)
         self._save_each(RandomState, objects)
         self.save_attributes([each for each in objects if isinstance(each, torch.Tensor)], in_case=True)
-        self.save(_small(each for each in objects if isinstance(each, np.ndarray)), in_case=True)
+        unseen = (np.ndarray, torch.Tensor) if with_tensors else np.ndarray
+        self.save(_small(each for each in objects if isinstance(each, unseen)), in_case=True)
         for each in (*variables, *filter(Bindings.takes, objects)):
             # A longer list or dict is data, such as a vocabulary, and would be slow to compare.
             if not isinstance(each, (dict, list)) or len(each) <= MOST_OBJECTS:

@@ -22,7 +22,7 @@ from autotune.core.results import ran_out_of_memory
 from autotune.runners.addresses import arguments_with_addresses
 from autotune.runners.kernel_launches import is_in_plain_launch
 from autotune.runners.memory_guard import MemoryGuard
-from autotune.runners.outer_state import outer_state
+from autotune.runners.outer_state import OuterState, outer_state
 from autotune.runners.purity import is_pure
 from autotune.runners.timers import Timer
 from profiler.clocks import Task
@@ -192,6 +192,7 @@ class TrialLauncher:
         compiled, named, snapshot = loaded.compiled, loaded.call.named, self.snapshot
         run = getattr(compiled, "run", None)
         tracker, graphs = WriteTracker(snapshot, is_in_plain_launch), graphs_compiled()
+        outer = outer_state(run, snapshot.objects) if compiled.is_function else OuterState()
 
         def is_trials(array: Any) -> bool:
             return tracker.made(array) or tracker.wrote(array) or shares_memory(array, named)
@@ -201,7 +202,7 @@ class TrialLauncher:
             if compiled.writes is None or compiled.writes_indirectly or self.has_hooks(loaded):
                 snapshot.save_objects(is_trials)
             if compiled.is_function:
-                snapshot.save_outer(*outer_state(run, snapshot.objects), is_trials)
+                snapshot.save_outer(outer.values, outer.variables, is_trials, with_tensors=outer.uses_threads)
             result = self._launch(loaded, lambda: None, tracker)
         self._margin_bytes, loaded.uses_torch_compile = _LATER_MARGIN_BYTES, graphs_compiled() != graphs
         # The IR counts a pointer that it loses track of as read and written, so only a change proves a write.
@@ -210,7 +211,7 @@ class TrialLauncher:
         stored = {name for name in compiled.writes or () if name not in (compiled.reads or ())}
         if compiled.is_function:
             seen = {name for name in maybe if tracker.wrote(named[name])}
-            is_explained = all(tracker.gave(named[name]) for name in changed - seen)
+            is_explained = not outer.uses_threads and all(tracker.gave(named[name]) for name in changed - seen)
             loaded.is_contained = (is_explained and tracker.saw_everything(result, named)) or (
                 not tracker.lost_an_address(named) and is_pure(run, named.values())
             )

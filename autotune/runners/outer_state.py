@@ -6,7 +6,9 @@ import sys
 import types
 from collections import ChainMap, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +18,22 @@ from autotune.core.fingerprint import closure_of, is_library, own_package_of
 
 _HOLDERS = list, tuple, deque, dict, types.SimpleNamespace, random.Random
 _METHODS = types.MethodType, types.BuiltinMethodType, classmethod, staticmethod
+_THREADS = {"Thread", "ThreadPool", "ThreadPoolExecutor"}
 
 
-class OuterState(NamedTuple):
-    values: list[Any]  # The data that the code names.
-    variables: list[MutableMapping[str, Any]]  # The globals, closure variables and attributes that the code assigns.
+@dataclass
+class OuterState:
+    values: list[Any] = field(default_factory=list)  # The data that the code names.
+    variables: list[MutableMapping[str, Any]] = field(default_factory=list)  # The names and attributes that it assigns.
+    uses_threads: bool = False  # Torch does not show us their operations.
 
 
-def outer_state(run: Any, objects: Iterable[Any]) -> OuterState:
+def outer_state(run: Any, objects: Collection[Any]) -> OuterState:
     """The state of a callable, and of the functions that it names, other than those of libraries.
 
     `objects` are those that its arguments refer to. It may reach their classes' attributes and methods through them.
     """
-    state, pending, seen, own_package = OuterState([], []), [run], {}, own_package_of(run)
+    state, pending, seen, own_package = OuterState(), [run], {}, own_package_of(run)
     classes = _own_classes(objects, own_package)
     while pending:
         if id(value := pending.pop()) in seen:
@@ -49,10 +54,12 @@ def outer_state(run: Any, objects: Iterable[Any]) -> OuterState:
                 pending += [*named, *(member for each in members for member in each.values())]
                 pending += [vars(each).get(name) for each in classes for name in ("__call__", "forward")]
                 pending += _random_functions(named, value.__code__)
+                state.uses_threads |= any(_THREADS.intersection(code.co_names) for code in nested(value.__code__))
         # A logger, a lock or a thread leads to much of the process, and to no state of a model.
         elif isinstance(value, _HOLDERS) or type(value).__module__.partition(".")[0] not in sys.stdlib_module_names:
             state.values.append(value)
             classes |= _own_classes([value], own_package)
+    state.uses_threads |= any(isinstance(each, Executor) for each in (*objects, *seen.values()))
     return state
 
 

@@ -8,7 +8,7 @@ import torch
 import profiler
 from autotune import autotune
 from tests import emulation
-from tests.support import InOrder, statuses
+from tests.support import InOrder, statuses, tune_blocks
 from tests.test_autotune.runners.launching_functions import LaunchingFunctions
 
 pytestmark = pytest.mark.gpu
@@ -88,3 +88,14 @@ def test_a_majority_whose_blocks_show_loses_once_the_inputs_are_reordered(dtype,
 
 class TestFunctionsThatLaunchKernels(LaunchingFunctions):
     device = "cuda"
+
+
+def test_integers_are_never_altered_and_copies_of_a_short_block_still_lose():
+    ids, seen = torch.randint(99, (4, 1000), device="cuda"), []
+
+    def row_sum(ids, BLOCK, num_warps):
+        seen.append(ids)
+        return ids[:, :BLOCK].sum(1)
+
+    assert statuses(tune_blocks(row_sum, (1024, 256, 256, 256), ids)) == {1024: "ok", 256: "disputed"}
+    assert all(each is ids for each in seen)

@@ -88,7 +88,11 @@ class Inputs:
     def _alterable(self, configs: Sequence[LoadedConfig]) -> Iterator[tuple[str, torch.Tensor]]:
         """The inputs that may be altered, largest first, with their values."""
         if not self._launcher.offloader.on_host and all(loaded.is_contained for loaded in configs):
-            names = sorted(filter(self._may_alter, self.tensors), key=lambda name: -self.tensors[name].numel())
+            data = [name for name, tensor in self.tensors.items() if _is_data(tensor)]
+            if self.read_only.keys().isdisjoint(data) and all(map(_checks_its_indices, configs)):
+                data += [name for name, tensor in self.read_only.items() if tensor.numel() > _MOST_LENGTHS]
+            names = [name for name in data if self._is_replaceable(name) and can_poison(self.tensors[name])]
+            names.sort(key=lambda name: -self.tensors[name].numel())
             yield from ((name, values) for name in names if (values := self._original(name)) is not None)
 
     def probes(self, configs: Sequence[LoadedConfig]) -> list[Probe]:
@@ -189,9 +193,6 @@ class Inputs:
         ]
         return tuple(name for name in names if is_placeholder(named[name]))
 
-    def _may_alter(self, name: str) -> bool:
-        return self._is_replaceable(name) and _is_data(tensor := self.tensors[name]) and can_poison(tensor)
-
     def _is_replaceable(self, name: str) -> bool:
         tensor, call, (argument, value) = self.tensors[name], self._loaded.call, self._members[name]
         if name not in self.read_only:
@@ -271,6 +272,13 @@ def _holds_placeholder(tensor: torch.Tensor) -> bool:
 def _is_data(tensor: torch.Tensor) -> bool:
     """Whether a tensor holds values. Integers wider than a byte may be indices or lengths."""
     return tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.uint8)
+
+
+def _checks_its_indices(loaded: LoadedConfig) -> bool:
+    """Whether a bad index would raise an error, as it does in NumPy and in torch's operators for the CPU."""
+    is_eager = loaded.compiled.is_function and not (loaded.launches_kernels or loaded.uses_torch_compile)
+    may_use_gpu = torch.cuda.is_initialized() or not all(view.is_cpu for view in memory_of(loaded.call.named))
+    return is_eager and not may_use_gpu
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:

@@ -4,6 +4,8 @@ import array
 import copy
 import ctypes
 import dataclasses
+import threading
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tests.support import InOrder, blocks, statuses
 from tests.test_autotune.runners.support import data, tuned
 
 TOTAL = torch.zeros(4)
+POOL = futures.ThreadPoolExecutor(1)
 
 
 def add_through_address(tensor, x):
@@ -221,3 +224,30 @@ def test_a_sparse_gradient_is_added_once():
 def test_a_lazy_module_may_be_an_argument():
     module = torch.nn.LazyLinear(3)
     assert torch.equal(tuned(lambda module, x, BLOCK: module(x))(module, data()), module(data()))
+
+
+def in_a_thread(work):
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+
+
+def in_a_new_pool(work):
+    with futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(work)
+
+
+def in_a_lasting_pool(work):
+    POOL.submit(work).result()
+
+
+@pytest.mark.parametrize("start", [in_a_thread, in_a_new_pool, in_a_lasting_pool])
+def test_what_a_functions_threads_write_is_undone_and_never_comes_from_altered_inputs(start):
+    x, total, got = data(), torch.zeros(4), []
+
+    def kernel(x, BLOCK):
+        start(lambda: got.append(total.add_(x).tolist()))
+        return x * BLOCK
+
+    autotune(blocks(1, 2, 3), do_bench=InOrder())(kernel)(x)
+    assert torch.equal(total, x)
+    assert all(each == x.tolist() for each in got)

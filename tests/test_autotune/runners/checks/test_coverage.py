@@ -8,11 +8,6 @@ from autotune import autotune
 from tests.support import InOrder, statuses, tune_blocks
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("turns", [1, 99])
 def test_every_split_is_tested_for_a_gap_in_the_middle(turns):
     def kernel(x, SPLITS, BLOCK):

@@ -12,11 +12,6 @@ from tests.support import InOrder, blocks, statuses, unprobed
 with_and_without_probes = pytest.mark.parametrize("wrap", [lambda kernel: kernel, unprobed])
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def verdicts(kernel, sizes, *arguments, **options):
     configs = [{"BLOCK": size, "num_warps": warps} for warps, size in enumerate(sizes)]
     report = autotune(configs, do_bench=InOrder(), **options)(kernel).tune(*arguments)
@@ -410,6 +405,7 @@ def test_indices_must_point_at_the_extremes_if_another_configs_do(sizes, keeps_s
     assert found == {size: "ok" if keeps_start or size == 256 else "wrong" for size in sizes}
 
 
+@pytest.mark.usefixtures("unprobed_integers")
 def test_integers_give_no_rounding_that_would_explain_a_few_percent():
     @autotune(blocks(50, 100, 200, 64), do_bench=InOrder())
     def mean(x, BLOCK):
@@ -506,6 +502,7 @@ def test_ties_that_noise_does_not_break_are_not_disputed_where_there_is_no_major
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.bool])
+@pytest.mark.usefixtures("unprobed_integers")
 def test_one_value_a_row_is_no_partial_result_where_no_probe_may_run(dtype):
     found, _ = verdicts(row_sum, (256, 128, 64, 32), torch.randint(3, (8, 200)).to(dtype))
     assert found == {256: "ok"} | dict.fromkeys((128, 64, 32), "disputed")

@@ -24,6 +24,7 @@ def test_the_config_that_the_code_was_written_for_wins():
     assert winners(tune(steps_by_a_number, 64, 128, 256, 512)) == {128}
 
 
+@pytest.mark.usefixtures("unprobed_integers")
 def test_overlapping_parts_are_no_other_layout(logged):
     def kernel(x, BLOCK):
         starts = [block * 32 for block in range(-(-x.shape[1] // BLOCK))]

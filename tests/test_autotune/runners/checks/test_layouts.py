@@ -12,11 +12,6 @@ from tests.support import InOrder, statuses
 SPLITS = (1, 2, 3, 4)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def verdicts(kernel, name, values, *arguments):
     report = autotune([{name: value} for value in values], do_bench=InOrder())(kernel).tune(*arguments)
     return statuses(report, name)

@@ -10,11 +10,6 @@ import torch.nn.functional as F
 from tests.support import statuses, tune_blocks, unprobed
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def masked_first_block(x, BLOCK, num_warps):
     """A block in which every score is masked gives infinity less infinity."""
     top, total = torch.full((len(x),), -math.inf), 0

@@ -7,11 +7,6 @@ from autotune import autotune
 from tests.support import InOrder, statuses, tune_blocks
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def softmax_in_each_block(x, BLOCK, num_warps):
     return torch.cat([block.softmax(1) for block in x.split(BLOCK, 1)], 1)
 

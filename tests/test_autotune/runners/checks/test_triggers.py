@@ -9,11 +9,6 @@ from autotune import autotune
 from tests.support import InOrder, statuses
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def tune(kernel, name, values, *arguments):
     configs = [{name: value, "num_warps": warps} for warps, value in enumerate(values)]
     return autotune(configs, do_bench=InOrder())(kernel).tune(*arguments)
@@ -100,6 +95,7 @@ def test_an_amount_that_may_be_zero_is_a_trigger():
     assert found == {0: "ok"} | dict.fromkeys([2, 4, 8], "disputed")
 
 
+@pytest.mark.usefixtures("unprobed_integers")
 def test_the_likeliest_result_does_not_lose_to_the_commonest_where_no_probe_may_run():
     kernel = lambda x, BLOCK, num_warps: x[:, :BLOCK].sum(1)
     assert statuses(tune(kernel, "BLOCK", [256, 64, 64], torch.randint(99, (8, 200)))) == {256: "ok", 64: "disputed"}
