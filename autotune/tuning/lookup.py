@@ -137,7 +137,8 @@ def temporary_fallback(request: Request) -> Selection | None:
     selection = first_that_compiles(request, ranked_configs(request))
     if request.may_measure:
         log.warn(
-            f"{spec.name} cannot be tuned {reason}, and runs with {selection.config}. Call it once beforehand.",
+            f"{spec.name} cannot be tuned {reason}, and runs with {selection.config}. "
+            "Call it once beforehand, in a way that can be tuned.",
             once=(spec.name, spec.code.digest, "temporary fallback"),
         )
     return dataclasses.replace(selection, cacheable=False)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.base import log, settings
@@ -29,7 +29,7 @@ from autotune.store.tuned_files.rows import canonical
 from autotune.tuning.cache_policy import BASELINE, CONSENSUS, UNCHECKED, CacheLookup, TuningSettings
 from autotune.tuning.policy import Policy
 from autotune.tuning.winners import KnownEntry, Selection, Winners
-from profiler.tensors import arrays_in, has_data
+from profiler.tensors import arrays_in, has_data, leaves_in
 
 _NOTHING_AFTER_PRUNING = "Autotuner error: No valid autotuner configs after pruning."  # Programs match Triton's words.
 
@@ -105,6 +105,9 @@ class KernelSpec:
         """Why nothing can be measured on this call, or None if it can be."""
         if self.backend.device(call).capturing():
             return "while a graph is being captured"
+        for name, value in call.named.items():
+            if any(map(_is_plain_iterator, leaves_in(value))):
+                return f"while {name} holds an iterator, which one trial would use up (pass a list)"
         if is_borrowing():
             return "in a thread that a tuning waits for, unless the thread is run by contextvars.copy_context().run"
         return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors, or under torch.func"
@@ -268,3 +271,8 @@ class Request:
         """The only allowed config, unless there are several, or the user's check or the policy wants a trial of it."""
         first, *others = self.require_configs()
         return None if others or self.spec.options.checks_explicitly or self.policy.is_supervised else first
+
+
+def _is_plain_iterator(value: object) -> bool:
+    """A file or the program's own class may be an iterator too, and be passed for another use."""
+    return type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)

@@ -155,21 +155,24 @@ class Inputs:
             return f"{self._empty[0]} is empty"
         if has_no_values and outputs and holds_arrays(objects_in(list(winner.call.named.values()))):
             return "the outputs hold only zeros or NaN"
-        if outputs and is_uniform and len(self.read_only) > 1:
-            for name, tensor in self.read_only.items():
-                if not _is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # Such as a mask.
-                    return f"{name} holds only one value, and so does each output"
+        for name, tensor in self.read_only.items() if outputs and all(map(_repeats_a_row, outputs)) else ():
+            if not _is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # A mask, or token ids.
+                return f"{name} holds only one value, and all rows of each output are the same"
         if not blank or not (self.read_only or (is_uniform and self._reads(winner, blank[0]))):
             return None
-        if len(blank) < len(data):  # A bias of zeros is no matter, but a factor of zeros hides the other inputs.
-            is_hiding = blank[0] == next(iter(data))
-            with contextlib.suppress(ProbeFailed):
-                if probes := [probe for probe in self.probes([winner]) if probe.name in data]:
-                    is_hiding &= not all(map(self._is_reachable, data))
-                    is_hiding |= not all(probe.is_used_by(functools.partial(self.run, winner)) for probe in probes)
-            if not is_hiding:
-                return None
-        return f"{blank[0]} holds only zeros or NaN"
+        # The first input is the activations, unless it is broadcast like a bias. Zeros in a bias are no matter.
+        first, rank = next(iter(data)), min((out.squeeze().ndim for out in outputs), default=0)
+        is_main = blank[0] == first and data[first].squeeze().ndim >= rank
+        if is_main or len(blank) == len(data) or self._hides_any(winner, data, if_unknown=blank[0] == first):
+            return f"{blank[0]} holds only zeros or NaN"
+        return None
+
+    def _hides_any(self, loaded: LoadedConfig, names: Collection[str], *, if_unknown: bool) -> bool:
+        """Whether the outputs do not depend on one of these inputs, as when it is multiplied by zeros."""
+        with contextlib.suppress(ProbeFailed):
+            if probes := [probe for probe in self.probes([loaded]) if probe.name in names]:
+                return not all(probe.is_used_by(functools.partial(self.run, loaded)) for probe in probes)
+        return if_unknown
 
     def _reads(self, loaded: LoadedConfig, name: str) -> bool:
         """Whether a config is seen to read an argument that it also writes, and that holds zeros."""
@@ -267,6 +270,12 @@ def _holds_placeholder(tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() or float(tensor[(0,) * tensor.ndim].item()) <= 0
     # On the host, since the device may be full. Real data shows in the first elements.
     return all(is_blank(to_host(part)) for part in (tensor[next(blocks(tensor.shape, 4096))], tensor))
+
+
+def _repeats_a_row(tensor: torch.Tensor) -> bool:
+    tensor = tensor.squeeze()
+    first_row = tensor[(0,) * max(1, tensor.ndim - 1)] if tensor.numel() > 1 else None
+    return first_row is not None and same_bits(tensor, first_row.expand(tensor.shape))
 
 
 def _is_data(tensor: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ import array
 import copy
 import ctypes
 import dataclasses
+import itertools
 import threading
 from concurrent import futures
 
@@ -251,3 +252,16 @@ def test_what_a_functions_threads_write_is_undone_and_never_comes_from_altered_i
     autotune(blocks(1, 2, 3), do_bench=InOrder())(kernel)(x)
     assert torch.equal(total, x)
     assert all(each == x.tolist() for each in got)
+
+
+@pytest.mark.parametrize("given", [lambda each: each, lambda each: itertools.chain(each), lambda each: iter([*each])])
+def test_an_iterator_is_left_for_the_real_launch(given, logged):
+    @autotune(blocks(1, 2, 3), do_bench=InOrder())
+    def step(groups, BLOCK):
+        for parameter in groups[0]["params"]:
+            parameter.data += 1
+
+    expected = (model := torch.nn.Linear(2, 2)).bias + 1
+    step([{"params": given(model.parameters())}])
+    assert torch.equal(model.bias, expected) and step.report.source == "fallback"
+    assert ["groups holds an iterator" in warning for warning in logged()] == [True]

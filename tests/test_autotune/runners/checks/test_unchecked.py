@@ -153,3 +153,43 @@ def test_a_call_that_is_masked_out_entirely_is_checked_again(dtype, has_referenc
     assert tuned.report.checked == "none" and len(logged()) == 1
     torch.testing.assert_close(tuned(a, b, mask), expected(a, b, mask))
     assert tuned.report.checked != "none"
+
+
+def attention(q, kv, scale):
+    return (q @ kv.T * scale).softmax(1) @ kv
+
+
+def embedding_bags(ids, table, scale):
+    return table[ids if scale == 1 else ids[:, :1].expand_as(ids)].sum(1)
+
+
+WARM_UPS = {
+    "queries": (attention, torch.float32),
+    "a gate": (lambda x, y, scale: (x * scale).sigmoid() * y, torch.bfloat16),
+    "a summand": (lambda x, residual, scale: x * scale + residual, torch.float32),
+    "the input of one output": (lambda x, y, scale: (x * scale, y + 1), torch.float32),
+    "token ids": (embedding_bags, torch.int64),
+    "counts": (lambda counts, y, scale: counts[:, :: int(1 / scale)].sum(1) + 1, torch.int32),
+}
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+@pytest.mark.parametrize(("function", "dtype"), WARM_UPS.values(), ids=WARM_UPS)
+def test_zeros_in_the_main_input_prove_nothing_even_if_the_other_inputs_show(function, dtype, has_reference, logged):
+    reference = (lambda x, y: function(x, y, 1)) if has_reference else None
+
+    @autotune(blocks(1, 2, 3, 4), do_bench=(watch := Stopwatch()), reference=reference)
+    def kernel(x, y, BLOCK):
+        watch.note(BLOCK)
+        return function(x, y, 0.5 if BLOCK == 1 else 1)
+
+    x, y = (3 * torch.rand(16, 16)).to(dtype), torch.randn(16, 16)
+    kernel(torch.zeros_like(x), y)
+    assert (kernel.report.best, kernel.report.checked, len(logged())) == ({"BLOCK": 1}, "none", 1)
+    kernel(x, y)
+    assert kernel.report.best == {"BLOCK": 2} and kernel.report.checked != "none"
+
+
+def test_a_bias_of_zeros_may_come_first():
+    kernel = autotune(blocks(1, 2), iters=1)(lambda bias, a, b, BLOCK: torch.addmm(bias, a, b))
+    assert kernel.tune(**with_blank("bias")).checked == "consensus"
