@@ -56,6 +56,14 @@ class Output:
         """Whether rounding could explain the difference, in a kernel that computes in low precision."""
         return result.shape == agreed.shape and self._is_few(self._disputed(result, agreed), result, agreed)
 
+    def may_be_coarse_rounding(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
+        """Whether sums in a format such as bfloat16, which round with a steady bias, could differ in this way."""
+        if (tolerance := self._tolerance(result)).l2 is None:
+            return False
+        rough = dataclasses.replace(tolerance, relative=max(_ROUGH, tolerance.relative))
+        is_far = mismatches(*self._compared(result, agreed), rough).any()
+        return not is_far and int(self._wrong_changes(result, agreed).sum()) <= _ROUGH * result.numel()
+
     def resembles(self, result: torch.Tensor, agreed: torch.Tensor) -> bool:
         """Whether most elements are close, or the errors are smaller than the values."""
         if result.shape != agreed.shape:

@@ -11,7 +11,6 @@ from profiler.ballots import Answer, Context, Voter
 from profiler.coverage import sends_elsewhere
 from profiler.probes import ProbeFailed, Results
 from profiler.ties import are_ties
-from profiler.tolerance import default_tolerance
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
 _TIES = 0.1  # The share of elements that may differ entirely, if noise in the inputs moves the differences.
@@ -124,6 +123,8 @@ class Disagreement:
         is_tipped, is_near = output.is_tipped(result, answer.value), output.is_near(result, answer.value)
         if is_tipped and not (result.is_floating_point() and output.errors(result, answer.value).count_nonzero() > 1):
             return True
+        if output.may_be_coarse_rounding(result, answer.value):
+            self.doubtful.add(name)
         if (left := self._errors_left_by_noise(name)) is not None:
             self.doubtful.add(name)
             may_be_ties = not (result.is_floating_point() or answer.is_majority)  # Equal rows stay equal under noise.
@@ -131,8 +132,7 @@ class Disagreement:
         if not is_near or (not self._jitters and (output.is_from_floats or not answer.is_close)):
             return is_near
         is_independent = answer.is_independent_of(self.voter)
-        is_coarse = default_tolerance(result.dtype, on_gpu=False).l2 is not None  # Its sums round with a steady bias.
-        if is_tipped or is_coarse or not (self._jitters and is_independent and answer.is_close):
+        if is_tipped or not (self._jitters and is_independent and answer.is_close):
             self.doubtful.add(name)
         # A block size chooses no formula.
         formula = {key: repr(value) for key, value in self.voter.parameters.items() if key not in self.voter.blocks}
