@@ -9,7 +9,7 @@ from enum import Enum, auto
 from profiler.agreement import is_permutation, picks_equal_values
 from profiler.ballots import Answer, Context, Voter
 from profiler.coverage import sends_elsewhere
-from profiler.probes import ProbeFailed, Results
+from profiler.probes import ProbeFailed, Results, is_data
 from profiler.ties import are_ties
 
 _APPROXIMATION = 0.015  # A steady error below this may be a faster formula, such as GELU by tanh.
@@ -47,7 +47,7 @@ class Disagreement:
         self.voter, self.likeliest = voters
         self._is_repeatable = is_repeatable
         self._is_random = context.is_random and is_repeatable  # Random streams would not agree on only some runs.
-        self._probes = context.probes() if is_repeatable else ()
+        self._probes = list(filter(is_data, context.probes())) if is_repeatable else []  # Noise means nothing in ids.
         self._jitters = [probe for probe in self._probes if probe.name not in answers]
         self.doubtful: set[str] = set()  # The outputs in which rounding or a layout is possible, though not likely.
 

@@ -13,7 +13,7 @@ from profiler.triggers import PLAUSIBLE, Camps, trigger_costs
 _VOTES, _UNLIKE_VOTES = 1.2, 1.05
 _BEST_TRIGGER, _TRIGGER = 3.0, 0.74
 _ODDS = 3  # A trigger counts for nothing against a majority that is this many times as large.
-_LIKE_VOTES = 2  # Like configs share a bug, so they count at most this often unless probes find no flaw in them.
+_LIKE_VOTES = 2  # Like configs share a bug, so where they have a flaw or may hide one, only this many count.
 _MOST_LEADERS = 8
 
 
@@ -59,7 +59,7 @@ class Ranking:
         costs, unlikes = trigger_costs(camps, self._context), _unlike_votes(camps)
         found = [self._flaws_of(camp, only_defects=are_merged) for camp in camps]
         weights = [
-            weight_of(camp) if self._is_probed(camp[0]) and not flaws else min(weight_of(camp), _LIKE_VOTES * unlike)
+            min(weight_of(camp), _LIKE_VOTES * unlike) if flaws or self._may_hide_a_flaw(camp[0]) else weight_of(camp)
             for camp, flaws, unlike in zip(camps, found, unlikes, strict=True)
         ]
         majority, scores = max(weights) if 2 * max(weights) > sum(weights) else 0, []
@@ -81,9 +81,11 @@ class Ranking:
         """Whether some plausible trigger would explain a bug in all configs but those with this one's values."""
         return self._costs.get(self.group_of(voter)[0], math.inf) < PLAUSIBLE
 
-    def _is_probed(self, voter: Voter) -> bool:
-        """Whether probes have clearly changed a config's outputs, so that they could have shown a flaw."""
-        return any(self.flaws.facts(self.group_of(voter)[0], self.flaws.skipping).values())
+    def _may_hide_a_flaw(self, voter: Voter) -> bool:
+        """Whether no probe clearly changes a config's outputs, and they are reductions, whose values show no gap."""
+        if any(self.flaws.facts(self.group_of(voter)[0], self.flaws.skipping).values()):
+            return False
+        return all(self._context.is_reduced(name, result) for name, result in voter.run({}).items())
 
     def _flaws_of(self, camp: Sequence[Voter], *, only_defects: bool) -> set[Flaw]:
         """The flaws of the best group in a camp."""

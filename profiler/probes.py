@@ -180,6 +180,11 @@ class Responses:
         return self._run({**self._others, self._probe.name: values})
 
 
+def is_data(values: torch.Tensor | Probe) -> bool:
+    """Whether an input holds reals, perhaps quantised. Integers wider than a byte may be indices or lengths."""
+    return values.dtype.is_floating_point or values.dtype in (torch.int8, torch.uint8)
+
+
 def _first(length: int, holds: Callable[[int], bool]) -> int:
     """The first index from which a test holds. It is usually the first of all, or none."""
     if holds(0):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from autotune.core.faults import ConfigFailed
 from autotune.runners.checks.outputs import Outputs
 from autotune.runners.launcher import LoadedConfig, TrialLauncher
 from profiler.poison import can_poison
-from profiler.probes import Probe, ProbeFailed, Results
+from profiler.probes import Probe, ProbeFailed, Results, is_data
 from profiler.tensors import (
     arrays_in,
     bits,
@@ -88,12 +88,17 @@ class Inputs:
     def _alterable(self, configs: Sequence[LoadedConfig]) -> Iterator[tuple[str, torch.Tensor]]:
         """The inputs that may be altered, largest first, with their values."""
         if not self._launcher.offloader.on_host and all(loaded.is_contained for loaded in configs):
-            data = [name for name, tensor in self.tensors.items() if _is_data(tensor)]
-            if self.read_only.keys().isdisjoint(data) and all(map(_checks_its_indices, configs)):
-                data += [name for name, tensor in self.read_only.items() if tensor.numel() > _MOST_LENGTHS]
-            names = [name for name in data if self._is_replaceable(name) and can_poison(self.tensors[name])]
-            names.sort(key=lambda name: -self.tensors[name].numel())
-            yield from ((name, values) for name in names if (values := self._original(name)) is not None)
+            data = [name for name, tensor in self.tensors.items() if is_data(tensor)]
+            yield from self._originals(data)
+            is_all_integers = self.read_only.keys().isdisjoint(data) and not any(self._originals(data))
+            if is_all_integers and all(map(_checks_its_indices, configs)):
+                yield from self._originals(n for n, each in self.read_only.items() if each.numel() > _MOST_LENGTHS)
+
+    def _originals(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        names = [name for name in names if self._is_replaceable(name) and can_poison(self.tensors[name])]
+        for name in sorted(names, key=lambda name: -self.tensors[name].numel()):
+            if (values := self._original(name)) is not None:
+                yield name, values
 
     def probes(self, configs: Sequence[LoadedConfig]) -> list[Probe]:
         return [Probe(*each) for each in itertools.islice(self._alterable(configs), _MOST_PROBED)]
@@ -101,7 +106,7 @@ class Inputs:
     def movable(self, configs: Sequence[LoadedConfig]) -> dict[str, torch.Tensor]:
         """The inputs that may be reordered. Masks may be too, if no other integers could be positions within them."""
         alterable = dict(self._alterable(configs)) if len(self.tensors) <= _MOST_MOVED else {}
-        integers = {n: each for n, each in self.tensors.items() if not (_is_data(each) or n in self._outputs.poisoner)}
+        integers = {n: each for n, each in self.tensors.items() if not (is_data(each) or n in self._outputs.poisoner)}
         masks = (n in self.read_only and self._is_replaceable(n) and _is_mask(each) for n, each in integers.items())
         return alterable | integers if alterable and all(masks) else alterable
 
@@ -149,14 +154,14 @@ class Inputs:
         has_no_values = all(map(is_blank, outputs))
         is_uniform = all(is_constant(out) and out.numel() > 1 for out in outputs)
         self._launcher.reset(winner)
-        data = {name: tensor for name, tensor in (self.read_only or self.tensors).items() if _is_data(tensor)}
+        data = {name: tensor for name, tensor in (self.read_only or self.tensors).items() if is_data(tensor)}
         blank = [name for name, tensor in data.items() if is_blank(self._launcher.offloader.beside_copies(tensor))]
         if not outputs and self._empty:
             return f"{self._empty[0]} is empty"
         if has_no_values and outputs and holds_arrays(objects_in(list(winner.call.named.values()))):
             return "the outputs hold only zeros or NaN"
         for name, tensor in self.read_only.items() if outputs and all(map(_repeats_a_row, outputs)) else ():
-            if not _is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # A mask, or token ids.
+            if not is_data(tensor) and tensor.numel() > 1 and _holds_placeholder(tensor):  # A mask, or token ids.
                 return f"{name} holds only one value, and all rows of each output are the same"
         if not blank or not (self.read_only or (is_uniform and self._reads(winner, blank[0]))):
             return None
@@ -276,11 +281,6 @@ def _repeats_a_row(tensor: torch.Tensor) -> bool:
     tensor = tensor.squeeze()
     first_row = tensor[(0,) * max(1, tensor.ndim - 1)] if tensor.numel() > 1 else None
     return first_row is not None and same_bits(tensor, first_row.expand(tensor.shape))
-
-
-def _is_data(tensor: torch.Tensor) -> bool:
-    """Whether a tensor holds values. Integers wider than a byte may be indices or lengths."""
-    return tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.uint8)
 
 
 def _checks_its_indices(loaded: LoadedConfig) -> bool:

@@ -101,3 +101,17 @@ def test_counts_that_point_at_the_extremes_of_a_mask_by_chance_prove_nothing():
     x[:, 600:] = True
     report = tune_blocks(counts, (128, 16, 16, 16), x)
     assert "wrong" not in statuses(report).values()
+
+
+def test_copies_of_a_right_block_do_outvote_an_inverted_mask_without_probes():
+    kernel = unprobed(lambda x, BLOCK, num_warps: (x > 0) ^ (BLOCK == 1024))
+    report = tune_blocks(kernel, (256, 256, 256, 1024), np.random.default_rng(0).normal(size=1000))
+    assert report.best["BLOCK"] == 256
+
+
+def test_positions_that_are_off_by_one_are_no_ties():
+    def positions(frames, BLOCK, num_warps):
+        starts = (frames != frames.roll(1)) | (torch.arange(len(frames)) % BLOCK == 0)
+        return starts.cumsum(0)
+
+    assert tune_blocks(positions, (512, 1024, 2048, 256), torch.arange(390) // 13).best["BLOCK"] != 256
