@@ -148,7 +148,8 @@ class Snapshot:
     ) -> None:
         """Save which tensors are where, among values that a function names and variables that it assigns.
 
-        Small NumPy arrays are saved too, since no write to one can be seen beforehand, and so may small tensors be.
+        Small NumPy arrays are saved too, since no write to one can be seen beforehand.
+        `with_tensors` does the same for small tensors.
         """
         # Within `parametrize.cached()`, the real launch would reuse a trial's weights, which have no gradient.
         objects = objects_in([parametrize._cache, *values])
