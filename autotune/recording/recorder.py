@@ -144,7 +144,7 @@ class Recorder:
         """Keep this call's values, if they are more real than the sample's, or as real and larger."""
         size = _size_class(call)
         is_larger = size > signature.best[1]
-        if spec.cannot_measure_reason(call) or not (is_larger or _has_real_data(call, signature.placeholders)):
+        if spec.cannot_read_reason(call) or not (is_larger or _has_real_data(call, signature.placeholders)):
             return
         tensors = [name for name, value in call.named.items() if holds_arrays(value)]
         placeholders = [name for name in tensors if is_placeholder(call.named[name])]

@@ -103,11 +103,15 @@ class KernelSpec:
 
     def cannot_measure_reason(self, call: Call) -> str | None:
         """Why nothing can be measured on this call, or None if it can be."""
-        if self.backend.device(call).capturing():
-            return "while a graph is being captured"
         for name, value in call.named.items():
             if any(map(_is_plain_iterator, leaves_in(value))):
                 return f"while {name} holds an iterator, which one trial would use up (pass a list)"
+        return self.cannot_read_reason(call)
+
+    def cannot_read_reason(self, call: Call) -> str | None:
+        """Why the values of this call's tensors cannot be read, or None if they can be."""
+        if self.backend.device(call).capturing():
+            return "while a graph is being captured"
         if is_borrowing():
             return "in a thread that a tuning waits for, unless the thread is run by contextvars.copy_context().run"
         return None if all(map(has_data, arrays_in(call.named))) else "on fake or meta tensors, or under torch.func"
