@@ -67,7 +67,7 @@ def test_a_wrong_config_loses_in_every_dtype(dtype, style):
             return answer.clone().view(dtype)
         out.view(torch.uint8).copy_(answer)
 
-    memory = bytes_of(torch.ones_like(counting), dtype)
+    memory = bytes_of(1 + 10 * (counting == 0), dtype)  # One value throughout would be a warm-up.
     fill(memory.view(dtype), 0)
     assert statuses(fill.report) == {1: "ok", 2: "ok", 3: "wrong"}
     assert fill.report.checked == ("reference" if options else "consensus")

@@ -110,7 +110,8 @@ def test_flas_gated_linear_attention_forward_and_backward(reports, logged, short
 @pytest.mark.needs("transformers")
 def test_a_llama_with_liger_trains_as_it_does_untuned(reports, logged, monkeypatch):
     monkeypatch.setitem(sys.modules, "kernels", None)  # transformers would take our folder for Hugging Face's package.
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    with patch_triton():  # This imports all of Liger's ops, and later tests expect their autotuners to be ours.
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
     from transformers import LlamaConfig, LlamaForCausalLM
 
     apply_liger_kernel_to_llama()
